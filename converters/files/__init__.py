@@ -1,0 +1,1 @@
+"""Bytes on disk: containers, pickles, and reading tensors out of them."""

@@ -1,0 +1,119 @@
+"""Opening input files: only regular ones, and with errors that name them."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from unshard.arch import UnshardError
+from unshard.converters.problems import about
+
+MOST_TEXT_BYTES = 256 << 20
+_LFS = b"version https://git-lfs"
+
+
+@contextmanager
+def opened(path: Path | str) -> Iterator[tuple[int, int]]:
+    """A descriptor and the file's size. Refusals inside the block name the file."""
+    with about(path):
+        try:
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            raise UnshardError("the file is missing. Copy the whole checkpoint again.") from None
+        except (OSError, ValueError) as error:
+            raise UnshardError(f"cannot be opened ({reason(error)}).") from None
+        try:
+            status = os.fstat(fd)
+            if not stat.S_ISREG(status.st_mode):
+                raise UnshardError("this is not a regular file.")
+            if status.st_size < 1024 and os.pread(fd, len(_LFS), 0) == _LFS:
+                raise UnshardError("this is a Git LFS pointer, not the file. Run `git lfs pull`.")
+            yield fd, status.st_size
+        except OSError as error:
+            raise UnshardError(f"cannot be read ({reason(error)}).") from None
+        finally:
+            os.close(fd)
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def read_at(fd: int, start: int, size: int) -> bytes:
+    data = os.pread(fd, size, start)
+    while len(data) < size and (more := os.pread(fd, size - len(data), start + len(data))):
+        data += more
+    if len(data) < size:
+        raise UnshardError("the file is truncated. Copy it again, or use another save.")
+    return data
+
+
+def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+    with opened(path) as (fd, size):
+        if size > most:
+            raise UnshardError(f"it has {size:,} bytes; the limit for such a file is {most:,}.")
+        try:
+            return read_at(fd, 0, size).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise UnshardError("this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_json(text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UnshardError(f"this is not valid JSON ({error}). Repair or replace it.") from None
+    if not isinstance(value, dict):
+        raise UnshardError("this is not a JSON object. Repair or replace it.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    with about(path):
+        return parse_json(text)
+
+
+class _InertLoader(yaml.SafeLoader):
+    """Reads a value under an unknown tag, such as a Python object, as nothing."""
+
+
+_InertLoader.add_multi_constructor("", lambda loader, tag, node: None)
+_InertLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
+)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, most=4 << 20)
+    try:
+        value = yaml.load(text, _InertLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UnshardError(f"{path}: this is not valid YAML ({error}). Repair it.") from None
+    if not isinstance(value, dict):
+        raise UnshardError(f"{path}: this is not a YAML mapping. Repair it.")
+    return value
+
+
+def inside(folder: Path, name: object) -> Path:
+    """The file that metadata names, which must lie in the checkpoint's folder."""
+    parts = PurePosixPath(name).parts if isinstance(name, str) and "\0" not in name else ()
+    if not parts or parts[0].startswith("/") or ".." in parts:
+        shown = repr(name[:200]) if isinstance(name, str) else "a file name"
+        raise UnshardError(f"{shown} points outside the checkpoint, so it is not read.")
+    return folder.joinpath(*parts)
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UnshardError(f"{folder}: cannot be listed ({reason(error)}).") from None

@@ -1,0 +1,222 @@
+"""A pickle reader that builds inert records. It imports nothing and calls nothing a file names.
+
+The standard unpickler can be kept from importing, but a few bytes still make it allocate
+gigabytes or overflow the C stack. This one does a bounded amount of work for each byte.
+"""
+
+import pickle as op
+import struct
+from typing import Any, NamedTuple
+
+from unshard.arch import UnshardError
+
+MOST_BYTES = 512 << 20
+MOST_STEPS = 100_000_000
+MOST_NESTING = 200
+MOST_STACK = 1_000_000
+
+
+class Global(NamedTuple):
+    """A class or function that the pickle names."""
+
+    module: str
+    name: str
+
+
+class Record:
+    """An object that the pickle would have made, as the call and the state that make it."""
+
+    __slots__ = ("args", "kind", "state")
+
+    def __init__(self, maker: Any, args: Any) -> None:
+        self.kind: str = maker.name if type(maker) is Global else ""
+        self.args: tuple[Any, ...] = args if type(args) is tuple else ()
+        self.state: Any = None
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        return fields_of(self.state)
+
+
+def fields_of(state: Any) -> dict[Any, Any]:
+    """An object's attributes; classes with slots pickle them as a pair of dicts."""
+    if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
+        return {**state[0], **state[1]} if type(state[0]) is dict else state[1]
+    return state if type(state) is dict else {}
+
+
+_PERSISTENT, _OPAQUE = Global("", "persistent_id"), Global("", "opaque")
+_MAPPINGS = "OrderedDict", "defaultdict"
+_U2, _U4, _I4, _U8, _F8 = (struct.Struct(f).unpack_from for f in ("<H", "<I", "<i", "<Q", ">d"))
+_CONSTANTS = {op.NONE[0]: None, op.NEWTRUE[0]: True, op.NEWFALSE[0]: False, op.EMPTY_TUPLE[0]: ()}
+# Opcode -> the width of its length, and what its bytes are.
+_SIZED = {
+    code[0]: (width, kind)
+    for kind, codes in {
+        "text": {op.BINUNICODE8: 8},
+        "bytes": {op.SHORT_BINBYTES: 1, op.BINBYTES: 4, op.BINBYTES8: 8, op.BYTEARRAY8: 8},
+        "latin": {op.SHORT_BINSTRING: 1, op.BINSTRING: 4},
+        "number": {op.LONG1: 1, op.LONG4: 4},
+    }.items()
+    for code, width in codes.items()
+}
+
+
+def loads(data: bytes) -> Any:
+    """The pickle's value, made of dicts, lists, tuples, scalars, `Global`s and `Record`s."""
+    try:
+        return _run(data)
+    except UnshardError:
+        raise
+    except (IndexError, KeyError, TypeError, ValueError, struct.error):
+        raise UnshardError("its pickle is damaged or cut short. Copy it again.") from None
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise UnshardError(f"its pickle has {size:,} bytes; the limit is {MOST_BYTES:,}.")
+
+
+def _run(data: bytes) -> Any:
+    # One loop with literal opcodes, the commonest first: large checkpoints take 10^7 steps.
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+    push, pop = stack.append, stack.pop
+    at = 0
+    for _ in range(MOST_STEPS // 10_000):
+        if len(stack) > MOST_STACK:
+            raise UnshardError(f"its pickle holds over {MOST_STACK:,} open items, the limit.")
+        for _ in range(10_000):
+            code = data[at]
+            at += 1
+            if code == 0x94:  # MEMOIZE
+                memo[len(memo)] = stack[-1]
+            elif code == 0x68:  # BINGET
+                push(memo[data[at]])
+                at += 1
+            elif code == 0x72:  # LONG_BINPUT
+                memo[_U4(data, at)[0]] = stack[-1]
+                at += 4
+            elif code == 0x4B:  # BININT1
+                push(data[at])
+                at += 1
+            elif code == 0x6A:  # LONG_BINGET
+                push(memo[_U4(data, at)[0]])
+                at += 4
+            elif code == 0x28:  # MARK
+                marks.append(len(stack))
+                if len(marks) > MOST_NESTING:
+                    raise UnshardError(f"its pickle nests deeper than {MOST_NESTING}, the limit.")
+            elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
+                args = pop()
+                made = Record(stack[-1], args)
+                stack[-1] = _mapping(made) if made.kind in _MAPPINGS else made
+            elif code in _CONSTANTS:
+                push(_CONSTANTS[code])
+            elif 0x85 <= code <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
+                count = code - 0x84
+                first = stack[-count]
+                stack[-count:] = [(first,) if count == 1 else tuple(stack[-count:])]
+            elif code == 0x74:  # TUPLE
+                start = marks.pop()
+                stack[start:] = [tuple(stack[start:])]
+            elif code == 0x7D:  # EMPTY_DICT
+                push({})
+            elif code == 0x75 or code == 0x73:  # SETITEMS, SETITEM
+                start = marks.pop() if code == 0x75 else len(stack) - 2
+                if type(target := stack[start - 1]) is dict:
+                    for index in range(start, len(stack), 2):
+                        key = stack[index]
+                        target[key if type(key) is str else _key(key)] = stack[index + 1]
+                del stack[start:]
+            elif code == 0x62:  # BUILD
+                state = pop()
+                if type(stack[-1]) is Record:
+                    stack[-1].state = state
+            elif code == 0x71:  # BINPUT
+                memo[data[at]] = stack[-1]
+                at += 1
+            elif code == 0x4D:  # BININT2
+                push(_U2(data, at)[0])
+                at += 2
+            elif code == 0x4A:  # BININT
+                push(_I4(data, at)[0])
+                at += 4
+            elif code == 0x58 or code == 0x8C:  # BINUNICODE, SHORT_BINUNICODE
+                start, size = (at + 4, _U4(data, at)[0]) if code == 0x58 else (at + 1, data[at])
+                at = start + size
+                push(data[start:at].decode(errors="replace"))
+            elif code == 0x51:  # BINPERSID
+                stack[-1] = Record(_PERSISTENT, stack[-1])
+            elif code == 0x2E:  # STOP
+                return pop()
+            else:
+                at = _rare(code, data, at, stack, marks)
+    raise UnshardError(f"its pickle takes over {MOST_STEPS:,} steps, the limit.")
+
+
+def _rare(code: int, data: bytes, at: int, stack: list[Any], marks: list[int]) -> int:
+    """Runs one of the less common opcodes, and returns where the next one starts."""
+    if code in _SIZED:
+        width, kind = _SIZED[code]
+        end = at + width + int.from_bytes(data[at : at + width], "little")
+        stack.append(_decoded(kind, data[at + width : end]))
+        return min(end, len(data))
+    match bytes([code]):
+        case op.PROTO:
+            return at + 1
+        case op.FRAME:
+            return at + 8
+        case op.BINFLOAT:
+            stack.append(_F8(data, at)[0])
+            return at + 8
+        case op.GLOBAL:
+            end = data.index(b"\n", data.index(b"\n", at) + 1)
+            stack.append(Global(*data[at:end].decode(errors="replace").split("\n")))
+            return end + 1
+        case op.STACK_GLOBAL:
+            name, module = stack.pop(), stack.pop()
+            if type(name) is not str or type(module) is not str:
+                raise TypeError
+            stack.append(Global(module, name))
+        case op.EMPTY_LIST | op.EMPTY_SET:
+            stack.append([])
+        case op.APPEND | op.APPENDS | op.ADDITEMS:
+            start = len(stack) - 1 if code == op.APPEND[0] else marks.pop()
+            if type(stack[start - 1]) is list:
+                stack[start - 1].extend(stack[start:])
+            del stack[start:]
+        case op.FROZENSET | op.LIST:
+            start = marks.pop()
+            stack[start:] = [stack[start:]]
+        case op.NEWOBJ_EX:
+            stack[-3:] = [Record(stack[-3], stack[-2])]
+        case op.POP:
+            stack.pop()
+        case op.POP_MARK:
+            del stack[marks.pop() :]
+        case _:
+            raise ValueError
+    return at
+
+
+def _decoded(kind: str, raw: bytes) -> Any:
+    if kind == "number":
+        # Random-number states reach 128 bits; far longer numbers are only slow to handle.
+        return int.from_bytes(raw, "little", signed=True) if len(raw) <= 32 else Record(_OPAQUE, ())
+    if kind == "bytes":
+        return raw
+    return raw.decode("utf-8" if kind == "text" else "latin-1", errors="replace")
+
+
+def _key(key: Any) -> Any:
+    """Hashing a nested tuple can overflow the stack, and big numbers can all collide."""
+    if type(key) in (str, Record) or (type(key) is int and abs(key) < 1 << 32):
+        return key
+    return Record(_OPAQUE, (key,))
+
+
+def _mapping(made: Record) -> Any:
+    # Python 3 fills these with SETITEMS. One made from arguments stays a record.
+    return {} if made.kind == "defaultdict" or not made.args else made

@@ -1,0 +1,121 @@
+"""What `torch.save` wrote, with each tensor as a byte range."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.converters.dtypes import DTYPES, DType
+from unshard.converters.files import pickles
+from unshard.converters.files.archive import Archive
+from unshard.converters.files.disk import opened
+from unshard.converters.files.pickles import Global, Record
+from unshard.converters.tensors import LazyTensor, Shape
+
+MOST_AXES = 8
+_BY_STORAGE = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
+_WRAPPERS = (
+    "_rebuild_parameter",
+    "_rebuild_parameter_with_state",
+    "_rebuild_device_tensor_from_cpu_tensor",
+)
+# The chunks of one tensor mostly have the same few hundred bytes of pickle.
+_small_pickle = lru_cache(maxsize=256)(pickles.loads)
+
+
+class TorchFile:
+    """One archive. `root` is the saved object; `tensor` finds a part's bytes."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        if "byteorder" in archive and archive.read("byteorder") != b"little":
+            raise UnshardError("it is big-endian. Load it and `torch.save` it on another machine.")
+        data = archive.read("data.pkl")
+        self.root: Any = _small_pickle(data) if len(data) < 512 else pickles.loads(data)
+
+    def tensor(self, value: Any) -> LazyTensor:
+        kind, args = unwrapped(value)
+        if kind not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            raise UnshardError(
+                f"it is saved as {kind or type(value).__name__}, not as a plain tensor. "
+                "Save it with ordinary, unquantised values."
+            )
+        with well_formed("tensor"):
+            storage, offset, shape, strides = args[:4]
+            _, storage_class, key, _, _ = storage.args
+            newer = kind == "_rebuild_tensor_v3"
+            dtype = dtype_of(args[6] if newer else storage_class)
+            shape, strides, (offset,) = sizes(shape), sizes(strides), sizes((offset,))
+            if len(shape) != len(strides) or type(key) is not str:
+                raise ValueError
+            if any(args[6 + newer :]):
+                raise UnshardError("it is a negated or conjugated view. Save a plain copy.")
+        if not all(shape):
+            return LazyTensor(shape, dtype, ())
+        blob = self._archive.blob(f"data/{key}")
+        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        if (last + 1) * dtype.size > blob.size:
+            raise UnshardError(
+                "it reaches past its storage: the file is damaged, or the parameter was "
+                "offloaded when it was saved. Use another save."
+            )
+        return LazyTensor.view(blob, shape, dtype, offset, strides)
+
+
+@contextmanager
+def open_torch(path: Path) -> Iterator[TorchFile]:
+    with opened(path) as (fd, size):
+        yield TorchFile(Archive(fd, str(path), 0, size))
+
+
+@contextmanager
+def well_formed(what: str) -> Iterator[None]:
+    """Records come from a file, so any of them may lack a part or hold the wrong type."""
+    try:
+        yield
+    except UnshardError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise UnshardError(f"its {what} record is damaged. Copy the checkpoint again.") from None
+
+
+def unwrapped(value: Any) -> tuple[str, tuple[Any, ...]]:
+    """The function that rebuilds a tensor, and its arguments, below any `Parameter` around it."""
+    for _ in range(4):
+        if type(value) is not Record:
+            break
+        kind, args = value.kind, value.args
+        if kind == "_rebuild_from_type_v2" and len(args) == 4:
+            value = Record(args[0], args[2])
+        elif kind in _WRAPPERS and args:
+            value = args[0]
+        else:
+            return kind, args
+    return "", ()
+
+
+def is_tensor(value: Any) -> bool:
+    return unwrapped(value)[0].startswith("_rebuild_")
+
+
+def sizes(value: Any) -> Shape:
+    """A `torch.Size`, list or tuple of counts."""
+    if type(value) is Record:
+        (value,) = value.args
+    if type(value) not in (tuple, list) or len(value) > MOST_AXES:
+        raise ValueError
+    for size in value:
+        if type(size) is not int or not 0 <= size < 1 << 48:
+            raise ValueError
+    return tuple(value)
+
+
+def dtype_of(value: Any) -> DType:
+    if type(value) is not Global:
+        raise ValueError
+    dtype = DTYPES.get(value.name) or _BY_STORAGE.get(value.name)
+    if dtype is None:
+        raise UnshardError(f"its dtype, {value.name[:80]}, is not one that safetensors holds.")
+    return dtype
