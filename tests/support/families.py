@@ -1,0 +1,167 @@
+"""A tiny config for each family, on which transformers and Megatron compute the same function.
+
+Sizes divide for TP=2, EP=2, ETP=2 and PP=2 x VPP=2, and widths differ so that a mix-up shows.
+"""
+
+import copy
+
+_BASE = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 44,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 6,
+    "hidden_act": "silu",
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 5000.0,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+# Qwen2's configs have no head_dim: it is always hidden_size / heads.
+_QWEN2_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": ...}
+_QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+}
+_SIGMOID_EXPERTS = {
+    "n_routed_experts": 4,
+    "n_shared_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 12,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 0,
+}
+_DEEPSEEK = {
+    **_SIGMOID_EXPERTS,
+    "num_attention_heads": 4,
+    "head_dim": ...,
+    "q_lora_rank": 22,
+    "kv_lora_rank": 14,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 7,
+    "attention_bias": False,
+}
+
+
+def _config(model_type, prefix, **fields):
+    """`...` removes a field."""
+    config = {"model_type": model_type, "architectures": [f"{prefix}ForCausalLM"], **_BASE}
+    return copy.deepcopy({k: v for k, v in (config | fields).items() if v is not ...})
+
+
+TINY = {
+    "llama": _config("llama", "Llama", attention_bias=False, mlp_bias=False),
+    "llama_bias": _config(
+        "llama",
+        "Llama",
+        attention_bias=True,
+        mlp_bias=True,
+        rope_theta=500000.0,
+        rope_scaling=_LLAMA3_ROPE,
+        max_position_embeddings=65536,
+    ),
+    "mistral": _config("mistral", "Mistral", sliding_window=5),
+    "qwen2": _config("qwen2", "Qwen2", **_QWEN2_HEADS),
+    "qwen3": _config("qwen3", "Qwen3", attention_bias=False),
+    "mixtral": _config(
+        "mixtral", "Mixtral", num_local_experts=4, num_experts_per_tok=2, sliding_window=None
+    ),
+    "qwen2_moe": _config(
+        "qwen2_moe",
+        "Qwen2Moe",
+        **_QWEN2_HEADS,
+        **_QWEN_EXPERTS,
+        shared_expert_intermediate_size=28,
+        norm_topk_prob=False,
+    ),
+    "qwen3_moe": _config(
+        "qwen3_moe", "Qwen3Moe", **_QWEN_EXPERTS, norm_topk_prob=True, attention_bias=False
+    ),
+    "deepseek_v3": _config("deepseek_v3", "DeepseekV3", **_DEEPSEEK),
+    "deepseek_v3_no_q_lora": _config(
+        "deepseek_v3", "DeepseekV3", **_DEEPSEEK | {"q_lora_rank": None}
+    ),
+    "kimi_k2": _config(
+        "kimi_k2",
+        "DeepseekV3",
+        **_DEEPSEEK,
+        rope_scaling={**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "glm4_moe": _config(
+        "glm4_moe",
+        "Glm4Moe",
+        **_SIGMOID_EXPERTS,
+        head_dim=20,
+        partial_rotary_factor=0.5,
+        attention_bias=True,
+        use_qk_norm=True,
+    ),
+    "gpt_oss": _config(
+        "gpt_oss",
+        "GptOss",
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        attention_bias=True,
+        sliding_window=5,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        swiglu_limit=7.0,
+        rope_scaling={**_YARN, "truncate": False},
+    ),
+}
+
+
+def hf_config(config):
+    """The transformers config object for a config dict."""
+    from transformers import AutoConfig
+
+    fields = copy.deepcopy(config)
+    model_type = fields.pop("model_type")
+    # Kimi-K2 ships its own copy of DeepSeek-V3's code; transformers has only the original.
+    return AutoConfig.for_model({"kimi_k2": "deepseek_v3"}.get(model_type, model_type), **fields)
+
+
+def hf_model(config, seed=0):
+    """The float32 model that `architectures` names, with random norms and biases too."""
+    import torch
+    import transformers
+
+    settings = hf_config(config)
+    settings._attn_implementation = "eager"
+    settings._experts_implementation = "eager"  # the grouped kernel needs aligned widths
+    model = getattr(transformers, config["architectures"][0])(settings).float().eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        values = torch.randn(tensor.shape, generator=generator)
+        # These scales keep activations near one, so that every tensor shows in the logits.
+        if tensor.ndim > 1:
+            tensor.copy_(values * config["hidden_size"] ** -0.5)
+        else:
+            tensor.copy_(values * 0.2 + ("norm" in name))
+    return model
