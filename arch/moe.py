@@ -52,7 +52,6 @@ SOFTMAX_MOE = LLAMA.derive(
 SIGMOID_MOE = SOFTMAX_MOE.derive(
     "sigmoid_moe",
     without=("num_experts", "moe_router_pre_softmax"),
-    synonyms={"n_routed_experts": "num_local_experts"},
     defaults={"norm_topk_prob": True, "n_shared_experts": 1, "num_experts_per_tok": 8},
     values={"num_experts": "n_routed_experts", "dense": "layer < first_k_dense_replace"},
     layer=(

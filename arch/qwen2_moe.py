@@ -2,6 +2,7 @@
 
 from unshard.arch.language.rules import Direct
 from unshard.arch.moe import SOFTMAX_MOE, shared_expert
+from unshard.arch.qwen2 import WINDOW
 
 DENSE = "layer in (mlp_only_layers or []) or not num_experts or (layer + 1) % decoder_sparse_step"
 
@@ -16,8 +17,10 @@ QWEN2_MOE = SOFTMAX_MOE.derive(
         "norm_topk_prob": False,
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
     },
-    values={"qkv_bias": "qkv_bias", "o_bias": False, "dense": DENSE},
+    values={"qkv_bias": "qkv_bias", "o_bias": False, "dense": DENSE, "window": WINDOW},
     layer=(
         *shared_expert("mlp.shared_expert", "shared_expert_intermediate_size"),
         Direct(

@@ -1,6 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, and routed experts."""
 
 from unshard.arch.moe import SOFTMAX_MOE
+from unshard.arch.qwen2 import WINDOW
 from unshard.arch.qwen2_moe import DENSE
 
 QWEN3_MOE = SOFTMAX_MOE.derive(
@@ -13,7 +14,9 @@ QWEN3_MOE = SOFTMAX_MOE.derive(
         "norm_topk_prob": False,
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
     },
-    values={"qk_norm": True, "dense": DENSE},
+    values={"qk_norm": True, "dense": DENSE, "window": WINDOW},
     from_run={"mlp_only_layers": "dense_layers"},
 )

@@ -1,14 +1,17 @@
 """What a source holds, with no tensor data: the one thing that all formats hand to the planner."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from unshard.arch import Scope, Spec, UnshardError
+from unshard.arch import Link, Scope, Spec, UnshardError
 from unshard.converters.problems import Problems
 from unshard.converters.tensors import LazyTensor, Shape
 
 MOST_TENSORS = 2_000_000
+_PLACE = re.compile(r"^\w+\.layers\.\d+\.(transformer_layer\.)?|(?<=experts\.)\d+\.")
 
 
 class Replica(NamedTuple):
@@ -43,25 +46,33 @@ class Catalogue:
             self.replicas.append(Replica(name, kept, tensor, inferred=True))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Hints:
     """What the config implies, for formats that do not record how their tensors were cut."""
 
-    shapes: Mapping[str, Shape] = field(default_factory=dict)
-    """Whole shapes, by Megatron name."""
-    gated: frozenset[str] = frozenset()
-    """The tensors that hold gate rows and up rows."""
-    experts: int = 0
-    scope: Scope = field(default_factory=lambda: Scope({}, {}))
+    def __init__(self, spec: Spec | None, config: Mapping[str, Any]) -> None:
+        self._spec, self._config = spec, config
+        self.scope = spec.scope(config) if spec else Scope(config, {})
 
-    @classmethod
-    def of(cls, spec: Spec | None, config: Mapping[str, Any]) -> "Hints":
-        if spec is None:
-            return cls(scope=Scope(config, {}))
-        links = spec.links(config)
-        return cls(
-            shapes={link.megatron: link.megatron_shape for link in links},
-            gated=frozenset(link.megatron for link in links if link.part == "gate"),
-            experts=max((link.expert + 1 for link in links if link.expert is not None), default=0),
-            scope=spec.scope(config),
-        )
+    @cached_property
+    def _links(self) -> dict[str, Link]:
+        links = self._spec.links(self._config) if self._spec else []
+        return {_kind(link.megatron): link for link in links if not link.expert}
+
+    def shape(self, name: str) -> Shape:
+        """The whole shape of a Megatron tensor; empty if the spec has no such tensor."""
+        link = self._links.get(_kind(name))
+        return link.megatron_shape if link else ()
+
+    def is_gated(self, name: str) -> bool:
+        link = self._links.get(_kind(name))
+        return link is not None and link.part in ("gate", "up")
+
+    @cached_property
+    def experts(self) -> int:
+        routed = any(link.expert is not None for link in self._links.values())
+        return self.scope.size("num_experts") if routed else 0
+
+
+def _kind(name: str) -> str:
+    """A name without its layer and expert, which do not change how it is cut."""
+    return _PLACE.sub("", name)

@@ -1,6 +1,6 @@
 """Tensors without their data: which box of a tensor lies where."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import lcm, prod
 from os import PathLike, fspath
@@ -10,6 +10,7 @@ from unshard.arch import UnshardError
 from unshard.converters.dtypes import DTYPES, DType
 
 Shape = tuple[int, ...]
+Box = tuple[range, ...]
 T = TypeVar("T")
 
 
@@ -24,9 +25,10 @@ class Blob(NamedTuple):
 
 
 class Held(NamedTuple):
-    """A tensor in some rank's memory."""
+    """A tensor in memory. A seat is the ranks that hold the same tensors."""
 
-    key: Hashable
+    seat: int
+    number: int
 
 
 Store = Blob | Held | None
@@ -36,7 +38,7 @@ Store = Blob | Held | None
 class Piece(NamedTuple):
     """The elements `box` of a tensor are a strided view of `store`, counted in elements."""
 
-    box: tuple[range, ...]
+    box: Box
     store: Store
     offset: int
     strides: Shape
@@ -47,7 +49,7 @@ class Piece(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(side.start, side.stop, side.step) for side in self.box)
+        return slices(self.box)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +88,10 @@ class LazyTensor:
         for box, store, offset, strides in self.pieces:
             side = box[axis]
             if common := _common(side, wanted):
-                first, step = (common.start - wanted.start) // wanted.step, common.step // wanted.step
+                first, step = (
+                    (common.start - wanted.start) // wanted.step,
+                    common.step // wanted.step,
+                )
                 pieces.append(
                     Piece(
                         _with(box, axis, range(first, first + len(common) * step, step)),
@@ -188,8 +193,21 @@ def rows(tensor: LazyTensor, ranges: Iterable[range]) -> LazyTensor:
     return concat([tensor.take(0, wanted) for wanted in ranges])
 
 
+def scattered(tensor: LazyTensor, ranges: Iterable[range], length: int) -> LazyTensor:
+    """The reverse of `rows`: the tensor's rows, dealt out over a longer, unfilled one."""
+    parts, start = [], 0
+    for to in ranges:
+        parts.append(tensor.take(0, range(start, start + len(to))).spread(0, to, length))
+        start += len(to)
+    return overlay(parts)
+
+
 def zeros(shape: Shape, dtype: DType) -> LazyTensor:
     return LazyTensor.view(None, shape, dtype)
+
+
+def slices(box: Box) -> tuple[slice, ...]:
+    return tuple([slice(side.start, side.stop, side.step) for side in box])
 
 
 def row_major(shape: Shape) -> Shape:
@@ -204,7 +222,7 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
     return all(n == 1 or got == want for n, got, want in zip(shape, strides, row_major(shape)))
 
 
-def blocks(shape: Shape, most: int) -> Iterator[tuple[range, ...]]:
+def blocks(shape: Shape, most: int) -> Iterator[Box]:
     """Boxes of up to `most` elements that follow each other in row-major order."""
     if not all(shape):
         return

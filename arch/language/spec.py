@@ -134,6 +134,10 @@ class Spec(BaseModel):
             fields[group] = (*inherited, *getattr(own, group))
         return Spec.model_validate(fields)
 
+    @property
+    def hf_model_type(self) -> str:
+        return self.model_type or self.name
+
     def hf_class(self, head: HeadKind = "lm") -> str:
         return self.classes + CLASS_ENDINGS[head]
 
@@ -142,6 +146,8 @@ class Spec(BaseModel):
         for name, other in self.synonyms.items():
             if fields.get(name) is None and fields.get(other) is not None:
                 fields[name] = fields[other]
+            elif fields.get(other) not in (None, fields.get(name)):
+                raise UnshardError(f"the config's {name} and {other} differ. Remove the wrong one.")
         return Scope({"num_nextn_predict_layers": 0, **self.defaults, **fields}, self.values)
 
     def links(self, config: Mapping[str, Any], head: HeadKind = "lm") -> list[Link]:
@@ -160,6 +166,19 @@ class Spec(BaseModel):
             if len(links) > MOST_LINKS:
                 raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct it.")
         return links
+
+    def role_names(self, config: Mapping[str, Any]) -> dict[str, str]:
+        """The HF names of the embedding and of every kind of head."""
+        scopes = (self.scope(config).at(head=head, num_labels=1) for head in CLASS_ENDINGS)
+        return {link.role: link.hf for at in scopes for link in _apply(self.model, at) if link.role}
+
+    def unmet_needs(self, config: Mapping[str, Any]) -> list[str]:
+        scope = self.scope(config)
+        return [
+            f"a {self.name} config needs `{need}` to match a Megatron model: {why}."
+            for need, why in self.needs.items()
+            if not scope.value(need)
+        ]
 
     def mtp_layers(self, config: Mapping[str, Any]) -> int:
         scope = self.scope(config)

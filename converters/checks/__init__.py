@@ -1,0 +1,1 @@
+"""Checks that read tensor data: copies, checksums, comparisons and logits."""

@@ -99,7 +99,9 @@ class Archive:
             raise UnshardError(f"its zip directory is over {MOST_BYTES:,} bytes, the limit.")
         data, at, members = self._read(at, size), 0, {}
         for _ in range(count):
-            magic, method, crc, packed, size, n, extra, note, header = _CENTRAL.unpack_from(data, at)
+            magic, method, crc, packed, size, n, extra, note, header = _CENTRAL.unpack_from(
+                data, at
+            )
             at += _CENTRAL.size + n
             name = data[at - n : at]
             if _WIDE in (size, packed, header):

@@ -3,7 +3,7 @@
 import os
 from math import prod
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from unshard.converters.files.disk import reason
 from unshard.converters.tensors import Blob, LazyTensor, Shape, is_row_major
 
 Array = NDArray[Any]
+R = TypeVar("R", bound="Reader")
 BLOCK = 2 << 20
 """Bytes handled at a time: enough to hide Python's overhead, few enough to stay in cache."""
 _OPEN_FILES = 4
@@ -26,7 +27,7 @@ class Reader:
         self._fds: dict[str, int] = {}
         self._buffers: dict[str, Array] = {}
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self: R) -> R:
         return self
 
     def __exit__(

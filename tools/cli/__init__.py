@@ -1,0 +1,60 @@
+"""The `unshard` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from unshard.tools.cli.parser import make_parser
+from unshard.tools.cli.terminal import complain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 done, 1 a difference was found, 2 input refused or work failed."""
+    args = make_parser().parse_args(argv)
+    # Our own threads already use every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    module, function = args.run
+    try:
+        with _as_a_command():
+            from unshard.arch import UnshardError
+
+            try:
+                status: int = getattr(import_module(f"{__name__}.{module}"), function)(args)
+                sys.stdout.flush()
+                return status
+            except UnshardError as error:
+                complain("error", *error.problems)
+    except KeyboardInterrupt:
+        complain("error", "interrupted; nothing partial is left.")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if os.environ.get("UNSHARD_TRACEBACK"):
+            raise
+        unexpected = f"unexpected {type(error).__name__}: {error}. UNSHARD_TRACEBACK=1 shows where."
+        complain("error", str(error) if isinstance(error, OSError) else unexpected)
+    return 2
+
+
+@contextmanager
+def _as_a_command() -> Iterator[None]:
+    """Warnings take one line, and a scheduler's SIGTERM cleans up as Ctrl-C does."""
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        complain("warning", str(message))
+
+    own_signals = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if own_signals else None
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,157 @@
+"""Comparing a model's tensors with what they should be, a block at a time."""
+
+import threading
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
+
+import numpy as np
+
+from unshard.converters.dtypes import DType
+from unshard.converters.files.casting import all_finite
+from unshard.converters.files.reader import BLOCK, Array
+from unshard.converters.files.values import Values, boxes
+from unshard.converters.plan.plan import Output
+from unshard.converters.tensors import Blob, Box
+from unshard.converters.workers import Meter, Progress, run_queues
+
+_STEP = 1 << 16
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A value may be `atol + rtol * |reference|` away. With both 0, equal dtypes need equal bits."""
+
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+@dataclass
+class Finding:
+    """What is notable about one tensor's values."""
+
+    name: str
+    elements: int
+    differing: int = 0
+    """Elements beyond the tolerance."""
+    max_abs_diff: float = 0.0
+    nan: int = 0
+    inf: int = 0
+
+
+@dataclass
+class Comparison:
+    compared: int = 0
+    missing: list[str] = field(default_factory=list)
+    extra: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    """Tensors of another shape or dtype."""
+    findings: list[Finding] = field(default_factory=list)
+    """The worst first."""
+
+    @property
+    def ok(self) -> bool:
+        flawed = any(found.differing or found.nan or found.inf for found in self.findings)
+        return not (self.missing or self.extra or self.mismatched or flawed)
+
+
+def compare(
+    model: Mapping[str, Output],
+    reference: Mapping[str, Output],
+    *,
+    same_dtypes: bool,
+    tolerance: Tolerance,
+    workers: int | None,
+    progress: Progress | None = None,
+) -> Comparison:
+    result = Comparison(
+        missing=[name for name in reference if name not in model],
+        extra=[name for name in model if name not in reference],
+    )
+    pairs = []
+    for name in (name for name in reference if name in model):
+        got, wanted = model[name], reference[name]
+        if got.shape != wanted.shape or (same_dtypes and got.dtype != wanted.dtype):
+            result.mismatched.append(
+                f"{name} is {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}"
+            )
+        else:
+            pairs.append((got, wanted))
+    findings: dict[str, Finding] = {}
+    lock, meter = threading.Lock(), Meter(sum(got.nbytes for got, _ in pairs), progress)
+
+    def check(values: Values, task: tuple[Output, Output, Box]) -> None:
+        got, wanted, box = task
+        block = values.block(wanted, box)
+        expected = values.buffer("expected", block.shape, block.dtype)
+        expected[...] = block
+        actual = values.block(got, box)
+        for part in _findings(got.name, actual, expected, got.dtype, tolerance):
+            with lock:
+                found = findings.setdefault(got.name, Finding(got.name, prod(got.shape)))
+                found.differing += part.differing
+                found.max_abs_diff = max(found.max_abs_diff, part.max_abs_diff)
+                found.nan += part.nan
+                found.inf += part.inf
+        meter.add(actual.nbytes)
+
+    tasks = ((got, wanted, box) for got, wanted in pairs for box in boxes(wanted))
+    run_queues([tasks], check, workers)
+    result.compared = len(pairs)
+    result.findings = sorted(
+        findings.values(), key=lambda f: (-f.nan - f.inf, -f.max_abs_diff, f.name)
+    )
+    return result
+
+
+def _findings(
+    name: str, actual: Array, expected: Array, dtype: DType, tolerance: Tolerance
+) -> Iterator[Finding]:
+    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    alike, bits = actual.dtype == expected.dtype, f"u{dtype.size}"
+    if alike and (actual.view(bits) == expected.view(bits)).all() and all_finite(actual, dtype):
+        return
+    wide = np.complex128 if "complex" in dtype.name else np.float64
+    for start in range(0, len(actual), _STEP):
+        got, wanted = actual[start : start + _STEP], expected[start : start + _STEP]
+        with np.errstate(all="ignore"):
+            a, b = got.astype(wide), wanted.astype(wide)
+            gaps = np.abs(a - b)
+            if alike and tolerance == Tolerance():
+                beyond = got.view(bits) != wanted.view(bits)
+            else:
+                beyond = ~np.isclose(a, b, tolerance.rtol, tolerance.atol, equal_nan=True)
+        largest = float(gaps.max(initial=0.0, where=np.isfinite(gaps)))
+        counts = int(beyond.sum()), largest, int(np.isnan(a).sum()), int(np.isinf(a).sum())
+        if any(counts):
+            yield Finding(name, len(got), *counts)
+
+
+def as_outputs(
+    outputs: Collection[Output], prefix: str = "", dtype: DType | None = None
+) -> dict[str, Output]:
+    """By name, under a folder's `prefix`, and with floating tensors cast to `dtype` if given."""
+    return {
+        prefix + o.name: replace(
+            o, name=prefix + o.name, dtype=dtype if dtype and o.dtype.castable else o.dtype
+        )
+        for o in outputs
+    }
+
+
+def failed_checksums(blobs: Collection[Blob], workers: int | None) -> list[Blob]:
+    """The source's byte ranges that no longer have the CRC that their archive recorded."""
+    failed = []
+
+    def check(values: Values, blob: Blob) -> None:
+        crc = 0
+        for done in range(0, blob.size, BLOCK):
+            data = values.buffer("block", (min(BLOCK, blob.size - done),), np.dtype(np.uint8))
+            values.read_into(data, blob.path, blob.start + done)
+            crc = zlib.crc32(data.data, crc)
+        if crc != blob.crc:
+            failed.append(blob)
+
+    run_queues([iter(sorted(blob for blob in blobs if blob.crc))], check, workers)
+    return sorted(failed)

@@ -1,0 +1,150 @@
+"""Running a model in transformers: the one check that does not depend on our own spec."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import log
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.files.disk import names_in
+from unshard.converters.plan.config import read_config
+from unshard.converters.writers.hf_files import is_tokenizer
+
+TEXT = (
+    "The river rose all night, and by morning the water had reached the old stone bridge. "
+    "The people of the village carried their books and their bread up the hill, and waited "
+    "there until the rain had stopped and the sun came out again."
+)
+
+
+@dataclass
+class LogitCheck:
+    problems: list[str] = field(default_factory=list)
+    loss: float | None = None
+    """In nats a token, on a short English text; `None` for a value or reward model."""
+    chance_loss: float | None = None
+    """What guessing would score."""
+    tokenized: bool = True
+    """False if there was no tokenizer, so that bytes stood in for tokens and the loss says little."""
+    max_abs_diff: float | None = None
+
+
+def check_logits(model: Path, reference: Path | None, atol: float) -> LogitCheck:
+    result = LogitCheck()
+    with quiet_transformers("--logits"):
+        import torch
+
+        vocab = _text_config(model).get("vocab_size") or 256
+        ids = _token_ids(model, vocab) or (reference and _token_ids(reference, vocab))
+        result.tokenized = bool(ids)
+        longest = _text_config(model).get("max_position_embeddings") or 64
+        tokens = torch.tensor(
+            [(ids or [byte % vocab for byte in TEXT.encode()])[: min(longest, 64)]]
+        )
+        logits = _run(model, tokens, result.problems)
+        if logits is None:
+            return result
+        if not logits.isfinite().all():
+            result.problems.append("the logits hold NaN or inf")
+        elif logits.ndim == 3 and logits.shape[-1] >= vocab:
+            result.loss = float(torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:]))
+            result.chance_loss = log(vocab)
+        wanted = _run(reference, tokens, result.problems) if reference else None
+        if wanted is not None and wanted.shape != logits.shape:
+            result.problems.append(f"the logits are {list(logits.shape)}, not {list(wanted.shape)}")
+        elif wanted is not None:
+            gap = float((logits - wanted).abs().max())
+            result.max_abs_diff = gap if gap < float("inf") else None
+            if not gap <= atol:
+                result.problems.append(f"the logits differ from the reference's by up to {gap:.3g}")
+    return result
+
+
+@contextmanager
+def quiet_transformers(needed_for: str) -> Iterator[Any]:
+    try:
+        import torch  # noqa: F401
+        import transformers
+    except ImportError:
+        raise UnshardError(f"{needed_for} needs torch and transformers. Install them.") from None
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def model_class(name: str | None) -> Any:
+    import transformers
+
+    found = getattr(transformers, name or "AutoModelForCausalLM", None)
+    if not hasattr(found, "from_pretrained"):
+        raise UnshardError(
+            f"transformers {transformers.__version__} has no {name}, and unshard runs no remote "
+            "code. Upgrade transformers, or load the model yourself."
+        )
+    return found
+
+
+def load_model(folder: Path, problems: list[str], **options: Any) -> Any:
+    """The model, or `None`. Keys that transformers misses or does not expect go to `problems`."""
+    config = read_config(folder)[1]
+    kind = model_class(next(iter(config.get("architectures") or ()), None))
+    try:
+        model, info = kind.from_pretrained(
+            folder,
+            output_loading_info=True,
+            local_files_only=True,
+            trust_remote_code=False,
+            **options,
+        )
+    except Exception as error:  # transformers raises many kinds for a folder that it rejects.
+        problems.append(f"transformers cannot load {folder}: {' '.join(str(error).split())}")
+        return None
+    # transformers builds no multi-token-prediction layers.
+    first, count = config.get("num_hidden_layers") or 0, config.get("num_nextn_predict_layers") or 0
+    unbuilt = tuple(f"model.layers.{first + layer}." for layer in range(count))
+    for kind in ("missing", "unexpected", "mismatched"):
+        if keys := sorted(str(k) for k in info[f"{kind}_keys"] if not str(k).startswith(unbuilt)):
+            problems.append(f"transformers finds {kind} keys in {folder}: {listing(keys)}")
+    return model.eval()
+
+
+def _run(folder: Path, tokens: Any, problems: list[str]) -> Any:
+    import torch
+
+    model = load_model(folder, problems)
+    try:
+        with torch.no_grad():
+            return None if model is None else model(tokens).logits.float()
+    except Exception as error:
+        problems.append(f"transformers cannot run {folder}: {' '.join(str(error).split())}")
+        return None
+
+
+def _text_config(folder: Path) -> dict[str, Any]:
+    config = read_config(folder)[1]
+    return config.get("text_config") or config
+
+
+def _token_ids(folder: Path, vocab: int) -> list[int]:
+    from transformers import AutoTokenizer
+
+    if not any(map(is_tokenizer, names_in(folder))):
+        return []
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
+        ids: list[int] = tokenizer(TEXT)["input_ids"]
+    except Exception:  # Bytes stand in, and the result says so.
+        return []
+    return ids if len(ids) > 1 and max(ids) < vocab else []

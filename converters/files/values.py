@@ -1,0 +1,42 @@
+"""The values of a plan's outputs, a block at a time, from files."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from unshard.converters.files.casting import cast, widen
+from unshard.converters.files.reader import BLOCK, Array, Reader
+from unshard.converters.plan.plan import Output
+from unshard.converters.tensors import Box, LazyTensor
+
+
+def boxes(output: Output) -> Iterator[Box]:
+    """The blocks of an output, in the order of its bytes."""
+    # A transposed block draws on every row of its source, so small ones would read it many times.
+    turned = any(
+        len(p.strides) > 1 and p.strides[-1] > p.strides[-2] > 0 for p in output.tensor.pieces
+    )
+    size = 4 if output.computed else max(output.dtype.size, output.tensor.dtype.size)
+    return output.boxes(BLOCK * (8 if turned else 1) // size)
+
+
+class Values(Reader):
+    """One thread's means to compute blocks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Every block of a merged matrix needs the adapter's same right-hand factor.
+        self._operand = lru_cache(maxsize=3)(self._read_wide)
+
+    def _read_wide(self, tensor: LazyTensor) -> Array:
+        return widen(self.read(tensor), self)
+
+    def block(self, output: Output, box: Box) -> Array:
+        """Valid until the next call."""
+        values = self.read(output.tensor.crop(box), "block")
+        if output.computed:
+            values = widen(values, self, "wide")
+            with np.errstate(all="ignore"):
+                output.adjust(values, box, self._operand)
+        return cast(values, output.dtype, self, output.name)

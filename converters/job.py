@@ -1,0 +1,156 @@
+"""One offline conversion: a source and a request, read, checked and planned."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.catalogue import Catalogue, Hints
+from unshard.converters.checks.copies import check_replicas, differing
+from unshard.converters.plan.plan import Plan
+from unshard.converters.plan.planner import Request, Weights, make_plan
+from unshard.converters.plan.run import disagreements
+from unshard.converters.problems import Problems
+from unshard.converters.sources.names import EMBEDDING
+from unshard.converters.sources.settings import TIED
+from unshard.converters.sources.source import Source
+from unshard.converters.team import Team
+from unshard.converters.tensors import Blob
+from unshard.converters.workers import Progress
+from unshard.converters.writers.destination import Destination
+from unshard.converters.writers.executor import write_shards
+from unshard.converters.writers.folder import Folder, check_shared, publishing
+
+_MOST_PADDING = 8192
+"""Megatron pads to a multiple of 128 x TP; trimming more than this would cut real tokens."""
+
+
+@dataclass(kw_only=True)
+class Job:
+    source: Source
+    base: Source | None
+    request: Request
+    allow_mismatch: bool = False
+    derived: bool = False
+    """The config was derived from the run's arguments."""
+    catalogue: Catalogue | None = None
+    plan: Plan | None = None
+    problems: Problems = field(default_factory=Problems)
+    notes: list[str] = field(default_factory=list)
+    mismatches: list[str] = field(default_factory=list)
+    """Where the config or a flag contradicts the run; problems, unless `allow_mismatch`."""
+    _checked: bool = False
+
+    def prepare(self) -> None:
+        """Reads metadata alone. Whatever would stop the conversion is in `problems` afterwards."""
+        with _no_collection():
+            with self.problems.noted():
+                self._own = self._read(self.source)
+                self.catalogue = self._own.catalogue
+                self._check_vocabulary(self.catalogue)
+                self._base = self._read(self.base) if self.base else None
+                self.plan = make_plan(self._own, self._base, self.request)
+            with self.problems.noted():
+                self._compare_with_run()
+
+    def mismatch(self, text: str) -> None:
+        self.mismatches.append(text)
+        if self.allow_mismatch:
+            self.notes.append(f"Going on although {text}.")
+        else:
+            self.problems.append(f"{text}. Correct it, or go on with --allow-mismatch.")
+
+    def _compare_with_run(self) -> None:
+        spec, config = self.request.spec, self.request.config
+        # A critic's config keeps the tying of the language model that it came from.
+        critic = self.plan is not None and self.plan.head != "lm"
+        for source in filter(None, (self.source, self.base)):
+            for found in disagreements(spec, config, source.settings) if spec else ():
+                if not (critic and found.setting == TIED):
+                    self.mismatch(found.text)
+
+    def _read(self, source: Source) -> Weights:
+        catalogue = source.read(Hints(self.request.spec, self.request.config))
+        self.problems += catalogue.problems
+        if catalogue.others:
+            self.notes.append(f"Left out, as not the model's: {listing(catalogue.others)}.")
+        return Weights(catalogue, source.settings)
+
+    def _check_vocabulary(self, catalogue: Catalogue) -> None:
+        embedding, config = catalogue.tensors.get(EMBEDDING), self.request.config
+        if embedding is None or not embedding.shape or type(config.get("vocab_size")) is not int:
+            return
+        rows = embedding.shape[0]
+        if self.derived and not self.source.settings.get("vocab_size"):
+            self.request = replace(self.request, config=config | {"vocab_size": rows})
+            self.notes.append(
+                f"The run has no vocab_size, so the vocabulary stays padded to {rows}."
+            )
+        elif rows - config["vocab_size"] >= _MOST_PADDING:
+            vocab = config["vocab_size"]
+            self.mismatch(f"the config's vocab_size is {vocab}, but the embedding has {rows} rows")
+
+    def check_data(self, workers: int | None) -> Plan:
+        """Compares what should be copies, and returns the final plan."""
+        self.problems.refuse()
+        assert self.plan is not None
+        if self._checked:
+            return self.plan
+        self._checked = True
+        replicas = [r for w in (self._own, self._base) if w for r in w.catalogue.replicas]
+        drifted = check_replicas(replicas, workers)
+        if self.plan.tied_copy and differing([self.plan.tied_copy], workers):
+            self.request = replace(self.request, untie=True)
+            self.plan = make_plan(self._own, self._base, self.request)
+        if drifted:
+            self.notes.append(
+                f"The ranks' copies of {listing(drifted, 4)} have drifted apart; the first is used."
+            )
+        if left_out := [*drifted, *self._own.catalogue.others]:
+            self.plan.losses.append(f"other values of {listing(left_out, 2)} are left out")
+        return self.plan
+
+    def blobs(self) -> set[Blob]:
+        """The byte ranges that the plan reads."""
+        outputs = self.plan.outputs if self.plan else []
+        tensors = [output.tensor for output in outputs]
+        tensors += (t for output in outputs for update in output.updates for t in update.operands)
+        return {p.store for tensor in tensors for p in tensor.pieces if isinstance(p.store, Blob)}
+
+    def inputs(self) -> tuple[Path, ...]:
+        """The files and folders that writing must not touch."""
+        sources = [source for source in (self.source, self.base) if source]
+        folders = [c.path for s in sources for c in (s.checkpoint, s.adapters) if c]
+        files = {*(blob.path for blob in self.blobs()), *map(str, self.source.checkpoint.files())}
+        return (*folders, *map(Path, sorted(files)))
+
+
+def write(
+    folder: Folder,
+    destination: Destination,
+    team: Team,
+    workers: int | None,
+    progress: Progress | None,
+) -> None:
+    if len(set(team.gather(folder.fingerprint))) > 1:
+        raise UnshardError("the ranks see different checkpoints or options. Give all the same.")
+    owners = folder.owners(team.size)
+    own = [shard for shard, owner in zip(folder.shards, owners) if owner == team.rank]
+    with publishing(folder, destination, team) as stage, team.together():
+        check_shared(stage)
+        write_shards(stage, own, workers=workers, fsync=destination.fsync, progress=progress)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Planning makes millions of small objects and no garbage; collecting would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,130 @@
+"""A running model's HF tensors: as a stream, or as files."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import zip_longest
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from unshard.arch import UnshardError
+from unshard.converters.live.exchange import Exchange
+from unshard.converters.live.model import LiveModel
+from unshard.converters.live.modules import torch_dtype
+from unshard.converters.live.schedule import Bucket, Delivery, Ranks, schedule
+from unshard.converters.plan.plan import Output
+from unshard.converters.tensors import Box, slices
+from unshard.converters.writers.destination import Destination
+from unshard.converters.writers.executor import created, write_at, writing
+from unshard.converters.writers.folder import Folder, check_shared, publishing
+
+
+def stream(
+    model: LiveModel, to: Ranks, bucket_size: int, device: torch.device | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Collective: every rank must run the iterator to its end, whether it receives or not."""
+    model.agree_on((to, bucket_size))
+    planned, team = model.planned, model.team
+    deliveries = [Delivery(output, to) for output in planned.plan.outputs]
+    if (key := (to, bucket_size)) not in planned.schedules:
+        planned.schedules[key] = schedule(
+            deliveries, planned.survey.holders, team.rank, bucket_size
+        )
+    exchange = Exchange(team, deliveries, model.local.tensors, model.device)
+    sink = _Tensors(planned.plan.outputs, device or model.device)
+    return _drained(model, exchange, planned.schedules[key], sink)
+
+
+def _drained(
+    model: LiveModel, exchange: Exchange, buckets: list[Bucket], sink: "_Tensors"
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for bucket in buckets:
+        exchange.run(bucket, sink)
+        try:
+            while sink.whole:
+                yield sink.whole.popleft()
+        except BaseException:
+            # The others are about to start the next bucket, and would wait for this rank.
+            if bucket is not buckets[-1] and dist.is_initialized():
+                model.team.report("it stopped reading the weights before their end.")
+            raise
+
+
+class _Tensors:
+    """Each output in memory of its own, which is handed over once it is whole."""
+
+    def __init__(self, outputs: Sequence[Output], device: torch.device) -> None:
+        self._outputs, self._device = outputs, device
+        self._open: dict[int, torch.Tensor] = {}
+        self.whole: deque[tuple[str, torch.Tensor]] = deque()
+
+    def place(self, delivery: int, box: Box) -> torch.Tensor:
+        if delivery not in self._open:
+            output = self._outputs[delivery]
+            dtype = torch_dtype(output.dtype)
+            self._open[delivery] = torch.empty(output.shape, dtype=dtype, device=self._device)
+        return self._open[delivery][slices(box)]
+
+    def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
+        place, output = self.place(delivery, box), self._outputs[delivery]
+        if place.data_ptr() != block.data_ptr():
+            place.copy_(block)
+        if all(side.stop == size for side, size in zip(box, output.shape)):
+            self.whole.append((output.name, self._open.pop(delivery)))
+
+
+def save(
+    model: LiveModel, folder: Folder, destination: Destination, writers: int, bucket_size: int
+) -> None:
+    """Collective. Each file is written by one of the first `writers` ranks, a block at a time."""
+    team, owners = model.team, folder.owners(writers)
+    model.agree_on((folder.fingerprint, owners, bucket_size))
+    queues: dict[int, list[tuple[Delivery, str, int]]] = {owner: [] for owner in owners}
+    for shard, owner in zip(folder.shards, owners):
+        queues[owner] += ((Delivery(o, (owner,)), shard.name, start) for o, start in shard.placed())
+    # In turns, so that all writers are busy in every bucket.
+    work = [entry for turn in zip_longest(*queues.values()) for entry in turn if entry]
+    deliveries = [delivery for delivery, _, _ in work]
+    buckets = schedule(deliveries, model.planned.survey.holders, team.rank, bucket_size)
+    exchange = Exchange(team, deliveries, model.local.tensors, model.device)
+    with publishing(folder, destination, team) as stage, ExitStack() as files:
+        fds = {}
+        with team.together():
+            for shard, owner in zip(folder.shards, owners):
+                if owner == team.rank:
+                    check_shared(stage)
+                    fds[shard.name] = files.enter_context(
+                        created(stage / shard.name, destination.fsync)
+                    )
+                    with writing(stage / shard.name):
+                        write_at(fds[shard.name], shard.header, 0)
+        sink = _Files(work, fds, stage)
+        for bucket in buckets:
+            exchange.run(bucket, sink)
+        with team.together():
+            files.close()
+
+
+class _Files:
+    def __init__(
+        self, work: Sequence[tuple[Delivery, str, int]], fds: Mapping[str, int], stage: Path
+    ) -> None:
+        self._work, self._fds, self._stage = work, fds, stage
+
+    def place(self, delivery: int, box: Box) -> None:
+        return None
+
+    def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
+        (output, _), name, start = self._work[delivery]
+        data = block.cpu().reshape(-1).view(torch.uint8).numpy()
+        with writing(self._stage / name):
+            write_at(self._fds[name], data.data, start + output.offset(box))
+
+
+def receivers(ranks: int | Sequence[int] | None, size: int) -> Ranks:
+    chosen = range(size) if ranks is None else [ranks] if isinstance(ranks, int) else list(ranks)
+    if not chosen or not all(rank in range(size) for rank in chosen):
+        raise UnshardError(f"ranks is {ranks}; give one or more global ranks below {size}.")
+    return tuple(sorted(set(chosen)))

@@ -1,0 +1,42 @@
+"""What a source format has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from unshard.converters.catalogue import Catalogue, Hints
+
+
+class Checkpoint(ABC):
+    """A folder in one format. Subclass it to teach unshard another."""
+
+    format: ClassVar[str]
+    needs_spec: ClassVar[bool] = True
+    """False if the tensors are stored whole under HF's names, so that any model converts."""
+    exported: ClassVar[bool] = False
+    """Trainers write this format beside their shards, which are then preferred."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+        """Whether `folder`, whose entries are `names`, is in this format."""
+
+    @abstractmethod
+    def read(self, hints: Hints) -> Catalogue:
+        """Lists the tensors without reading their data."""
+
+    def holds_weights(self) -> bool:
+        """False for a save of nothing but optimizer or RNG state."""
+        return True
+
+    def settings(self) -> Mapping[str, Any]:
+        """The run's settings under megatron-core's names, as far as the files record them."""
+        return {}
+
+    def files(self) -> list[Path]:
+        """The shard, optimizer and RNG files, which `unshard prune` may delete."""
+        return []

@@ -1,0 +1,75 @@
+"""Folders that transformers and PEFT wrote."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.catalogue import Catalogue, Hints
+from unshard.converters.files.disk import inside, names_in, read_json
+from unshard.converters.files.safetensors import read_header
+from unshard.converters.files.torch_file import open_torch, well_formed
+from unshard.converters.problems import about
+from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.tensors import LazyTensor
+
+
+class HfFolder(Checkpoint):
+    format = "hf"
+    needs_spec = False
+    exported = True
+    _whole: tuple[str, ...] = "model.safetensors", "pytorch_model.bin"
+    _shard = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
+
+    @classmethod
+    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+        indexed = any(f"{whole}.index.json" in names for whole in cls._whole)
+        return any(
+            name in cls._whole
+            or cls._shard.fullmatch(name)
+            or (indexed and name.endswith(".safetensors"))
+            for name in names
+        )
+
+    def read(self, hints: Hints) -> Catalogue:
+        names = names_in(self.path)
+        # In transformers' own order of preference.
+        for whole in self._whole:
+            if whole in names:
+                return Catalogue(naming="hf", tensors=_tensors(self.path / whole))
+            if f"{whole}.index.json" in names:
+                return self._indexed(self.path / f"{whole}.index.json")
+        raise UnshardError(
+            f"{self.path} has weight files but no model.safetensors.index.json. Copy it too."
+        )
+
+    def _indexed(self, index: Path) -> Catalogue:
+        catalogue, listed = Catalogue(naming="hf"), read_json(index).get("weight_map")
+        with about(index):
+            if not isinstance(listed, dict) or not all(type(n) is str for n in listed.values()):
+                raise UnshardError("it has no usable weight_map. Copy it again.")
+            paths = {name: inside(self.path, name) for name in sorted(set(listed.values()))}
+        for name, path in paths.items():
+            with catalogue.problems.noted():
+                tensors = _tensors(path)
+                if stray := [key for key in tensors if listed.get(key) != name]:
+                    raise UnshardError(f"{index} does not list {listing(stray)} under {name}.")
+                catalogue.tensors |= tensors
+        catalogue.problems.refuse()
+        if absent := [key for key in listed if key not in catalogue.tensors]:
+            raise UnshardError(f"{index} lists {listing(absent)}, which no file holds.")
+        return catalogue
+
+
+class PeftFolder(HfFolder):
+    format = "peft"
+    _whole = "adapter_model.safetensors", "adapter_model.bin"
+    _shard = re.compile(r"adapter_model-\d+-of-\d+\.safetensors")
+
+
+def _tensors(path: Path) -> dict[str, LazyTensor]:
+    if path.suffix == ".safetensors":
+        return read_header(path)
+    with open_torch(path) as file, well_formed("state dict"):
+        return {name + "": file.tensor(value) for name, value in file.root.items()}

@@ -1,0 +1,94 @@
+"""A plain `torch.distributed.checkpoint` of an HF model, under whatever keys the script chose."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from os.path import commonprefix
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.catalogue import Catalogue, Hints
+from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.dcp import Dcp, is_dcp
+
+_TRAINER = re.compile(r"optim|scheduler|rng|random|loader|scaler|train_state|^state$|^step$", re.I)
+
+
+class PlainDcp(Checkpoint):
+    format = "dcp"
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+        return is_dcp(names)
+
+    @cached_property
+    def _dcp(self) -> Dcp:
+        return Dcp(self.path)
+
+    @cached_property
+    def _dicts(self) -> dict[str, dict[str, str]]:
+        """The saved dicts that may be a model: key prefix -> name -> key."""
+        found: dict[str, dict[str, str]] = {}
+        for key in self._dcp.tensor_keys:
+            *outer, name = self._dcp.path_of(key)
+            # Without a recorded path, only the key's first words can tell.
+            words = outer or key.split(".")[:2]
+            if not any(map(_TRAINER.search, words)) and not key.endswith("_extra_state"):
+                found.setdefault(".".join(outer), {})[name] = key
+        return found
+
+    def holds_weights(self) -> bool:
+        return bool(self._dicts)
+
+    def files(self) -> list[Path]:
+        return self._dcp.files()
+
+    def read(self, hints: Hints) -> Catalogue:
+        self._refuse_megatron()
+        models = {
+            prefix: keys
+            for prefix, keys in self._dicts.items()
+            if any(name.endswith(".weight") for name in keys)
+        }
+        if len(models) != 1:
+            raise UnshardError(
+                f"{self.path} holds {len(models)} models' weights "
+                f"({listing(repr(prefix) for prefix in models or self._dicts)}). "
+                "Save one model's state dict on its own."
+            )
+        (keys,) = models.values()
+        catalogue = Catalogue(naming="hf", layout={"files": len(self.files()) - 1})
+        stored = self._dcp.tensors(keys.values(), catalogue.problems)
+        prefix = _flattened_prefix(list(keys))
+        for name, key in keys.items():
+            if key in stored:
+                catalogue.add(name.removeprefix(prefix), stored[key])
+        catalogue.others = [
+            key for other in self._dicts.values() if other is not keys for key in other.values()
+        ]
+        return catalogue
+
+    def _refuse_megatron(self) -> None:
+        for key in self._dcp.tensor_keys:
+            if re.search(r"decoder\.layers\..*\.linear_(qkv|proj|fc[12])\.", key):
+                if key.startswith("decoder."):
+                    raise UnshardError(
+                        f"{self.path} has no metadata.json, which Megatron writes last: the "
+                        "save never finished. Use an earlier one."
+                    )
+                raise UnshardError(
+                    f"{self.path} is in Megatron's fsdp_dtensor or torch_dcp format, which "
+                    "unshard does not read. Save it again with `--ckpt-format torch_dist`."
+                )
+
+
+def _flattened_prefix(names: list[str]) -> str:
+    """What a script put before every name, where it joined the keys itself."""
+    shared = commonprefix(names).rpartition(".")[0]
+    for name in names:
+        for root in ("base_model.model.", "pretrained_model.", "model.embed_tokens.", "lm_head."):
+            if shared and (at := f".{name}".find(f".{root}")) >= 0:
+                return name[:at] if f"{shared}.".startswith(name[:at]) else ""
+    return ""

@@ -1,0 +1,102 @@
+"""Whether a folder may be written to, and what of it may be replaced."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.files.disk import names_in, read_json
+from unshard.converters.writers import hf_files
+
+STAGE = ".unshard"
+_TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Destination:
+    path: Path
+    overwrite: bool = False
+    fsync: bool = False
+    inputs: tuple[Path, ...] = ()
+    """Files and folders that are read, and so must not be inside it."""
+    config_folder: Path | None = None
+
+    @property
+    def own_files(self) -> bool:
+        """Its config and tokenizer are the ones in use, so they stay even with `overwrite`."""
+        return self.config_folder is not None and self.config_folder.resolve() == self.real
+
+    @property
+    def real(self) -> Path:
+        return Path(os.path.realpath(self.path))
+
+    def entries(self) -> list[str]:
+        return [name for name in names_in(self.real) if name != STAGE]
+
+    def check_inputs(self) -> None:
+        if self.real.exists() and not self.real.is_dir():
+            raise UnshardError(f"{self.path} is a file. Give a folder, or a new name.")
+        if held := contained(self.inputs, self.real):
+            raise UnshardError(
+                f"{self.path} is, or contains, the input {held}, so writing there could destroy "
+                "it, even with --overwrite. Choose another folder."
+            )
+
+    def to_replace(self) -> list[str]:
+        """The entries that make way for the new model."""
+        names = self.entries()
+        weights = [name for name in names if hf_files.is_weights(name) or self._is_ours(name)]
+        if not names or (not weights and self._is_hf_folder(names)):
+            return []
+        ours = [name for name in names if self._is_ours(name)]
+        foreign = [
+            n for n in names if n not in ours and not hf_files.belongs_to_model(self.real / n)
+        ]
+        if not weights or (foreign and self.overwrite and not self.own_files):
+            raise UnshardError(
+                f"{self.path} holds {listing(foreign or names, 4)}, which is not part of a model; "
+                "not even --overwrite replaces that. Choose a new or empty folder."
+            )
+        if not self.overwrite:
+            raise UnshardError(
+                f"{self.path} already holds a model. Choose another folder, or replace the model "
+                "with --overwrite."
+            )
+        if self.own_files:
+            return [n for n in names if n in weights or n in (hf_files.INDEX, hf_files.RECORD)]
+        return names
+
+    def _is_ours(self, name: str) -> bool:
+        """A file of a Megatron checkpoint that unshard wrote. A trainer's is never replaced."""
+        shard = name in _TORCH_DIST or name.endswith(".distcp")
+        return shard and (self.real / hf_files.RECORD).exists()
+
+    def _is_hf_folder(self, names: list[str]) -> bool:
+        if any(
+            name.endswith(".distcp") or name.startswith(("mp_rank_", "model_w")) for name in names
+        ):
+            return False
+        if hf_files.CONFIG not in names:
+            return any(map(hf_files.is_tokenizer, names)) or "generation_config.json" in names
+        try:
+            config = read_json(self.real / hf_files.CONFIG)
+        except UnshardError:
+            return False
+        return "model_type" in config or "architectures" in config
+
+
+def contained(paths: Iterable[Path], folder: Path) -> Path | None:
+    """The first of `paths` that is `folder` or lies in it, through links and mounts too."""
+    if not folder.is_dir():
+        return None
+    seen: set[Path] = set()
+    for path in paths:
+        entry = Path(os.path.realpath(path.parent)) / path.name
+        for start in (Path(os.path.realpath(path)), Path(os.path.normpath(entry))):
+            for place in (start, *start.parents):
+                if place not in seen and place.exists() and place.samefile(folder):
+                    return path
+                seen.add(place)
+    return None

@@ -1,0 +1,136 @@
+"""An output folder: its files, and their writing by one process or by a team."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.converters.files.disk import opened, read_at
+from unshard.converters.plan.plan import Plan
+from unshard.converters.plan.planner import Request
+from unshard.converters.team import Team
+from unshard.converters.writers import hf_files
+from unshard.converters.writers.destination import Destination
+from unshard.converters.writers.executor import created, write_at, writing
+from unshard.converters.writers.shards import Shard, model_shards, one_shard
+from unshard.converters.writers.staging import staged
+
+RECORD_VERSION = 1
+
+
+@dataclass
+class Folder:
+    shards: list[Shard] = field(default_factory=list)
+    texts: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """JSON files."""
+    copies: dict[str, Path] = field(default_factory=dict)
+
+    def owners(self, members: int) -> list[int]:
+        """Who writes each shard: the largest first, each to the member with the least so far."""
+        loads, owners = [0] * members, [0] * len(self.shards)
+        for index in sorted(range(len(owners)), key=lambda index: -self.shards[index].size):
+            owners[index] = loads.index(min(loads))
+            loads[owners[index]] += self.shards[index].size
+        return owners
+
+    @property
+    def fingerprint(self) -> int:
+        """Equal on all members of a team that plan the same files."""
+        return zlib.crc32(b"".join(shard.header for shard in self.shards))
+
+
+def record(
+    plan: Plan, request: Request, options: Mapping[str, Any] = {}, **facts: Any
+) -> dict[str, Any]:
+    """How an output was made. It names no path and no time, so equal runs give equal folders."""
+    return {
+        "format_version": RECORD_VERSION,
+        "unshard": version("unshard"),
+        "architecture": request.spec.name if request.spec else None,
+        **facts,
+        "options": {
+            "dtype": request.dtype.name if request.dtype else "keep",
+            "head": plan.head,
+            "lora": request.lora if plan.adapters else None,
+            **options,
+        },
+    }
+
+
+def hf_folder(
+    plan: Plan, copies: Mapping[str, Path], made: Mapping[str, Any], max_shard_size: int
+) -> Folder:
+    folder = Folder(texts={hf_files.RECORD: made}, copies=dict(copies))
+    if plan.model:
+        folder.shards += model_shards(plan.model.outputs, max_shard_size)
+        folder.texts[hf_files.CONFIG] = plan.model.config
+        if len(folder.shards) > 1:
+            folder.texts[hf_files.INDEX] = {
+                "metadata": {"total_size": sum(output.nbytes for output in plan.model.outputs)},
+                "weight_map": {
+                    o.name: shard.name for shard in folder.shards for o in shard.outputs
+                },
+            }
+    if plan.adapter:
+        inside = f"{hf_files.ADAPTER_FOLDER}/" if plan.model else ""
+        folder.shards.append(one_shard(f"{inside}adapter_model.safetensors", plan.adapter.outputs))
+        folder.texts[f"{inside}adapter_config.json"] = plan.adapter.config
+    return folder
+
+
+@contextmanager
+def publishing(
+    folder: Folder, destination: Destination, team: Team, extra: int = 0
+) -> Iterator[Path]:
+    """A stage for the team to write the weights into. The first member does all else.
+
+    `extra` is the size of any weights that are not among the folder's shards.
+    """
+    with ExitStack() as stack:
+        stage = None
+        with team.together():
+            if team.rank == 0:
+                copied = sum(_size(path) for path in folder.copies.values())
+                size = extra + copied + sum(shard.size for shard in folder.shards)
+                stage = stack.enter_context(staged(destination, size))
+                _write_small_files(folder, stage.folder, destination)
+        yield Path(team.first(str(stage.folder) if stage else ""))
+        with team.together():
+            if stage:
+                with writing(destination.path):
+                    stage.commit()
+                stack.close()
+
+
+def check_shared(stage: Path) -> None:
+    if not stage.is_dir():
+        raise UnshardError(
+            f"{stage.parent.parent} is not on a file system that all ranks share. "
+            "Use one, or write from rank 0 alone."
+        )
+
+
+def _size(path: Path) -> int:
+    with opened(path) as (_, size):
+        return size
+
+
+def _write_small_files(folder: Folder, stage: Path, destination: Destination) -> None:
+    staying = set(destination.entries()) - set(destination.to_replace())
+    for name, source in folder.copies.items():
+        if name.partition("/")[0] not in staying:
+            with writing(stage / name):
+                (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            with created(stage / name, destination.fsync) as to, opened(source) as (fd, size):
+                for start in range(0, size, 1 << 22):
+                    data = read_at(fd, start, min(1 << 22, size - start))
+                    with writing(stage / name):
+                        write_at(to, data, start)
+    for name, value in folder.texts.items():
+        with created(stage / name, destination.fsync) as to, writing(stage / name):
+            write_at(to, (json.dumps(value, indent=2, sort_keys=True) + "\n").encode(), 0)

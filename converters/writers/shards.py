@@ -1,0 +1,76 @@
+"""Dividing a plan's outputs among safetensors files."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from unshard.arch import UnshardError
+from unshard.converters.files.safetensors import make_header
+from unshard.converters.plan.plan import Output
+
+_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_MOST_TENSORS = 200_000  # Keeps a header well under the format's 100 MB.
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    """The file's path inside the output folder."""
+    outputs: Sequence[Output]
+
+    @cached_property
+    def header(self) -> bytes:
+        return make_header([(output.name, output.dtype, output.shape) for output in self.outputs])
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.header) + sum(output.nbytes for output in self.outputs)
+
+    def placed(self) -> Iterator[tuple[Output, int]]:
+        """Each output, and the byte that it starts at."""
+        start = len(self.header)
+        for output in self.outputs:
+            yield output, start
+            start += output.nbytes
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or from text such as `2GB` or `500MiB`."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    count = found and int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2] or ""])
+    if not count:
+        raise UnshardError(f"{size!r} is not a size. Give bytes, or a size such as 2GB or 500MiB.")
+    return count
+
+
+def one_shard(name: str, outputs: Sequence[Output]) -> Shard:
+    # Wider types first, so that every tensor is aligned.
+    return Shard(name, sorted(outputs, key=lambda output: -output.dtype.size))
+
+
+def model_shards(outputs: Sequence[Output], most: int) -> list[Shard]:
+    """As few files as `most` allows, and of even size, so that their writers finish together."""
+    sizes = [output.nbytes for output in outputs]
+    count = len(_starts(sizes, most))
+    low, high = min(sum(sizes) // count, most), most
+    while high - low > high // 100:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_starts(sizes, middle)) <= count else (middle + 1, high)
+    starts = _starts(sizes, high)
+    if len(starts) == 1:
+        return [one_shard("model.safetensors", outputs)]
+    return [
+        one_shard(f"model-{number:05}-of-{len(starts):05}.safetensors", outputs[start:end])
+        for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(outputs)]), 1)
+    ]
+
+
+def _starts(sizes: Sequence[int], most: int) -> list[int]:
+    starts, filled = [0], 0
+    for index, size in enumerate(sizes):
+        if (filled and filled + size > most) or index - starts[-1] >= _MOST_TENSORS:
+            starts.append(index)
+            filled = 0
+        filled += size
+    return starts

@@ -1,0 +1,66 @@
+"""From a name, or from a config, to a spec."""
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from unshard.arch import Spec, UnknownArchitectureError, UnshardError
+from unshard.arch.language.spec import CLASS_ENDINGS
+from unshard.registry.plugins import Provided, registry
+
+
+def get_spec(arch: str | Spec) -> Spec:
+    """The spec for a short name, a `model_type` or an HF class name, in any letter case."""
+    spec = arch if isinstance(arch, Spec) else find_spec(arch)
+    if spec is None:
+        known = {_key(name): name for found in registry().specs for name in names_of(found.spec)}
+        near = [known[key] for key in get_close_matches(_key(str(arch))[:100], known)]
+        short = sorted({found.spec.name for found in registry().specs})
+        raise UnknownArchitectureError(
+            f"no architecture is called {arch!r}. "
+            + (f"Did you mean {' or '.join(near)}? " if near else "")
+            + f"Known: {', '.join(short)}. A plugin or a --spec file adds another."
+        )
+    return spec
+
+
+def find_spec(name: object) -> Spec | None:
+    claims = claims_on(name) if isinstance(name, str) else []
+    if len(claims) > 1:
+        who = " and ".join(f"{claim.provider} ({claim.spec.name})" for claim in claims)
+        raise UnshardError(
+            f"{who} both claim the architecture name {name!r}. Uninstall one, or set "
+            "overrides=True on the one spec that should win."
+        )
+    return claims[0].spec if claims else None
+
+
+def claims_on(name: str) -> list[Provided]:
+    """The specs that answer to a name: one, unless plugins conflict."""
+    claims = [found for found in registry().specs if _key(name) in map(_key, names_of(found.spec))]
+    return [claim for claim in claims if claim.spec.overrides] or claims
+
+
+def names_of(spec: Spec) -> list[str]:
+    classes = () if spec.shares_classes else map(spec.hf_class, CLASS_ENDINGS)
+    return list(dict.fromkeys((spec.name, spec.hf_model_type, *classes)))
+
+
+def class_of(config: Mapping[str, Any]) -> str | None:
+    return next(iter(config.get("architectures") or ()), None)
+
+
+def find_spec_for(config: Mapping[str, Any]) -> Spec | None:
+    return find_spec(config.get("model_type")) or find_spec(class_of(config))
+
+
+def spec_for(config: Mapping[str, Any]) -> Spec:
+    name = config.get("model_type") or class_of(config)
+    if not name:
+        raise UnshardError("the config names no model_type or architectures. Give --arch.")
+    return find_spec_for(config) or get_spec(str(name))
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[-_]", "", name).lower()

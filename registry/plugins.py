@@ -1,0 +1,81 @@
+"""Loading plugins, so that a broken one costs a warning and nothing else."""
+
+import threading
+import warnings
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+import pluggy
+
+from unshard.arch import Spec
+from unshard.converters.sources import Checkpoint
+from unshard.registry import builtins
+from unshard.registry.hooks import GROUP, Hooks
+
+BUILT_IN = "unshard"
+
+
+class Provided(NamedTuple):
+    spec: Spec
+    provider: str
+
+
+@dataclass
+class Registry:
+    specs: list[Provided] = field(default_factory=list)
+    formats: list[type[Checkpoint]] = field(default_factory=list)
+
+    def add(self, plugin: object, provider: str) -> None:
+        """Takes all that the plugin provides, or nothing."""
+        # A manager for each, since one manager's call would stop at the first plugin that fails.
+        manager = pluggy.PluginManager(GROUP)
+        manager.add_hookspecs(Hooks)
+        manager.register(plugin, provider)
+        manager.check_pending()
+        if not manager.get_hookcallers(plugin):
+            raise TypeError("it implements no hook; mark its functions with @hookimpl")
+        specs, formats = (
+            _all(manager.hook.unshard_architectures()),
+            _all(manager.hook.unshard_formats()),
+        )
+        if not all(isinstance(spec, Spec) for spec in specs):
+            raise TypeError("unshard_architectures must return Spec objects")
+        if not all(isinstance(f, type) and issubclass(f, Checkpoint) and f.format for f in formats):
+            raise TypeError("unshard_formats must return subclasses of Checkpoint")
+        self.specs += (Provided(spec, provider) for spec in specs)
+        # A plugin's format may be a special case of a built-in one, so it is asked first.
+        self.formats[:0] = formats
+
+
+_lock = threading.RLock()
+_loaded: list[Registry] = []
+
+
+def registry() -> Registry:
+    with _lock:
+        if not _loaded:
+            # Known before the plugins load, since they may ask for the spec that they derive from.
+            _loaded.append(Registry())
+            _load(_loaded[0])
+        return _loaded[0]
+
+
+def _load(found: Registry) -> None:
+    found.add(builtins, BUILT_IN)
+    for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
+        provider = entry.dist.name if entry.dist else entry.name
+        try:
+            found.add(entry.load(), provider)
+        except (Exception, SystemExit) as error:
+            warnings.warn(
+                f"The plugin {entry.name} (from {provider}) is skipped: "
+                f"{type(error).__name__}: {error}",
+                stacklevel=2,
+            )
+
+
+def _all(results: list[Any]) -> list[Any]:
+    return [
+        item for result in results for item in ([result] if isinstance(result, Spec) else result)
+    ]

@@ -1,0 +1,65 @@
+"""`unshard convert` and `unshard to-megatron`."""
+
+import os
+import time
+from argparse import Namespace
+
+from unshard import registry
+from unshard.registry import reversing
+from unshard.tools.cli.options import architecture
+from unshard.tools.cli.terminal import in_units, progress_bar, say
+
+
+def convert(args: Namespace) -> int:
+    start = time.monotonic()
+    with progress_bar("Converting") as progress:
+        report = registry.convert(
+            args.src,
+            args.dst,
+            arch=architecture(args),
+            hf_config=args.hf_config,
+            dtype=args.dtype,
+            head=args.head,
+            max_shard_size=args.max_shard_size,
+            overwrite=args.overwrite,
+            fsync=args.fsync,
+            base=args.base,
+            lora=args.lora,
+            lora_alpha=args.lora_alpha,
+            allow_mismatch=args.allow_mismatch,
+            push=args.push,
+            public=args.public,
+            workers=args.workers,
+            distributed=args.distributed,
+            progress=progress,
+        )
+    if not args.distributed or os.environ.get("RANK") == "0":
+        summarise(report, start)
+    return 0
+
+
+def to_megatron(args: Namespace) -> int:
+    start = time.monotonic()
+    with progress_bar("Converting") as progress:
+        report = reversing.to_megatron(
+            args.src,
+            args.dst,
+            arch=architecture(args),
+            layer_keys=args.layer_keys,
+            overwrite=args.overwrite,
+            fsync=args.fsync,
+            workers=args.workers,
+            progress=progress,
+        )
+    summarise(report, start)
+    return 0
+
+
+def summarise(report: registry.Report, start: float) -> None:
+    say(
+        f"Read   {report.source} ({report.format})",
+        f"Wrote  {report.output}: {report.architecture or 'PEFT adapter'}, {report.tensors} tensors, "
+        f"{' and '.join(report.dtypes)}, {in_units(report.size)} in {time.monotonic() - start:.1f} s",
+        *([f"Pushed {report.url}"] if report.url else []),
+        *(f"Note   {note}" for note in report.notes),
+    )

@@ -1,0 +1,53 @@
+"""`unshard inspect`."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from unshard.registry import inspecting
+from unshard.tools.cli.options import reading
+from unshard.tools.cli.terminal import in_units, say, say_json, say_table
+
+
+def inspect(args: Namespace) -> int:
+    options = replace(reading(args), dtype=args.dtype, head=args.head, lora=args.lora)
+    facts = inspecting.inspect(args.src, options, args.pieces)
+    if args.json:
+        say_json(facts)
+    else:
+        _show(facts)
+    return 2 if facts["problems"] else 0
+
+
+def _show(facts: dict[str, Any]) -> None:
+    adapters, size = facts["adapters"], facts["size"]
+    rows = {
+        "Checkpoint": facts["path"],
+        "Format": facts["format"],
+        "Iteration": facts["iteration"],
+        "Layout": ", ".join(f"{axis.upper()}={n}" for axis, n in facts["layout"].items()) or None,
+        "Architecture": facts["architecture"],
+        "Class": facts["class"],
+        "Head": facts["head"],
+        "Adapters": f"LoRA on {adapters} matrices"
+        if adapters
+        else "none"
+        if adapters == 0
+        else None,
+        "Dtypes": ", ".join(f"{name} ({n} tensors)" for name, n in facts["dtypes"].items()) or None,
+        "To write": None if size is None else f"{facts['tensors']} tensors, {in_units(size)}",
+    }
+    say_table((name, value) for name, value in rows.items() if value is not None)
+    for name, pieces in facts.get("pieces", {}).items():
+        say("", name)
+        say_table(map(_piece_row, pieces))
+    say(*(f"Note: {note}" for note in facts["notes"]))
+    say(
+        *[f"Problem: {problem}" for problem in facts["problems"]] or ["Nothing stops a conversion."]
+    )
+
+
+def _piece_row(piece: dict[str, Any]) -> tuple[str, ...]:
+    sides = (f"{start}:{stop}" + f":{step}" * (step > 1) for start, stop, step in piece["box"])
+    origin = f"{piece['file']} at byte {piece['byte']}, strides {piece['strides']}"
+    return "", piece["role"], f"[{', '.join(sides)}]", origin if piece["file"] else "zeros"

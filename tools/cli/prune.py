@@ -1,0 +1,40 @@
+"""`unshard prune`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.registry import pruning
+from unshard.registry.verifying import stored_outputs
+from unshard.tools.cli.options import reading
+from unshard.tools.cli.terminal import in_units, progress_bar, say, say_table
+from unshard.tools.cli.verify import show
+
+
+def prune(args: Namespace) -> int:
+    found, model = pruning.prunable(args.checkpoint), Path(args.converted)
+    stored_outputs(model)
+    total = f"{len(found.files)} files, {in_units(sum(found.files.values()))}"
+    say_table((path, in_units(size)) for path, size in found.files.items())
+    say(
+        "Verifying proves the copy, not that the architecture was understood: look at "
+        f"`unshard verify {model} --logits` before deleting the only checkpoint."
+    )
+    if not args.yes:
+        say(f"Nothing is deleted. --yes verifies the model and then deletes these {total}.")
+        return 0
+    with progress_bar("Verifying") as progress:
+        result = pruning.prove(found, args.checkpoint, model, reading(args), args.workers, progress)
+    show(result)
+    if not result.ok:
+        raise UnshardError(
+            f"{model} is not this checkpoint's model, so nothing is deleted. Convert again."
+        )
+    if result.losses and not args.allow_lossy:
+        raise UnshardError(
+            f"{model} holds less than the checkpoint's weights ({'; '.join(result.losses)}), so "
+            "nothing is deleted. Accept that with --allow-lossy."
+        )
+    pruning.delete(found)
+    say(f"Deleted {total}.")
+    return 0
