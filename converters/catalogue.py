@@ -26,7 +26,7 @@ class Replica(NamedTuple):
 
 @dataclass(kw_only=True)
 class Catalogue:
-    """Whole tensors by name: HF's names, or megatron-core's with global layer and expert numbers."""
+    """Whole tensors, under HF's names or megatron-core's with global layer and expert numbers."""
 
     naming: Literal["megatron", "hf"]
     tensors: dict[str, LazyTensor] = field(default_factory=dict)

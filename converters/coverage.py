@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import lru_cache
-from itertools import product
+from itertools import pairwise, product
 from math import prod
 
 from unshard.converters.tensors import LazyTensor
@@ -44,4 +44,4 @@ def rows_tile(ranges: tuple[range, ...], length: int) -> bool:
     if any(rows.step > 1 for rows in ranges):
         return len(set().union(*ranges)) == length
     ordered = sorted(ranges, key=lambda rows: rows.start)
-    return all(a.stop == b.start for a, b in zip(ordered, ordered[1:]))
+    return all(a.stop == b.start for a, b in pairwise(ordered))

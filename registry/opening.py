@@ -174,7 +174,8 @@ def _copies(folder: Path | None, source: Source, base: Source | None) -> dict[st
     """The config folder's side files, with a tokenizer from nearby if it has none."""
     copies = hf_files.side_files(folder)
     own = source.checkpoint.path if source.checkpoint.exported else None
-    for other in (own, source.config_folder, source.tokenizer_folder, base and base.config_folder):
+    from_base = base.config_folder if base else None
+    for other in (own, source.config_folder, source.tokenizer_folder, from_base):
         found = hf_files.side_files(other)
         if any(map(hf_files.is_tokenizer, found)) and not any(map(hf_files.is_tokenizer, copies)):
             copies = found | copies

@@ -26,7 +26,7 @@ def prunable(checkpoint: Location) -> Prunable:
     files = {path: path.lstat().st_size for path in source.files() if os.path.lexists(path)}
     if not files:
         raise UnshardError(
-            f"{source.checkpoint.path} holds no shard files to delete. Give the training checkpoint."
+            f"{source.checkpoint.path} holds no shards to delete. Give the training checkpoint."
         )
     return Prunable(source.checkpoint.path, files)
 

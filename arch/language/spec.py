@@ -43,7 +43,7 @@ class _FrozenDict(dict[str, Any]):
         return _FrozenDict, (dict(self),)
 
 
-def _kinds(parent: type[Rule]) -> Iterator[type[Rule]]:
+def _kinds(parent: Any) -> Iterator[type[Rule]]:
     for child in parent.__subclasses__():
         yield child
         yield from _kinds(child)
@@ -118,7 +118,7 @@ class Spec(BaseModel):
         Tables are merged. A rule replaces those with the same `megatron` name, or is added.
         `without` names inherited rules and table entries to drop.
         """
-        fields = dict(self) | {"name": name, "model_type": "", "overrides": False}
+        fields: dict[str, Any] = dict(self) | {"name": name, "model_type": "", "overrides": False}
         fields["shares_classes"] = "classes" not in changes and not changes.get("overrides")
         known = {rule.megatron for rule in (*self.model, *self.layer, *self.mtp)}
         if unknown := set(without) - known.union(*(fields[table] for table in _TABLES)):

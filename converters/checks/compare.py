@@ -21,7 +21,7 @@ _STEP = 1 << 16
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A value may be `atol + rtol * |reference|` away. With both 0, equal dtypes need equal bits."""
+    """A value may be `atol + rtol * |reference|` away. With both 0, bits must be equal."""
 
     atol: float = 0.0
     rtol: float = 0.0

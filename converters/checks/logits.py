@@ -28,7 +28,7 @@ class LogitCheck:
     chance_loss: float | None = None
     """What guessing would score."""
     tokenized: bool = True
-    """False if there was no tokenizer, so that bytes stood in for tokens and the loss says little."""
+    """False if bytes stood in for tokens, for want of a tokenizer; the loss then says little."""
     max_abs_diff: float | None = None
 
 

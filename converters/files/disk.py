@@ -85,9 +85,10 @@ class _InertLoader(yaml.SafeLoader):
 
 
 _InertLoader.add_multi_constructor("", lambda loader, tag, node: None)
-_InertLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
-)
+_InertLoader.yaml_constructors = {
+    **yaml.SafeLoader.yaml_constructors,
+    "tag:yaml.org,2002:python/tuple": yaml.SafeLoader.construct_yaml_seq,
+}
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

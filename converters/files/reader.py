@@ -61,7 +61,7 @@ class Reader:
         bits = np.dtype(f"u{tensor.dtype.size}")
         out = self.buffer(purpose, tensor.shape, bits) if purpose else np.empty(tensor.shape, bits)
         for piece in tensor.pieces:
-            target = out[(*piece.slices, ...)]
+            target = out[piece.slices] if out.ndim else out
             if piece.store is None:
                 target[...] = 0
             else:

@@ -87,7 +87,8 @@ class Exchange:
         self, bucket: Bucket, items: dict[int, torch.Tensor]
     ) -> tuple[list[dist.P2POp], list[tuple[torch.Tensor, torch.Tensor]]]:
         """The messages to post, and the pieces to copy out of the inbox afterwards."""
-        posts, staged, used = [], [], 0
+        posts: list[tuple[int, torch.Tensor | slice]] = []
+        staged, used = [], 0
         for peer, moves in bucket.receives.items():
             for message in _messages(moves):
                 targets = [items[move.item][move.piece.slices] for move in message]

@@ -42,7 +42,7 @@ def unwrap(models: Any) -> list[Any]:
 
 
 def finish_param_gather(models: Any) -> None:
-    """With `overlap_param_gather`, a step's new values reach other ranks only in the next forward."""
+    """With `overlap_param_gather`, new values reach other ranks only in the next forward."""
     for model in _listed(models):
         for layer in _layers_of(model):
             settings = getattr(layer, "ddp_config", None)

@@ -83,7 +83,8 @@ def survey(descriptions: Sequence[bytes], fields: Mapping[str, Any], hints: Hint
     seats: dict[bytes, list[int]] = defaultdict(list)
     for rank, description in enumerate(descriptions):
         seats[description].append(rank)
-    chunks, alphas, taken = [], {}, {}
+    chunks, alphas = [], {}
+    taken: dict[tuple[int, ...], int] = {}
     for seat, (description, ranks) in enumerate(seats.items()):
         position, stages, entries = json.loads(zlib.decompress(description))
         place = {axis: index for axis, (index, _) in position.items()}

@@ -55,7 +55,8 @@ def find_adapters(
     settings: LoraSettings,
 ) -> list[Adapter]:
     """Every factor is used, or this refuses. `shapes` are those of the HF tensors, if known."""
-    problems, adapters = Problems(), []
+    problems = Problems()
+    adapters: list[Adapter] = []
     # One unknown alpha is one problem, not one for each module.
     alpha_problems = Problems()
     for module, factors in contents.factors.items():

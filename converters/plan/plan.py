@@ -16,7 +16,7 @@ LoraMode = Literal["merge", "adapter", "base", "beside"]
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """A LoRA update: `scale * left @ right` is added to a matrix, or to matrix `slot` of a stack."""
+    """LoRA: `scale * left @ right` is added to a matrix, or to matrix `slot` of a stack."""
 
     left: LazyTensor
     right: LazyTensor

@@ -79,7 +79,7 @@ def _key(name: str, stacked: bool) -> tuple[str, Shape]:
 
 def extra_state_keys(entries: dict[str, Entry]) -> list[str]:
     """Megatron's loader wants an `_extra_state` entry for each module that may keep one."""
-    keys = {}
+    keys: dict[str, None] = {}
     for key, entry in entries.items():
         module = key.rpartition(".")[0]
         modules = [module, re.sub(r"\.linear_proj$", ".core_attention", module)]

@@ -92,7 +92,7 @@ class _Search:
         if shards or self.refused:
             return shards
         models = [c for c in self.found if not isinstance(c, PeftFolder)]
-        adapters = [c for c in self.found if isinstance(c, PeftFolder)]
+        adapters = [c for c in self.found if c not in models]
         return models if models and self.found[0] is models[0] else adapters or models
 
 

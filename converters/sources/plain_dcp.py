@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 
 from unshard.arch import UnshardError
@@ -86,9 +85,8 @@ class PlainDcp(Checkpoint):
 
 def _flattened_prefix(names: list[str]) -> str:
     """What a script put before every name, where it joined the keys itself."""
-    shared = commonprefix(names).rpartition(".")[0]
     for name in names:
         for root in ("base_model.model.", "pretrained_model.", "model.embed_tokens.", "lm_head."):
-            if shared and (at := f".{name}".find(f".{root}")) >= 0:
-                return name[:at] if f"{shared}.".startswith(name[:at]) else ""
+            if (at := f".{name}".find(f".{root}")) >= 0:
+                return name[:at] if all(other.startswith(name[:at]) for other in names) else ""
     return ""

@@ -116,7 +116,7 @@ def _state_dicts(root: Any) -> list[Any]:
     for key in ("model", "adapter_state_dict"):
         if key in root:
             return root[key] if type(root[key]) is list else [root[key]]
-    stages = []
+    stages: list[Any] = []
     while f"model{len(stages)}" in root:
         stages.append(root[f"model{len(stages)}"])
     if not stages:

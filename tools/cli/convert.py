@@ -58,8 +58,9 @@ def to_megatron(args: Namespace) -> int:
 def summarise(report: registry.Report, start: float) -> None:
     say(
         f"Read   {report.source} ({report.format})",
-        f"Wrote  {report.output}: {report.architecture or 'PEFT adapter'}, {report.tensors} tensors, "
-        f"{' and '.join(report.dtypes)}, {in_units(report.size)} in {time.monotonic() - start:.1f} s",
+        f"Wrote  {report.output}: {report.architecture or 'PEFT adapter'}, "
+        f"{report.tensors} tensors, {' and '.join(report.dtypes)}, "
+        f"{in_units(report.size)} in {time.monotonic() - start:.1f} s",
         *([f"Pushed {report.url}"] if report.url else []),
         *(f"Note   {note}" for note in report.notes),
     )

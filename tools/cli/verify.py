@@ -87,9 +87,7 @@ def _show_logits(logits: LogitCheck) -> None:
             f"Loss on a short English text: {logits.loss:.3f} (guessing: {logits.chance_loss:.3f})."
         )
         if not logits.tokenized:
-            say(
-                "There is no usable tokenizer, so bytes stood in for tokens and that loss says little."
-            )
+            say("With no usable tokenizer, bytes stood in for tokens: that loss says little.")
     if logits.max_abs_diff is not None:
         say(f"Largest difference from the reference's logits: {logits.max_abs_diff:.3g}.")
     say(*(f"Problem: {problem}." for problem in logits.problems))

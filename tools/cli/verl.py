@@ -40,8 +40,8 @@ def merge(args: Namespace) -> int:
         )
     if opened.job.plan and opened.job.plan.adapter:
         folded = (
-            f"As from verl, these are the base weights, with the adapter in {hf_files.ADAPTER_FOLDER}/. "
-            "`unshard convert` folds it in."
+            "As from verl, these are the base weights, with the adapter in "
+            f"{hf_files.ADAPTER_FOLDER}/. `unshard convert` folds it in."
         )
         report = replace(report, notes=(*report.notes, folded))
     if args.hf_upload_path:
@@ -97,6 +97,6 @@ def _open(args: Namespace) -> tuple[Opened, Options]:
             model = job.check_data(args.workers).model
             if model and not is_tied(model.config, job.request.spec):
                 job.problems.append(
-                    "--tie-word-embedding is set, but the model has a head of its own. Leave it out."
+                    "--tie-word-embedding is set, but the model has its own head. Leave it out."
                 )
     return opened, options

@@ -1,0 +1,70 @@
+"""The checkpoints in tests/corpus, which real trainers wrote, and how to judge an output."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches numpy bfloat16, for safetensors)
+import numpy as np
+from safetensors.numpy import load_file
+
+CORPUS = Path(__file__).parent.parent / "corpus"
+CASES = sorted(path.parent.name for path in CORPUS.glob("*/case.json"))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit_json(path, drop=(), **changes):
+    kept = {key: value for key, value in read_json(path).items() if key not in drop}
+    Path(path).write_text(json.dumps(kept | changes))
+
+
+def case_args(case):
+    """The flags that a case needs, for any working directory. `case` is a name or a copy."""
+    folder = CORPUS / case
+    args = read_json(folder / "case.json")["args"]
+    return [str(folder / arg) if (folder / arg).is_dir() else arg for arg in args]
+
+
+def copy_case(case, to):
+    return Path(shutil.copytree(CORPUS / case, Path(to) / case))
+
+
+def load_tensors(folder):
+    """As the safetensors library reads them."""
+    tensors = {}
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        found = load_file(path)
+        assert not found.keys() & tensors.keys()
+        tensors |= found
+    assert tensors, f"no weights in {folder}"
+    return tensors
+
+
+def expected(case):
+    return load_tensors(CORPUS / case / "expected")
+
+
+def assert_same(got, wanted, atol=0):
+    """Equal keys, dtypes and shapes, and equal bits unless there is a tolerance."""
+    assert sorted(got) == sorted(wanted)
+    for name, tensor in wanted.items():
+        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+        if atol:
+            a, b = got[name].astype(np.float64), tensor.astype(np.float64)
+            np.testing.assert_allclose(a, b, rtol=0, atol=atol, err_msg=name)
+        else:
+            assert got[name].tobytes() == tensor.tobytes(), name
+
+
+def assert_converted(folder, case):
+    exact = read_json(CORPUS / case / "case.json")["exact"]
+    assert_same(load_tensors(folder), expected(case), atol=0 if exact else 1e-5)
+
+
+def snapshot(folder):
+    """Every file under a folder, with its bytes."""
+    files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
