@@ -1,0 +1,1 @@
+"""Saving and resuming a Megatron job. The public name is `unshard.tools.CheckpointManager`."""

@@ -1,0 +1,190 @@
+"""What `CheckpointManager` does about crashes, full disks and damaged checkpoints."""
+
+import errno
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from support.families import TINY
+from unshard.arch import UnshardError
+
+pytestmark = pytest.mark.slow
+
+CONFIG = TINY["qwen2"] | {"num_hidden_layers": 1}
+MANIFEST = "unshard_checkpoint.json"
+FULL = OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _libraries():
+    """Imported here, so that the ranks inherit them and the quick run does without."""
+    global torch, mcore, run_ranks, CheckpointManager
+    import torch
+
+    from support import megatron as mcore
+    from support.ranks import run_ranks
+    from unshard.tools import CheckpointManager
+
+
+def on_ranks(world, fn, *args):
+    def run():
+        mcore.init_parallel(tp=world)
+        return fn(*args)
+
+    return run_ranks(world, run, timeout=60)
+
+
+def manager(value=0, role="actor", config=CONFIG):
+    """A manager whose model has this value in every weight."""
+    (model,) = mcore.build_model(config, value_head=role == "critic")
+    for parameter in model.parameters():
+        parameter.data.fill_(value)
+    made = CheckpointManager(
+        model=model, hf_config=config, role=role, checkpoint_contents=["model"]
+    )
+    made.model = model
+    return made
+
+
+def value_in(path, *args, **keywords):
+    reader = manager(-1)
+    reader.load_checkpoint(path, *args, **keywords)
+    (value,) = torch.cat([p.flatten() for p in reader.model.parameters()]).unique().tolist()
+    return value
+
+
+def test_a_full_disk_on_one_rank_is_raised_on_all_and_keeps_the_old_checkpoint(tmp_path):
+    from megatron.core.dist_checkpointing import serialization
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
+    from megatron.core.dist_checkpointing.strategies.common import TorchCommonSaveStrategy
+
+    writes = [
+        (0, Path, "write_text"),
+        (0, TorchCommonSaveStrategy, "save_common"),
+        (1, filesystem_async, "_write_item"),
+        (0, filesystem_async.FileSystemWriterAsync, "finish"),
+        (0, serialization, "save_config"),
+        (0, os, "fsync"),
+    ]
+
+    def run():
+        path = tmp_path / "actor"
+        manager(1).save_checkpoint(path)
+        for rank, owner, name in writes:
+            failing = mock.patch.object(owner, name, mock.create_autospec(getattr(owner, name)))
+            if torch.distributed.get_rank() == rank:
+                failing.start().side_effect = FULL
+            with pytest.raises(UnshardError, match=r"could not be saved.*No space left"):
+                manager(2).save_checkpoint(path, max_ckpt_to_keep=1)
+            mock.patch.stopall()
+            assert value_in(path) == 1
+            assert os.listdir(tmp_path) == ["actor"]
+        manager(3).save_checkpoint(path)
+        assert value_in(path) == 3
+
+    on_ranks(2, run)
+
+
+def test_one_ranks_mistake_is_raised_on_all(tmp_path):
+    (tmp_path / "file").touch()
+
+    def run():
+        rank, saver = torch.distributed.get_rank(), manager()
+        for path, cause in [
+            (tmp_path / "file", "is a file"),
+            (tmp_path / "file" / "actor", "Not a directory"),
+            (tmp_path / str(rank), "different places"),
+            ("memory://actor" if rank else tmp_path, "Give it as hdfs_path"),
+        ]:
+            with pytest.raises(UnshardError, match=cause):
+                saver.save_checkpoint(path)
+        with pytest.raises(UnshardError, match="holds no checkpoint"):
+            saver.load_checkpoint(tmp_path / "absent")
+        saver.save_checkpoint(tmp_path / "actor")
+        with pytest.raises(UnshardError, match="holds the actor's checkpoint"):
+            manager(role="critic").save_checkpoint(tmp_path / "actor")
+        for config, cause in [
+            (TINY["qwen3"], r"Only in the checkpoint: .*linear_qkv\.bias"),
+            (CONFIG | {"num_hidden_layers": 2}, "shape mismatch"),
+            (CONFIG | {"vocab_size": 100}, "has vocab_size 50"),
+        ]:
+            with pytest.raises(UnshardError, match=cause):
+                manager(config=config).load_checkpoint(tmp_path / "actor")
+        if rank == 1:
+            saver.model.decoder.final_layernorm.weight.untyped_storage().resize_(0)
+        with pytest.raises(UnshardError, match=r"offloaded.*final_layernorm"):
+            saver.save_checkpoint(tmp_path / "actor")
+
+    on_ranks(2, run)
+
+
+def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    """The disk is copied before each rename, which is what a kill at that moment leaves."""
+
+    def run():
+        live, numbers, rename = tmp_path / "live", itertools.count(), Path.rename
+        manager(1).save_checkpoint(live / "actor")
+        (live / "actor" / "notes.txt").write_text("mine")
+
+        def copy_first(source, to):
+            shutil.copytree(live, tmp_path / str(next(numbers)))
+            return rename(source, to)
+
+        with mock.patch.object(Path, "rename", copy_first):
+            manager(2).save_checkpoint(live / "actor")
+        values = []
+        for number in range(next(numbers)):
+            left = tmp_path / str(number)
+            again = shutil.copytree(left, tmp_path / f"again{number}")
+            values.append(value_in(left / "actor"))
+            manager(3).save_checkpoint(again / "actor")
+            assert value_in(again / "actor") == 3
+            assert os.listdir(again) == ["actor"]
+            assert sorted(os.listdir(again / "actor")) == sorted(os.listdir(live / "actor"))
+        assert (live / "actor" / "notes.txt").read_text() == "mine"
+        return values
+
+    (values,) = on_ranks(1, run)
+    assert values == sorted(values) and set(values) == {1, 2} and len(values) > 5
+
+
+def test_files_in_the_way_are_set_aside(tmp_path):
+    for name in "huggingface/README.md", "model/mp_rank_00/model.pt":
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("mine")
+
+    def run():
+        with pytest.warns(UserWarning, match="Files in the way"):
+            manager(1).save_checkpoint(tmp_path)
+        assert value_in(tmp_path) == 1
+
+    on_ranks(1, run)
+    assert [path.read_text() for path in tmp_path.glob(".replaced-*/**/*.*")] == ["mine"] * 2
+
+
+def test_unfinished_damaged_and_newer_checkpoints_are_refused(tmp_path):
+    def edit(**fields):
+        return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+    def run():
+        manager(1).save_checkpoint(tmp_path / "good")
+        for number, (name, change, cause) in enumerate(
+            [
+                (MANIFEST, Path.unlink, "unfinished checkpoint"),
+                (MANIFEST, edit(format_version=2, files=None), "format_version 2.*Upgrade"),
+                (MANIFEST, edit(format_version=None), "no valid format_version"),
+                (MANIFEST, edit(files={"../good/x": 0}), "outside the checkpoint"),
+                ("dist_ckpt/__0_0.distcp", lambda path: os.truncate(path, 9), "not whole.*__0_0"),
+            ]
+        ):
+            copy = shutil.copytree(tmp_path / "good", tmp_path / str(number))
+            change(copy / name)
+            with pytest.raises(UnshardError, match=cause):
+                value_in(copy)
+
+    on_ranks(1, run)

@@ -1,0 +1,66 @@
+"""The checkpoint's `huggingface` folder: config and tokenizer always, weights on request."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
+from unshard.converters.live.hf_files import config_dict, config_folder, save_tokenizer
+from unshard.converters.team import Team
+from unshard.converters.writers.hf_files import CONFIG, side_files, without_tokenizer
+from unshard.registry import get_spec, save_hf
+from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.job import Job
+from unshard.tools.manager.manifest import Manifest
+
+_HEADS: dict[str, HeadKind] = {"critic": "token", "reward": "sequence"}
+
+
+def write(team: Team, folder: Path, job: Job, manifest: Manifest, doing: str) -> None:
+    head = _HEADS.get(manifest.role) if manifest.value_head else None
+    with jointly(team, doing):
+        if team.rank == 0:
+            _describe(folder, job, head)
+    if "hf_model" in manifest.contents:
+        # From the folder just written, so that it is what `unshard convert` makes of the shards.
+        described = folder.with_name(".described")
+        with jointly(team, doing):
+            if team.rank == 0:
+                folder.rename(described)
+        save_hf(job.models, described, folder, arch=job.arch, fsync=True)
+        with jointly(team, doing):
+            if team.rank == 0:
+                for path in described.iterdir():
+                    if not (folder / path.name).exists():
+                        path.rename(folder / path.name)
+                shutil.rmtree(described)
+
+
+def _describe(folder: Path, job: Job, head: HeadKind | None) -> None:
+    config = dict(config_dict(job.hf_config))
+    folder.mkdir()
+    copies = side_files(config_folder(job.hf_config))
+    for name, path in (copies if job.tokenizer is None else without_tokenizer(copies)).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    if job.tokenizer is not None:
+        save_tokenizer(job.tokenizer, folder)
+    if head:
+        # Shapes cannot tell a critic from a reward model, so the config says which.
+        named = re.match(r"(\w+)For[A-Z]", next(iter(config.get("architectures") or ()), ""))
+        family = named[1] if named else get_spec(job.arch or config["model_type"]).classes
+        config["architectures"] = [family + CLASS_ENDINGS[head]]
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def require_same_vocabulary(folder: Path, job: Job) -> None:
+    """Megatron takes any difference for padding, and would drop rows or fill them with zeros."""
+    if (folder / CONFIG).exists():
+        saved, now = (config_dict(config).get("vocab_size") for config in (folder, job.hf_config))
+        if saved != now:
+            raise UnshardError(
+                f"{folder / CONFIG} has vocab_size {saved}, and this model has {now}. "
+                "Build the model as it was saved."
+            )

@@ -1,0 +1,139 @@
+"""One load: refuse what cannot work before anything changes, then restore part by part."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.converters.files.disk import names_in
+from unshard.converters.team import Team
+from unshard.registry import load_hf
+from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
+from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.job import Job
+from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, Manifest
+from unshard.tools.manager.remote import Remote
+from unshard.tools.manager.shards import State
+from unshard.tools.manager.staging import Stage
+
+_WEIGHTS = "model", "hf_model"
+_WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
+
+
+def find(team: Team, path: Path, remote: Remote | None) -> Manifest | None:
+    """Makes sure that `path` holds a checkpoint. One that another tool wrote has no manifest."""
+    stage, doing, absent = Stage(path), f"{path} could not be loaded", False
+    with jointly(team, doing):
+        if team.rank == 0:
+            stage.finish()
+            names = names_in(path)
+            absent = not names or (MARKER in names and MANIFEST not in names)
+    if team.first(absent) and remote:
+        remote.download(stage, team)
+    with jointly(team, doing):
+        names = names_in(path)
+        if not names:
+            raise UnshardError(
+                f"{path} holds no checkpoint. Give the folder that save_checkpoint was given, "
+                "on a file system that all ranks share."
+            )
+        if MARKER in names and MANIFEST not in names:
+            raise manifests.unfinished(path)
+        manifest = manifests.read(path)
+    return team.first(manifest)
+
+
+def load_foreign(team: Team, job: Job, path: Path) -> None:
+    if set(_WEIGHTS) & set(job.load_contents):
+        load_hf(job.models, job.hf_config, path, arch=job.arch)
+        _follow_weights(team, job)
+    if {"optimizer", "extra"} & set(job.load_contents):
+        warn(
+            team,
+            f"{path} was not written by this manager, so only its model weights are loaded: "
+            "optimizer state, the scheduler and RNG state are not read.",
+        )
+
+
+def load(
+    team: Team, job: Job, chunks: Sequence[Any], path: Path, saved: Manifest, now: Manifest
+) -> None:
+    doing = f"{path} could not be loaded"
+    with jointly(team, doing):
+        parts = _parts(team, job, path, saved, now)
+        saved.require(path, saved.files_of(parts)[team.rank :: team.size])
+        hf_side.require_same_vocabulary(path / FOLDERS["hf_model"], job)
+    if "model" in parts:
+        weights.load(team, path / FOLDERS["model"], chunks)
+    elif "hf_model" in parts:
+        load_hf(job.models, job.hf_config, path / FOLDERS["hf_model"], arch=job.arch)
+    state: State = {}
+    if "optimizer" in parts:
+        folder, kind = path / FOLDERS["optimizer"], saved.optimizer_sharding
+        state |= optimizer.load(team, folder, job.optimizer, chunks, kind)
+    elif set(_WEIGHTS) & set(parts):
+        _follow_weights(team, job)
+    if "extra" in parts:
+        folder = path / FOLDERS["extra"]
+        if changed := layout.changes(saved.layout, now.layout, layout.RNG):
+            warn(team, f"RNG state is not restored from {path}: it is per rank, and {changed}.")
+            state |= shards.read_common(team, folder)
+        else:
+            state |= shards.read(team, folder, lambda: rng.sharded(None))
+    with jointly(team, doing):
+        if job.scheduler is not None and job.restore_scheduler:
+            if "lr_scheduler" in state:
+                optimizer.load_scheduler(job.scheduler, state["lr_scheduler"])
+            elif state:
+                warn(team, f"{path} was saved without a scheduler, so the schedule starts anew.")
+        if "rng_state" in state:
+            rng.restore(state["rng_state"])
+
+
+def warn(team: Team, text: str) -> None:
+    if team.rank == 0:
+        warnings.warn(text, stacklevel=3)
+
+
+def _parts(team: Team, job: Job, path: Path, saved: Manifest, now: Manifest) -> list[str]:
+    """The parts to read."""
+    if saved.value_head != now.value_head:
+        has, lacks = ("it", "this model") if saved.value_head else ("this model", "it")
+        raise UnshardError(
+            f"{path} is the {saved.role}'s checkpoint: {has} has a value head, and {lacks} has "
+            f"none. Give the {now.role}'s folder."
+        )
+    parts = [part for part in job.load_contents if part not in _WEIGHTS]
+    if len(parts) < len(job.load_contents):
+        held = [part for part in _WEIGHTS if part in saved.contents]
+        if not held:
+            raise UnshardError(
+                f"{path} was saved without model weights. Leave `model` out of load_contents."
+            )
+        # `unshard prune` deletes the shards, and leaves a model that was exported beside them.
+        parts.append(next((p for p in held if names_in(path / FOLDERS[p])), held[0]))
+    for part in parts:
+        if part not in saved.contents:
+            warn(team, f"{path} was saved without `{part}`, so that state is not restored.")
+    parts = [part for part in parts if part in saved.contents]
+    if "optimizer" in parts:
+        changed = ""
+        if (saved.optimizer_sharding is None) != (now.optimizer_sharding is None):
+            changed = "use_distributed_optimizer has changed"
+        elif saved.optimizer_sharding == optimizer.BY_BUCKET:
+            changed = layout.changes(saved.layout, now.layout, layout.OPTIMIZER)
+        if changed:
+            raise UnshardError(
+                f"the optimizer state in {path} does not fit this job: {changed}. Resume as it "
+                f"was saved, or with a fresh optimizer: {_WITHOUT_OPTIMIZER}."
+            )
+    return parts
+
+
+def _follow_weights(team: Team, job: Job) -> None:
+    """Or the optimizer's own copy of the old weights would be back after the next step."""
+    with jointly(team, "the optimizer could not take the loaded weights"):
+        if job.optimizer is not None:
+            job.optimizer.reload_model_params()

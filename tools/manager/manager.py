@@ -1,0 +1,153 @@
+"""`CheckpointManager`, a stand-in for verl's Megatron checkpoint manager."""
+
+import operator
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.live.modules import finish_param_gather, unwrap
+from unshard.converters.live.team import TorchTeam
+from unshard.converters.team import Team
+from unshard.tools.manager import loading, retention, saving, weights
+from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.job import Job, contents
+from unshard.tools.manager.remote import Remote
+
+Location = str | os.PathLike[str]
+
+# verl passes these too. The model and the optimizer say the same, and cannot be mistaken.
+_WORKED_OUT = {
+    *("config", "transformer_config", "param_dtype", "share_embeddings_and_output_weights"),
+    *("use_distributed_optimizer", "use_dist_checkpointing", "bridge", "provider", "peft_cls"),
+}
+
+
+class CheckpointManager:
+    """Saves and resumes a Megatron job. Every rank calls each method, with the same arguments.
+
+    Only `model` (a chunk or a list of them, wrapped or not) and `hf_config` (a transformers
+    config, a dict or a folder) are required. docs/checkpoint-manager.md describes the rest.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: Any,
+        hf_config: Any = None,
+        role: str | None = None,
+        arch: str | None = None,
+        tokenizer: Any = None,
+        optimizer: Any = None,
+        optimizer_scheduler: Any = None,
+        checkpoint_contents: Any = None,
+        use_checkpoint_opt_param_scheduler: bool = True,
+        model_config: Any = None,
+        processing_class: Any = None,
+        lr_scheduler: Any = None,
+        checkpoint_config: Any = None,
+        **others: Any,
+    ) -> None:
+        if unknown := sorted(others.keys() - _WORKED_OUT):
+            # Not an error: each verl release adds keywords of its own.
+            warnings.warn(f"CheckpointManager ignores {listing(unknown)}.", stacklevel=2)
+        if hf_config is None and model_config is None:
+            raise UnshardError("hf_config is missing. Give the model's Hugging Face config.")
+        if optimizer is not None and not hasattr(optimizer, "sharded_state_dict"):
+            raise UnshardError(
+                f"{type(optimizer).__name__} is not one of Megatron's optimizers. "
+                "Give what get_megatron_optimizer returned."
+            )
+        save, load = contents(
+            _either(checkpoint_contents, checkpoint_config), optimizer is not None
+        )
+        self._job = Job(
+            models=model,
+            role=role,
+            arch=arch,
+            hf_config=_either(hf_config, model_config),
+            tokenizer=_either(processing_class, tokenizer),
+            optimizer=optimizer,
+            scheduler=_either(optimizer_scheduler, lr_scheduler),
+            restore_scheduler=use_checkpoint_opt_param_scheduler,
+            save_contents=save,
+            load_contents=load,
+        )
+        self._saved: list[Path] = []
+
+    def save_checkpoint(
+        self,
+        local_path: Location,
+        hdfs_path: Location | None = None,
+        global_step: int = 0,
+        max_ckpt_to_keep: int | None = None,
+    ) -> None:
+        """Returns once the checkpoint is whole, uploaded, and older ones have made way."""
+        team, doing = TorchTeam(), f"{local_path} could not be saved"
+        with jointly(team, doing):
+            step, keep = operator.index(global_step), operator.index(max_ckpt_to_keep or 0)
+        path, remote, chunks = self._begin(team, local_path, hdfs_path, doing)
+        manifest = saving.describe(team, self._job, chunks, step)
+        manifest = saving.save(team, self._job, chunks, path, manifest)
+        self._saved = [*(other for other in self._saved if other != path), path]
+        if remote:
+            remote.upload(path, manifest, team)
+        with jointly(team, f"{path} is saved, but older checkpoints could not be listed"):
+            if team.rank == 0 and keep > 0:
+                retention.keep_newest(keep, path, manifest, self._saved)
+
+    def load_checkpoint(
+        self,
+        local_path: Location | None,
+        hdfs_path: Location | None = None,
+        del_local_after_load: bool = False,
+    ) -> int | None:
+        """Returns the step that was saved, if the checkpoint records it. No path loads nothing."""
+        if local_path is None:
+            if hdfs_path:
+                raise UnshardError(f"{hdfs_path} needs a local_path to be downloaded to.")
+            return None
+        team, doing = TorchTeam(), f"{local_path} could not be loaded"
+        path, remote, chunks = self._begin(team, local_path, hdfs_path, doing)
+        saved = loading.find(team, path, remote)
+        if saved is None:
+            loading.load_foreign(team, self._job, path)
+            return None
+        now = saving.describe(team, self._job, chunks, saved.global_step)
+        loading.load(team, self._job, chunks, path, saved, now)
+        with jointly(team, doing):
+            if team.rank == 0 and del_local_after_load and remote:
+                try:
+                    if not remote.holds(saved):
+                        raise UnshardError(f"{remote.url} holds no whole copy of it.")
+                    manifests.delete(path, saved)
+                except Exception as error:  # The job has resumed, whatever became of the copy.
+                    loading.warn(team, f"{path} is not deleted: {error}")
+        return saved.global_step
+
+    def _begin(
+        self, team: Team, local_path: Location, hdfs_path: Location | None, doing: str
+    ) -> tuple[Path, Remote | None, list[Any]]:
+        with jointly(team, doing):
+            if "://" in os.fspath(local_path):
+                raise UnshardError(f"{local_path} is a URL. Give it as hdfs_path.")
+            path = Path(os.path.abspath(os.path.expanduser(local_path)))
+            remote = Remote(hdfs_path) if hdfs_path else None
+            if remote and remote.is_at(path):
+                remote = None
+            chunks = list(unwrap(self._job.models))
+            weights.require_present(chunks)
+        calls = team.gather((str(path), remote and remote.url))
+        if len(set(calls)) > 1:
+            named = listing(dict.fromkeys(name for call in calls for name in call if name))
+            raise UnshardError(f"the ranks name different places: {named}. Give all the same.")
+        with jointly(team, doing):
+            finish_param_gather(self._job.models)
+        return path, remote, chunks
+
+
+def _either(first: Any, second: Any) -> Any:
+    return second if first is None else first

@@ -1,0 +1,58 @@
+"""Which earlier checkpoints make way for a new one. The disk is the record, so restarts count."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.converters.files.disk import names_in
+from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.manifest import Manifest
+
+# Any other number may tell runs apart, as in exp1/actor and exp2/actor.
+_STEP = re.compile(r"(.*(?:step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=]?|)(\d+)", re.I)
+
+
+def keep_newest(count: int, path: Path, new: Manifest, saved: Sequence[Path]) -> None:
+    """Leaves `count` checkpoints up to the one at `path`. `saved` lists this process's saves."""
+    earlier = _earlier_steps(path, new.global_step)
+    if earlier is None:
+        earlier = [other for other in saved if other.parent == path.parent and other != path]
+    # A link leads to another run's checkpoint, or to one that someone wants to keep.
+    earlier = [other for other in earlier if not _linked(other, path)]
+    whole = list(_whole(earlier, new.role))
+    for folder, manifest in whole[: max(0, len(whole) - (count - 1))]:
+        try:
+            manifests.delete(folder, manifest)
+        except (OSError, UnshardError) as error:
+            # The new checkpoint is whole, so this is no reason to stop training.
+            warnings.warn(f"The old checkpoint {folder} stays: {error}", stacklevel=2)
+        if folder.parent != path.parent:
+            with suppress(OSError):
+                folder.parent.rmdir()
+
+
+def _earlier_steps(path: Path, global_step: int) -> list[Path] | None:
+    """Paths that differ only by a lower step, oldest first; `None` if the path names no step."""
+    for folder in path, path.parent:
+        match = _STEP.fullmatch(folder.name)
+        if match and (match[1] or int(match[2]) == global_step):
+            others = (_STEP.fullmatch(name) for name in names_in(folder.parent))
+            steps = sorted((int(m[2]), m[0]) for m in others if m and m[1] == match[1])
+            rest = path.relative_to(folder)
+            return [folder.parent / name / rest for step, name in steps if step < int(match[2])]
+    return None
+
+
+def _linked(other: Path, path: Path) -> bool:
+    return other.is_symlink() or (other.parent != path.parent and other.parent.is_symlink())
+
+
+def _whole(folders: Sequence[Path], role: str) -> Iterator[tuple[Path, Manifest]]:
+    for folder in folders:
+        with suppress(UnshardError, OSError):
+            found = manifests.read(folder)
+            if found and found.role == role and not found.damaged(folder, list(found.files)):
+                yield folder, found

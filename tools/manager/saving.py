@@ -1,0 +1,80 @@
+"""One save: stage every part, seal, and put it in place."""
+
+import json
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import megatron.core
+import torch
+
+from unshard.arch import UnshardError
+from unshard.converters.live.modules import run_fields
+from unshard.converters.team import Team
+from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
+from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.job import Job
+from unshard.tools.manager.manifest import FOLDERS, MARKER, SETTINGS, Manifest
+from unshard.tools.manager.shards import State
+from unshard.tools.manager.staging import Stage
+
+
+def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> Manifest:
+    """The manifest of a save made now, without its files."""
+    value_head = any(team.gather(weights.has_value_head(chunks)))
+    manifest = Manifest(
+        id=uuid.uuid4().hex,
+        role=job.role or ("critic" if value_head else "actor"),
+        value_head=value_head,
+        global_step=global_step,
+        contents=list(job.save_contents),
+        layout=layout.current(chunks),
+        optimizer_sharding=optimizer.sharding(job.optimizer),
+        versions={"megatron-core": megatron.core.__version__, "torch": str(torch.__version__)},
+    )
+    return team.first(manifest)
+
+
+def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Manifest) -> Manifest:
+    stage, doing = Stage(path), f"{path} could not be saved"
+    try:
+        with jointly(team, doing):
+            if team.rank == 0:
+                stage.open()
+                manifest.require_role(manifests.read(stage.target), path)
+        with jointly(team, doing):
+            if not (stage.folder / MARKER).exists():
+                raise UnshardError(
+                    f"rank {team.rank} does not see what rank 0 wrote beside {path}. "
+                    "Save on a file system that all ranks share."
+                )
+            states = _states(job, chunks, manifest)
+        hf_side.write(team, stage.folder / FOLDERS["hf_model"], job, manifest, doing)
+        for part in manifest.contents:
+            if part in states:
+                shards.write(team, stage.folder / FOLDERS[part], states[part], doing)
+        with jointly(team, doing):
+            if team.rank == 0:
+                settings = json.dumps(run_fields(chunks[0]), indent=2)
+                (stage.folder / SETTINGS).write_text(settings + "\n")
+                stage.seal(manifest)
+                stage.finish()
+                manifest = manifests.read(stage.target) or manifest
+    finally:
+        if team.rank == 0:
+            stage.discard()
+    return team.first(manifest)
+
+
+def _states(job: Job, chunks: Sequence[Any], manifest: Manifest) -> dict[str, Callable[[], State]]:
+    # Either part may be saved or loaded without the other, and the schedule goes with both.
+    schedule = {} if job.scheduler is None else {"lr_scheduler": job.scheduler.state_dict()}
+    generators = rng.capture() if "extra" in manifest.contents else None
+    kind = manifest.optimizer_sharding
+    return {
+        "model": lambda: weights.sharded(chunks),
+        "optimizer": lambda: optimizer.sharded(job.optimizer, chunks, kind, False) | schedule,
+        "extra": lambda: rng.sharded(generators) | schedule,
+    }

@@ -1,0 +1,107 @@
+"""The model's own state."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as mpu
+from megatron.core.dist_checkpointing.dict_utils import extract_matching_values, nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, apply_factories
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.team import Team
+from unshard.tools.manager import shards
+from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.shards import State
+
+
+def require_present(chunks: Sequence[Any]) -> None:
+    """Touching a parameter whose storage was freed crashes the process."""
+    freed = [
+        name
+        for chunk in chunks
+        for name, parameter in chunk.named_parameters()
+        if type(parameter.data) is torch.Tensor  # Quantised tensors keep their bytes elsewhere.
+        and parameter.numel()
+        and not parameter.untyped_storage().nbytes()
+    ]
+    if freed:
+        raise UnshardError(
+            f"these parameters are offloaded, with a storage of size 0: {listing(freed)}. "
+            "Load the model back onto its device first."
+        )
+
+
+def has_value_head(chunks: Sequence[Any]) -> bool:
+    heads = (getattr(chunk, name, None) for chunk in chunks for name in ("output_layer", "lm_head"))
+    return any(isinstance(head, torch.nn.Linear) and head.out_features == 1 for head in heads)
+
+
+def metadata() -> State:
+    """How Megatron is to name and cut its shards: as its own trainer does."""
+    return {
+        "singleton_local_shards": False,
+        "chained_optim_avoid_prefix": True,
+        "dp_cp_group": mpu.get_data_parallel_group(with_context_parallel=True),
+    }
+
+
+def sharded(chunks: Sequence[Any]) -> State:
+    state = {}
+    for stage, (name, chunk) in enumerate(_named(chunks).items()):
+        if not hasattr(chunk, "sharded_state_dict"):
+            raise UnshardError(
+                f"{type(chunk).__name__} has no sharded_state_dict, so it cannot be saved in "
+                'shards. Use a megatron-core model, or checkpoint_contents=["hf_model", "extra"].'
+            )
+        if len(chunks) == 1 or hasattr(chunk, "vp_stage"):
+            state[name] = chunk.sharded_state_dict(metadata=metadata())
+            continue
+        # Older releases number a chunk's layers by a global.
+        before = mpu.get_virtual_pipeline_model_parallel_rank()
+        mpu.set_virtual_pipeline_model_parallel_rank(stage)
+        try:
+            state[name] = chunk.sharded_state_dict(metadata=metadata())
+        finally:
+            mpu.set_virtual_pipeline_model_parallel_rank(before)
+    return state
+
+
+def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
+    doing = f"{folder} could not be loaded"
+    with jointly(team, doing):
+        stored = FileSystemReader(folder).read_metadata().state_dict_metadata
+        state = sharded(chunks)
+        apply_factories(state)
+        keys = {shard.key for shard in nested_values(state) if isinstance(shard, ShardedTensor)}
+    wanted = set().union(*team.gather(keys))
+    tensors = {key for key, entry in stored.items() if isinstance(entry, TensorStorageMetadata)}
+    if wanted != tensors:
+        raise UnshardError(
+            f"{folder} holds another model. Only in the checkpoint: "
+            f"{listing(sorted(tensors - wanted)) or 'nothing'}. Only in this model: "
+            f"{listing(sorted(wanted - tensors)) or 'nothing'}. Build the model as it was saved."
+        )
+
+    def kept(entry: Any) -> bool:
+        # Which modules have an `_extra_state` depends on the release and on TransformerEngine.
+        return not isinstance(entry, ShardedObject) or entry.unique_key in stored
+
+    loaded = shards.read(team, folder, lambda: extract_matching_values(sharded(chunks), kept)[0])
+    with jointly(team, doing), torch.no_grad():
+        for name, chunk in _named(chunks).items():
+            values = loaded.get(name, {})
+            # LoRA wrappers list their tensors under names that `load_state_dict` does not know.
+            passed_over = chunk.load_state_dict(values, strict=False).unexpected_keys
+            targets = chunk.state_dict(keep_vars=True) if passed_over else {}
+            for key in passed_over:
+                if isinstance(targets.get(key), torch.Tensor) and "_extra_state" not in key:
+                    targets[key].copy_(values[key])
+
+
+def _named(chunks: Sequence[Any]) -> dict[str, Any]:
+    return {"model" if len(chunks) == 1 else f"model{i}": chunk for i, chunk in enumerate(chunks)}
