@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from unshard.arch import UnshardError
@@ -22,7 +21,16 @@ class DType(NamedTuple):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        if not self.name.startswith(("bfloat", "float8")):
+            return np.dtype(self.name)
+        import ml_dtypes  # Takes most of a second, and converting needs only `bits`.
+
+        return np.dtype(getattr(ml_dtypes, self.name))
+
+    @property
+    def bits(self) -> np.dtype[Any]:
+        """An unsigned integer as wide, in which values are copied untouched and fastest."""
+        return np.dtype(f"u{self.size}")
 
     @property
     def floating(self) -> bool:

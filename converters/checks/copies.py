@@ -32,9 +32,8 @@ def differing(replicas: Iterable[Replica], workers: int | None, sample: bool = F
 
     def compare(values: Values, task: tuple[Replica, Box]) -> None:
         replica, box = task
-        bits = f"u{replica.kept.dtype.size}"
-        kept = values.read(replica.kept.crop(box), "block").view(bits)
-        if (kept != values.read(replica.copy.crop(box), "copy").view(bits)).any():
+        kept = values.read(replica.kept.crop(box), "block")
+        if (kept != values.read(replica.copy.crop(box), "copy")).any():
             found.add(replica.name)
 
     # Samples are too small for threads to help.

@@ -1,4 +1,7 @@
-"""Casts between floating types, rounding as torch does."""
+"""Casts between floating types, rounding as torch does.
+
+Values travel as unsigned integers of their width, since numpy has no bfloat16 of its own.
+"""
 
 import numpy as np
 
@@ -17,61 +20,59 @@ def overflow(name: str, dtype: DType) -> UnshardError:
     )
 
 
-def widen(values: Array, reader: Reader, purpose: str | None = None) -> Array:
-    """The values in fp32: themselves, or in the reader's buffer `purpose`, or in a new array."""
-    if values.dtype == np.float32:
-        return values
-    wide = FLOAT32.numpy
-    out = reader.buffer(purpose, values.shape, wide) if purpose else np.empty(values.shape, wide)
-    if values.dtype == BFLOAT16.numpy:
-        np.left_shift(values.view(np.uint16), 16, out=out.view(np.uint32), dtype=np.uint32)
+def widen(bits: Array, dtype: DType, out: Array) -> Array:
+    """The values in fp32: in `out`, unless they are fp32 already."""
+    if dtype == FLOAT32:
+        return bits.view(np.float32)
+    if dtype == BFLOAT16:
+        np.left_shift(bits, 16, out=out.view(np.uint32), dtype=np.uint32)
     else:
         with np.errstate(all="ignore"):
-            out[...] = values
+            out[...] = bits.view(dtype.numpy)
     return out
 
 
-def cast(values: Array, dtype: DType, reader: Reader, name: str) -> Array:
-    if values.dtype == dtype.numpy:
-        return values
+def cast(bits: Array, source: DType, target: DType, reader: Reader, name: str) -> Array:
+    if source == target:
+        return bits
     # torch takes doubles through fp32 too.
-    wide = widen(values, reader, "wide")
-    out = wide if dtype == FLOAT32 else reader.buffer("cast", values.shape, dtype.numpy)
-    if dtype == BFLOAT16 and _round_to_bfloat16(wide, out, reader) and values.itemsize <= 4:
-        return out
-    with np.errstate(all="ignore"):
-        if out is not wide:
-            out[...] = wide
-        if not all_finite(out, dtype) and (np.isinf(out) & np.isfinite(values)).any():
-            raise overflow(name, dtype)
+    wide = widen(bits, source, reader.buffer("wide", bits.shape, FLOAT32.numpy))
+    out = wide.view(np.uint32)
+    if target != FLOAT32:
+        out = reader.buffer("cast", bits.shape, target.bits)
+    if target == BFLOAT16:
+        _round_to_bfloat16(wide.reshape(-1).view(np.uint32), out.reshape(-1), reader)
+    elif target != FLOAT32:
+        with np.errstate(all="ignore"):
+            out.view(target.numpy)[...] = wide
+    if not all_finite(out, target):
+        finite = np.isfinite(bits.view(np.float64) if source.size == 8 else wide)
+        if (finite & ~np.isfinite(widen(out, target, np.empty_like(wide)))).any():
+            raise overflow(name, target)
     return out
 
 
 def all_finite(values: Array, dtype: DType) -> bool:
+    """`values` may be typed, or bits."""
     if dtype not in _INFINITY:
-        return bool(np.isfinite(values).all())
+        return bool(np.isfinite(values.view(dtype.numpy)).all())
     # For 16-bit floats, one integer maximum for each sign is much quicker.
     limit, bits = _INFINITY[dtype], values.view(np.uint16)
     return bool(bits.max() < 0x8000 + limit and bits.view(np.int16).max() < limit)
 
 
-def _round_to_bfloat16(wide: Array, out: Array, reader: Reader) -> bool:
-    """Rounds to nearest even in integer arithmetic, which is twice as fast as ml_dtypes.
-
-    False if a value is NaN or rounds to inf, for which this does not hold.
-    """
-    source, target = wide.reshape(-1).view(np.uint32), out.reshape(-1).view(np.uint16)
+def _round_to_bfloat16(source: Array, target: Array, reader: Reader) -> None:
+    """Rounds to nearest even in integer arithmetic, which is twice as fast as ml_dtypes."""
     scratch = reader.buffer("rounding", (_STEP + 1,), np.dtype(np.uint32))
     # Seen two bytes later, each number has its upper half where a narrowing copy keeps it.
     upper = scratch.view(np.uint8)[2:-2].view(np.uint32)
     for start in range(0, len(source), _STEP):
-        bits = source[start : start + _STEP]
-        if bits.max() >= 0xFF7F8000 or bits.view(np.int32).max() >= 0x7F7F8000:
-            return False
+        bits, rounded = source[start : start + _STEP], target[start : start + _STEP]
         work = scratch[: len(bits)]
         np.right_shift(bits, 16, out=work)
         work &= 1
         work += bits
         work += 0x7FFF
-        target[start : start + _STEP] = upper[: len(bits)]
-    return True
+        rounded[...] = upper[: len(bits)]
+        if np.isnan(bits.view(np.float32).max()):
+            rounded[np.isnan(bits.view(np.float32))] = 0x7FC0

@@ -56,9 +56,8 @@ class Reader:
         return self._buffers[purpose][:size].view(dtype).reshape(shape)
 
     def read(self, tensor: LazyTensor, purpose: str | None = None) -> Array:
-        """The tensor's values, in a new array or in the buffer named `purpose`."""
-        # As unsigned integers, bits are copied untouched and by numpy's fastest loops.
-        bits = np.dtype(f"u{tensor.dtype.size}")
+        """The tensor's bits, in a new array or in the buffer named `purpose`."""
+        bits = tensor.dtype.bits
         out = self.buffer(purpose, tensor.shape, bits) if purpose else np.empty(tensor.shape, bits)
         for piece in tensor.pieces:
             target = out[piece.slices] if out.ndim else out
@@ -68,7 +67,7 @@ class Reader:
                 assert isinstance(piece.store, Blob)
                 start = piece.store.start + piece.offset * bits.itemsize
                 self._fill(target, piece.store.path, start, piece.strides)
-        return out.view(tensor.dtype.numpy)
+        return out
 
     def read_into(self, out: Array, path: str, start: int) -> None:
         view, fd = out.reshape(-1).view(np.uint8).data, self.fd(path)

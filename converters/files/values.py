@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from unshard.converters.dtypes import FLOAT32
 from unshard.converters.files.casting import cast, widen
 from unshard.converters.files.reader import BLOCK, Array, Reader
 from unshard.converters.plan.plan import Output
@@ -30,13 +31,18 @@ class Values(Reader):
         self._operand = lru_cache(maxsize=3)(self._read_wide)
 
     def _read_wide(self, tensor: LazyTensor) -> Array:
-        return widen(self.read(tensor), self)
+        return widen(self.read(tensor), tensor.dtype, np.empty(tensor.shape, np.float32))
 
-    def block(self, output: Output, box: Box) -> Array:
-        """Valid until the next call."""
-        values = self.read(output.tensor.crop(box), "block")
+    def bits(self, output: Output, box: Box) -> Array:
+        """A block as it is written. Valid until the next call."""
+        bits, dtype = self.read(output.tensor.crop(box), "block"), output.tensor.dtype
         if output.computed:
-            values = widen(values, self, "wide")
+            values = widen(bits, dtype, self.buffer("wide", bits.shape, FLOAT32.numpy))
             with np.errstate(all="ignore"):
                 output.adjust(values, box, self._operand)
-        return cast(values, output.dtype, self, output.name)
+            bits, dtype = values.view(np.uint32), FLOAT32
+        return cast(bits, dtype, output.dtype, self, output.name)
+
+    def block(self, output: Output, box: Box) -> Array:
+        """The same as numbers."""
+        return self.bits(output, box).view(output.dtype.numpy)

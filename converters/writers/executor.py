@@ -96,7 +96,7 @@ def write_shards(
                 if isinstance(step, _Run):
                     copier.copy(values, step, fd)
                 else:
-                    block = values.block(step.output, step.box)
+                    block = values.bits(step.output, step.box)
                     write_at(fd, block.reshape(-1).view(np.uint8).data, step.to)
         meter.add(sum(step.size for step in steps))
 
