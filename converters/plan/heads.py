@@ -9,6 +9,15 @@ from unshard.converters.plan.plan import Plan
 from unshard.converters.tensors import LazyTensor, zeros
 
 
+def stated_class(config: Mapping[str, Any]) -> str:
+    return str(next(iter(config.get("architectures") or ()), ""))
+
+
+def generates(config: Mapping[str, Any]) -> bool:
+    """Whether the config's class has a language head."""
+    return stated_class(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+
+
 def head_of_class(name: str) -> HeadKind | None:
     endings = CLASS_ENDINGS.items()
     return next((head for head, end in endings if name.lower().endswith(end.lower())), None)
@@ -18,7 +27,7 @@ def choose_head(
     heads: Mapping[str, LazyTensor], asked: HeadKind | None, config: Mapping[str, Any], task: object
 ) -> HeadKind:
     """Shapes decide, since a critic's config often still describes the language model."""
-    stated = head_of_class(next(iter(config.get("architectures") or ()), ""))
+    stated = head_of_class(stated_class(config))
     if "score" not in heads and "reward" not in heads:
         if asked in ("token", "sequence"):
             raise UnshardError(

@@ -1,187 +1,117 @@
 """LoRA factors, from PEFT or Megatron-Bridge, as one adapter for each HF matrix."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from unshard.arch import Link, Spec, UnshardError
+from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.plan.body import disk_name
-from unshard.converters.plan.contents import Contents
+from unshard.converters.plan.adapter import Adapter, Factors, pair
+from unshard.converters.plan.assembly import Assembly
+from unshard.converters.plan.lora_bridge import bridge_adapters
+from unshard.converters.plan.lora_experts import Stacks, split_stack, stacks_of
 from unshard.converters.plan.lora_settings import LoraSettings
-from unshard.converters.plan.plan import Update
-from unshard.converters.plan.routes import Routes
+from unshard.converters.plan.request import Request
 from unshard.converters.problems import Problems
-from unshard.converters.tensors import LazyTensor, Shape, concat, overlay, rows, zeros
+from unshard.converters.tensors import Shape
 
-Factors = Mapping[str, LazyTensor]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Adapter:
-    """`b @ a`, scaled, is added to the HF tensor `name`."""
-
-    name: str
-    module: str
-    """The module's name in memory, which is what PEFT goes by."""
-    a: LazyTensor
-    b: LazyTensor
-    alpha: float
-    slot: int | None = None
-    transposed: bool = False
-    embedding: bool = False
-    magnitude: LazyTensor | None = None
-
-    @property
-    def rank(self) -> int:
-        return self.a.shape[0]
-
-    @property
-    def shape(self) -> Shape:
-        return (self.b.shape[0], self.a.shape[1])[:: -1 if self.transposed else 1]
-
-    def update(self, settings: LoraSettings) -> Update:
-        scale = settings.scale(self.alpha, self.rank)
-        if self.transposed:
-            return Update(self.a.transposed(), self.b.transposed(), scale, self.slot)
-        return Update(self.b, self.a, scale, self.slot, self.magnitude)
+_SHOWN = 8
 
 
-def find_adapters(
-    contents: Contents,
-    spec: Spec | None,
-    routes: Routes | None,
-    shapes: Mapping[str, Shape],
-    settings: LoraSettings,
-) -> list[Adapter]:
-    """Every factor is used, or this refuses. `shapes` are those of the HF tensors, if known."""
-    problems = Problems()
+def find_adapters(model: Assembly, request: Request) -> list[Adapter]:
+    """Every factor is used, or this refuses."""
+    settings, problems = request.lora_settings, Problems()
+    settings.refuse_variants(original_base=request.lora == "adapter" or model.own.adapter_only)
     adapters: list[Adapter] = []
-    # One unknown alpha is one problem, not one for each module.
-    alpha_problems = Problems()
-    for module, factors in contents.factors.items():
+    stacks = {} if model.own.megatron else stacks_of(model.routes)
+    for module, factors in model.own.factors.items():
         with problems.noted(f"the adapter on {module}"):
-            if contents.megatron:
-                assert routes is not None
-                adapters += _bridge(module, factors, routes)
+            if model.own.megatron and model.routes:
+                adapters += bridge_adapters(module, factors, model.routes)
             else:
-                name = f"{module}.weight"
-                adapters.append(_peft(module, disk_name(name, spec) if spec else name, factors))
-    adapters = _oriented(adapters, shapes, settings) if not contents.megatron else adapters
-    for index, adapter in enumerate(adapters):
-        with alpha_problems.noted():
-            alpha = adapter.alpha * settings.alpha(adapter.module, adapter.a)
-            adapters[index] = replace(adapter, alpha=alpha)
+                adapters += _peft_adapters(module, factors, model, stacks)
+    shapes = _shapes(model)
+    if not model.own.megatron:
+        adapters = _oriented(adapters, shapes, settings)
+        adapters = _with_doubled_alphas(adapters, settings)
+    for adapter in adapters if shapes else ():
         wanted = shapes.get(adapter.name, ())[adapter.slot is not None :]
-        if shapes and wanted != adapter.shape:
+        if wanted != adapter.shape:
             has = f"is {list(wanted)}" if wanted else "is not a tensor of this model"
             problems.append(
                 f"the adapter on {adapter.module} makes a {list(adapter.shape)} update, but "
                 f"{adapter.name} {has}. Check that the base and the config are the run's."
             )
-        if adapter.magnitude and adapter.transposed:
-            problems.append(
-                f"DoRA on {adapter.module}, which is stored transposed, is unsupported."
-            )
-    Problems([*problems[:8], *alpha_problems]).refuse()
+    del problems[_SHOWN:]
+    with problems.noted():
+        adapters = [replace(x, alpha=x.alpha * settings.alpha(x.module, x.a)) for x in adapters]
+    problems.refuse()
     return adapters
 
 
-def _pair(factors: Factors, a: str, b: str) -> tuple[LazyTensor, LazyTensor]:
-    if a not in factors or b not in factors:
-        raise UnshardError(f"it lacks {b if a in factors else a}. The save is incomplete.")
-    down, up = factors[a], factors[b]
-    fits = len(down.shape) == len(up.shape) == 2 and up.shape[1] == down.shape[0]
-    if not fits or not down.pieces or not (down.dtype.castable and up.dtype.castable):
-        raise UnshardError(
-            f"its factors, {up.dtype} {list(up.shape)} and {down.dtype} {list(down.shape)}, "
-            "do not multiply. A rank's file may be missing."
-        )
-    return down, up
+def _shapes(model: Assembly) -> dict[str, Shape]:
+    """Those of the model's tensors; none if neither a spec nor weights tell them."""
+    if model.routes:
+        return {link.hf: link.hf_shape for link in model.routes.links}
+    if model.lacks_base:
+        return {}
+    shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
+    if model.names.get("embedding") in shapes and model.names["score"] not in shapes:
+        shapes.setdefault(model.names["lm_head"], shapes[model.names["embedding"]])
+    return shapes
 
 
-def _peft(module: str, name: str, factors: Factors) -> Adapter:
+def _peft_adapters(
+    module: str, factors: Factors, model: Assembly, stacks: Stacks
+) -> Iterable[Adapter]:
     embedding = "lora_embedding_A" in factors
     keys = [f"lora_embedding_{side}" if embedding else f"lora_{side}" for side in "AB"]
-    a, b = _pair(factors, *keys)
+    a, b = pair(factors, *keys)
     magnitude = factors.get("lora_magnitude_vector")
     if extra := set(factors) - {*keys, "lora_magnitude_vector"}:
         raise UnshardError(f"it also holds {listing(extra)}, which would not be applied.")
     if magnitude and magnitude.shape != b.shape[:1]:
         raise UnshardError(f"its DoRA magnitude is {list(magnitude.shape)}, not one for each row.")
-    return Adapter(
-        name=name,
-        module=module,
-        a=a,
-        b=b,
-        alpha=1,
-        transposed=embedding,
-        embedding=embedding,
-        magnitude=magnitude,
-    )
+    holder = module.removesuffix(".base_layer")
+    if holder in stacks and not magnitude:
+        return split_stack(a, b, stacks[holder])
+    if holder != module or module.endswith(".experts"):
+        raise UnshardError(
+            "it is on a stack of experts (target_parameters), which unshard applies only in "
+            "registered architectures. Merge it with PEFT."
+        )
+    name = model.on_disk(f"{module}.weight")
+    adapter = Adapter(name=name, module=module, a=a, b=b, magnitude=magnitude)
+    return [replace(adapter, transposed=embedding, embedding=embedding)]
 
 
 def _oriented(
     adapters: list[Adapter], shapes: Mapping[str, Shape], settings: LoraSettings
 ) -> list[Adapter]:
-    """GPT-2 style layers are stored `[in, out]`; square ones go the way of the others."""
+    """A Conv1D is stored `[in, out]`. Square layers go the way of the model's others."""
 
     def fits_turned(adapter: Adapter) -> bool:
-        return not adapter.embedding and shapes.get(adapter.name) == adapter.shape[::-1]
+        return not adapter.transposed and shapes.get(adapter.name) == adapter.shape[::-1]
 
-    turned = settings.fields.get("fan_in_fan_out") or any(
-        fits_turned(adapter) and len(set(adapter.shape)) > 1 for adapter in adapters
-    )
-    return [replace(a, transposed=True) if turned and fits_turned(a) else a for a in adapters]
-
-
-def _bridge(module: str, factors: Factors, routes: Routes) -> Iterator[Adapter]:
-    """A fused adapter's B has its base's rows, so it follows the base's links."""
-    links = routes.by_megatron.get(f"{module}.weight")
-    if any(key.endswith("magnitude") for key in factors):
-        raise UnshardError(
-            "it is Megatron DoRA, whose row norms depend on the TP size it trained with, so "
-            "unshard does not apply it. Merge it with Megatron-Bridge."
+    def has_bias_along_columns(name: str, shape: Shape) -> bool:
+        return (
+            len(set(shape)) == 2 and shapes.get(f"{name.removesuffix('weight')}bias") == shape[1:]
         )
-    if not links or len(links[0].megatron_shape) != 2 or links[0].role == "embedding":
-        raise UnshardError("the spec has no such linear layer, so it would not be applied.")
-    parts = {key.rpartition(".")[0] for key in factors}
-    if parts != {""} and not parts <= {link.part for link in links if link.part}:
-        raise UnshardError(f"its parts ({listing(sorted(factors))}) are not this layer's.")
-    targets: dict[tuple[str, int | None], list[Link]] = defaultdict(list)
-    for link in links:
-        targets[link.hf, link.slot].append(link)
-    for (name, slot), shared in targets.items():
-        own = sorted(parts if "" in parts else parts & {link.part for link in shared})
-        pairs = [_bridge_pair(factors, part, shared, routes) for part in own]
-        if len({a.shape for a, _ in pairs}) > 1:
-            raise UnshardError("its parts differ in rank but share one HF matrix.")
-        if pairs:
-            # Adapters side by side are one of their summed rank; alpha grows with it.
-            yield Adapter(
-                name=name,
-                module=name.removesuffix(".weight"),
-                a=concat([a for a, _ in pairs]),
-                b=concat([b for _, b in pairs], 1),
-                alpha=len(pairs),
-                slot=slot,
-                transposed=shared[0].transposed,
-            )
+
+    turned = (
+        settings.fields.get("fan_in_fan_out")
+        or any(fits_turned(adapter) and len(set(adapter.shape)) > 1 for adapter in adapters)
+        or any(has_bias_along_columns(name, shape) for name, shape in shapes.items())
+    )
+    return [replace(x, transposed=True) if turned and fits_turned(x) else x for x in adapters]
 
 
-def _bridge_pair(
-    factors: Factors, part: str, links: list[Link], routes: Routes
-) -> tuple[LazyTensor, LazyTensor]:
-    """One adapter's A, and its B in the rows of the HF matrix that `links` fill."""
-    prefix = f"{part}." if part else ""
-    a, b = _pair(factors, f"{prefix}linear_in", f"{prefix}linear_out")
-    placed = []
-    for link in links:
-        if part and link.part != part:
-            placed.append(routes.place(link, zeros((len(link.put), a.shape[0]), b.dtype)))
-            continue
-        wanted = len(link.put) if part else link.megatron_shape[0]
-        if b.shape[0] != wanted and not (link.role == "lm_head" and b.shape[0] > wanted):
-            raise UnshardError(f"its B has {b.shape[0]} rows, but the config implies {wanted}.")
-        placed.append(routes.place(link, b if part else rows(b, link.take)))
-    return a, overlay(placed)
+def _with_doubled_alphas(adapters: list[Adapter], settings: LoraSettings) -> list[Adapter]:
+    """PEFT doubles rank and alpha where it fuses experts' gate and up. Only its config says so."""
+    if "alpha_pattern" in settings.fields or not adapters:
+        return adapters
+    rank = settings.fields.get("r") or min(adapter.rank for adapter in adapters)
+
+    def doubled(x: Adapter) -> bool:
+        return x.module.endswith("experts.gate_up_proj") and x.slot is None and x.rank == 2 * rank
+
+    return [replace(x, alpha=2) if doubled(x) else x for x in adapters]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,12 @@ from unshard.arch import UnshardError
 from unshard.converters.tensors import LazyTensor, Store
 
 _UNSUPPORTED = (
-    *("target_parameters", "layer_replication", "trainable_token_indices", "lora_bias"),
+    *("layer_replication", "trainable_token_indices", "lora_bias"),
     *("alora_invocation_tokens", "use_qalora", "use_bdlora"),
 )
 # These only steer initialisation or training. Any other `*_config` is a variant of LoRA.
-_HARMLESS = "eva", "megatron", "loftq", "corda", "lora_ga", "runtime", "velora"
-_REWRITES_BASE = "pissa", "olora", "corda", "loftq", "lora_ga"
+_HARMLESS = "eva", "megatron", "loftq", "corda", "astra", "lora_ga", "runtime", "velora"
+_REWRITES_BASE = "pissa", "olora", "corda", "astra", "loftq", "lora_ga"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,12 @@ class LoraSettings:
         fields = {name: value for _, found in reversed(records) for name, value in found.items()}
         return cls(fields | {"lora_alpha": alpha or next(iter(stated.values()), None)})
 
+    def refuse_other_methods(self) -> None:
+        if str(self.fields.get("peft_type") or "LORA").upper() != "LORA":
+            raise _unsupported(f"peft_type {self.fields['peft_type']}")
+
     def refuse_variants(self, original_base: bool) -> None:
+        """`original_base`: the adapter will meet the base as it was before the run."""
         found = [
             name
             for name, value in self.fields.items()
@@ -47,16 +51,11 @@ class LoraSettings:
             and (name in _UNSUPPORTED or name.endswith("_config"))
             and name.removesuffix("_config") not in _HARMLESS
         ]
-        if str(self.fields.get("peft_type") or "LORA").upper() != "LORA":
-            found.append(f"peft_type {self.fields['peft_type']}")
         start = str(self.fields.get("init_lora_weights")).lower()
         if original_base and start.startswith(_REWRITES_BASE):
             found.append(f"init_lora_weights={start}, which changed the base weights")
         if found:
-            raise UnshardError(
-                f"the adapter uses {', '.join(found)}; unshard does not apply that. "
-                "Merge it with PEFT's merge_and_unload."
-            )
+            raise _unsupported(", ".join(found))
 
     def alpha(self, module: str, factor: LazyTensor) -> float:
         alpha = self.fields.get("lora_alpha")
@@ -96,5 +95,12 @@ def _stated_alphas(records: Sequence[tuple[Path, Mapping[str, Any]]]) -> dict[Pa
     return {p: a for p, a in alphas.items() if isinstance(a, int | float) and _usable(a)}
 
 
+def _unsupported(what: str) -> UnshardError:
+    return UnshardError(
+        f"the adapter uses {what}; unshard does not apply that. "
+        "Merge it with PEFT's merge_and_unload."
+    )
+
+
 def _usable(alpha: float) -> bool:
-    return not isinstance(alpha, bool) and 0 < alpha < 1e30 and isfinite(alpha)
+    return not isinstance(alpha, bool) and 0 < alpha < 1e30

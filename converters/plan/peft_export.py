@@ -1,75 +1,159 @@
 """Adapters as the folder that `PeftModel.from_pretrained` loads."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.arch.language.spec import HeadKind
-from unshard.converters.plan.lora import Adapter
+from unshard.converters.plan.adapter import Adapter
+from unshard.converters.plan.assembly import Assembly
+from unshard.converters.plan.lora_experts import Place, join_stack, stacks_of
 from unshard.converters.plan.lora_settings import LoraSettings
-from unshard.converters.plan.plan import Output, Part
-from unshard.converters.tensors import LazyTensor
+from unshard.converters.plan.plan import Output, Part, Plan
+from unshard.converters.plan.request import Request
 
 _PREFIX = "base_model.model."
 _TASKS = {"lm": "CAUSAL_LM", "token": "TOKEN_CLS", "sequence": "SEQ_CLS"}
 
 
-def peft_part(
-    adapters: Sequence[Adapter],
-    trained: Mapping[str, LazyTensor],
-    settings: LoraSettings,
-    head: HeadKind,
-    base_name: str | None,
-) -> Part:
-    """`trained` holds the tensors that were trained whole, such as a value head."""
-    _check(adapters, trained, settings)
-    tensors: dict[str, LazyTensor] = {}
-    for adapter in adapters:
-        for side, factor in ("A", adapter.a), ("B", adapter.b):
-            key = f"lora_embedding_{side}" if adapter.embedding else f"lora_{side}.weight"
-            tensors[f"{adapter.module}.{key}"] = factor
-        if adapter.magnitude:
-            tensors[f"{adapter.module}.lora_magnitude_vector"] = adapter.magnitude
-    rank = Counter(adapter.rank for adapter in adapters).most_common(1)[0][0]
-    alpha = Counter(adapter.alpha for adapter in adapters).most_common(1)[0][0]
-    task = settings.fields.get("task_type")
-    config = {
+class _Target(NamedTuple):
+    name: str
+    """What the config calls it."""
+    key: str
+    """What its tensors' names start with."""
+    adapter: Adapter
+    rank: int
+    parameter: bool = False
+    """It is no linear module, so PEFT reaches it through `target_parameters`."""
+
+
+def peft_part(adapters: Sequence[Adapter], model: Assembly, request: Request, plan: Plan) -> Part:
+    settings = request.lora_settings
+    # PEFT always saves a value head whole, so an adapter on it is folded in.
+    on_head = [adapter for adapter in adapters if adapter.name == model.names.get("score")]
+    adapters = [adapter for adapter in adapters if adapter.name != model.names.get("score")]
+    if not adapters:
+        raise _cannot("only the value head has one")
+    whole = _saved_whole(model, adapters, request)
+    outputs = []
+    for name, key in whole.items():
+        tensor = model.tensors[name]
+        updates = tuple(adapter.update(settings) for adapter in on_head if adapter.name == name)
+        outputs.append(Output(_PREFIX + key, tensor, tensor.dtype, updates=updates))
+    as_trained = _has_expert_modules(adapters, model, settings)
+    if as_trained:
+        targets = [_Target(x.module, x.module, x, x.rank) for x in adapters]
+    else:
+        targets = list(_targets(adapters, model, settings))
+    if any(target.parameter for target in targets):
+        plan.notes.append("PEFT applies its adapters on experts and routers under transformers 5.")
+    config = _config(targets, request, plan)
+    if as_trained:
+        # From these short names alone, PEFT finds the experts under transformers 5 too.
+        config["target_modules"] = sorted({t.name.rpartition(".")[2] for t in targets})
+    saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
+    config["modules_to_save"] = sorted(saved) or None
+    return Part(outputs=[o for t in targets for o in _factors(t)] + outputs, config=config)
+
+
+def _saved_whole(model: Assembly, adapters: Sequence[Adapter], request: Request) -> dict[str, str]:
+    """The tensors that go with the factors, such as a value head, and the key of each."""
+    own, alone = model.own, request.lora == "adapter"
+    names = {model.names.get("score"), model.names.get("score_bias")}
+    names.update(model.from_own if own.adapter_only and alone else map(model.on_disk, own.saved))
+    adapted = {adapter.name: adapter.module for adapter in adapters}
+    keys = {name: model.in_memory(name) for name in model.tensors if name in names}
+    bias = request.lora_settings.fields.get("bias")
+    if alone and bias not in (None, "none"):
+        raise _cannot(f"the run also trained the base's biases (bias={bias})")
+    if alone and request.lora_settings.fields.get("ensure_weight_tying"):
+        raise _cannot("the run tied its adapters with ensure_weight_tying")
+    if alone and keys.keys() & model.shifts:
+        raise _cannot("the run also trained zero-centred norms")
+    for name in keys:
+        weight = f"{name.rpartition('.')[0]}.weight"
+        if weight not in keys or ((link := model.link(name)) and link.expert is not None):
+            raise _cannot(f"the run also trained {name}, which a PEFT adapter cannot hold")
+        if weight in adapted:
+            keys[name] = f"{adapted[weight]}.base_layer.{name.rpartition('.')[2]}"
+    return keys
+
+
+def _has_expert_modules(
+    adapters: Sequence[Adapter], model: Assembly, settings: LoraSettings
+) -> bool:
+    """Whether PEFT trained experts one by one, under transformers 4, as it can load under both."""
+    found = filter(None, (re.search(r"\.experts\.\d+\.(\w+)$", x.module) for x in adapters))
+    if model.own.megatron or not (linears := {match[1] for match in found}):
+        return False
+    alike = len({(x.rank, x.alpha) for x in adapters}) == 1 and len(linears) == 3
+    plain = not settings.fields.get("use_rslora") and not any(x.magnitude for x in adapters)
+    return alike and plain
+
+
+def _targets(
+    adapters: Sequence[Adapter], model: Assembly, settings: LoraSettings
+) -> Iterator[_Target]:
+    places = {Place(adapter.name, adapter.slot): adapter for adapter in adapters}
+    for module, stacks in stacks_of(model.routes).items():
+        key = module
+        # Each adapted parameter wraps the module once more, so the last has the shortest key.
+        for stack in reversed(stacks):
+            own = [place for expert in stack.experts.values() for place in expert]
+            if found := {place: places.pop(place) for place in own if place in places}:
+                yield _Target(stack.name, key, *join_stack(stack, found, settings), parameter=True)
+                key += ".base_layer"
+    for adapter in places.values():
+        link = model.link(adapter.name)
+        if link and link.megatron.endswith(".router.weight"):
+            name = model.in_memory(adapter.name)
+            yield _Target(name, name.removesuffix(".weight"), adapter, adapter.rank, parameter=True)
+        else:
+            yield _Target(adapter.module, adapter.module, adapter, adapter.rank)
+
+
+def _factors(target: _Target) -> Iterator[Output]:
+    adapter = target.adapter
+    form = "lora_embedding_{}" if adapter.embedding else "lora_{}.weight"
+    for key, tensor in (
+        (form.format("A"), adapter.a),
+        (form.format("B"), adapter.b),
+        ("lora_magnitude_vector", adapter.magnitude),
+    ):
+        if tensor:
+            yield Output(f"{_PREFIX}{target.key}.{key}", tensor, tensor.dtype)
+
+
+def _config(targets: Sequence[_Target], request: Request, plan: Plan) -> dict[str, Any]:
+    fields, adapters = request.lora_settings.fields, [target.adapter for target in targets]
+    ((rank, _),) = Counter(target.rank for target in targets).most_common(1)
+    alphas = {target.name: _tidy(target.adapter.alpha) for target in targets}
+    ((alpha, _),) = Counter(alphas.values()).most_common(1)
+    task = fields.get("task_type")
+    parameters = sorted(target.name for target in targets if target.parameter)
+    return {
         "peft_type": "LORA",
-        "task_type": task if head == "lm" and isinstance(task, str) else _TASKS[head],
-        "base_model_name_or_path": base_name,
+        "task_type": task if plan.head == "lm" and isinstance(task, str) else _TASKS[plan.head],
+        "base_model_name_or_path": request.base_name or fields.get("base_model_name_or_path"),
         "inference_mode": True,
         "r": rank,
-        "lora_alpha": _tidy(alpha),
+        "lora_alpha": alpha,
         "lora_dropout": 0.0,
-        "rank_pattern": {a.module: a.rank for a in adapters if a.rank != rank},
-        "alpha_pattern": {a.module: _tidy(a.alpha) for a in adapters if a.alpha != alpha},
-        "target_modules": sorted(adapter.module for adapter in adapters),
-        "modules_to_save": sorted({name.rpartition(".")[0] for name in trained}) or None,
+        "rank_pattern": {target.name: target.rank for target in targets if target.rank != rank},
+        "alpha_pattern": {name: own for name, own in alphas.items() if own != alpha},
+        "target_modules": sorted(target.name for target in targets if not target.parameter),
+        # Older releases of PEFT fail on a field that they do not know.
+        **({"target_parameters": parameters} if parameters else {}),
         "bias": "none",
-        "fan_in_fan_out": any(a.transposed and not a.embedding for a in adapters),
-        "use_rslora": bool(settings.fields.get("use_rslora")),
+        "fan_in_fan_out": any(x.transposed and not x.embedding for x in adapters),
+        "use_rslora": bool(fields.get("use_rslora")),
         "use_dora": any(adapter.magnitude for adapter in adapters),
     }
-    outputs = [Output(_PREFIX + name, t, t.dtype) for name, t in (tensors | dict(trained)).items()]
-    return Part(outputs=outputs, config=config)
 
 
-def _check(
-    adapters: Sequence[Adapter], trained: Mapping[str, LazyTensor], settings: LoraSettings
-) -> None:
-    reason = None
-    if stacked := next((a.name for a in adapters if a.slot is not None), None):
-        reason = f"PEFT has no module for the single experts inside {stacked}"
-    elif settings.fields.get("bias") not in (None, "none"):
-        reason = f"the run also trained the base's biases (bias={settings.fields['bias']})"
-    elif settings.fields.get("ensure_weight_tying"):
-        reason = "the run tied its adapters with ensure_weight_tying"
-    for name in trained:
-        module = name.rpartition(".")[0]
-        if f"{module}.weight" not in trained or any(a.module == module for a in adapters):
-            reason = f"the run also trained {name}, which a PEFT adapter cannot hold"
-    if reason:
-        raise UnshardError(f"the adapter cannot be written alone: {reason}. Use --lora merge.")
+def _cannot(reason: str) -> UnshardError:
+    return UnshardError(f"the adapter cannot be written alone: {reason}. Use --lora merge.")
 
 
 def _tidy(number: float) -> float:
