@@ -136,14 +136,14 @@ def _find_config(
     if spare and (spare / hf_files.CONFIG).is_file():
         return read_config(spare)
     if options.arch is None:
+        other = (
+            ", or derive it from the run's arguments with --arch"
+            if source.settings
+            else " (for a LoRA adapter, --base also has it)"
+        )
         raise UnshardError(
             f"{source.checkpoint.path} has no config.json with it. Give the model's config with "
-            + (
-                "--hf-config, or derive it from the run's arguments with --arch."
-                if source.settings
-                else ""
-            )
-            + ("" if source.settings else "--hf-config (for a LoRA adapter, --base also has it).")
+            f"--hf-config{other}."
         )
     return None, None
 

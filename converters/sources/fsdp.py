@@ -18,6 +18,8 @@ from unshard.converters.tensors import LazyTensor, overlay
 
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
 
+_BUFFER = re.compile(r"(running_\w+|num_batches_tracked|correction_bias|expert_bias|per_expert)$")
+
 
 class FsdpShards(Checkpoint):
     format = "fsdp"
@@ -50,6 +52,8 @@ class FsdpShards(Checkpoint):
                 f"(model_world_size_{world}_rank_{min(absent)}.pt). After a run on several "
                 "machines, gather the files from all of them."
             )
+        if beyond := [name for (_, rank), name in found.items() if rank >= world]:
+            raise UnshardError(f"{self.path / beyond[0]} is no rank of {world}. Remove it.")
         return [self.path / name for _, name in sorted(found.items())]
 
     def read(self, hints: Hints) -> Catalogue:
@@ -77,9 +81,10 @@ def _whole(name: str, parts: list[LazyTensor], replicas: list[Replica]) -> LazyT
         first = kept.setdefault(tuple(piece.box for piece in part.pieces), part)
         if first is not part and part.pieces:
             box = part.pieces[0].box
-            # A plain tensor may be one rank's share of something that was cut by hand.
-            plain = box == tuple(map(range, part.shape))
-            replicas.append(Replica(name, first.crop(box), part.crop(box), inferred=plain))
+            # A whole parameter may be one rank's share of something that was cut by hand. Buffers,
+            # such as running statistics, differ between ranks in a healthy run.
+            suspect = box == tuple(map(range, part.shape)) and not _BUFFER.search(name)
+            replicas.append(Replica(name, first.crop(box), part.crop(box), inferred=suspect))
     whole = overlay(list(kept.values()))
     if fault := tiling_fault(whole):
         raise UnshardError(f"{fault}. A rank's file is a copy of another's, or from another save.")

@@ -11,7 +11,9 @@ from unshard.converters.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.dcp import Dcp, is_dcp
 
-_TRAINER = re.compile(r"optim|scheduler|rng|random|loader|scaler|train_state|^state$|^step$", re.I)
+_TRAINER = re.compile(r"optim|scheduler|rng|random|loader|scaler", re.I)
+_STATE = re.compile(r"(train_?)?state", re.I)
+_COUNTER = re.compile(r"(global_)?steps?|epoch|iteration|(best_)?loss|lr", re.I)
 
 
 class PlainDcp(Checkpoint):
@@ -32,9 +34,7 @@ class PlainDcp(Checkpoint):
         found: dict[str, dict[str, str]] = {}
         for key in self._dcp.tensor_keys:
             *outer, name = self._dcp.path_of(key)
-            # Without a recorded path, only the key's first words can tell.
-            words = outer or key.split(".")[:2]
-            if not any(map(_TRAINER.search, words)) and not key.endswith("_extra_state"):
+            if not _is_trainers(outer, name):
                 found.setdefault(".".join(outer), {})[name] = key
         return found
 
@@ -81,6 +81,21 @@ class PlainDcp(Checkpoint):
                     f"{self.path} is in Megatron's fsdp_dtensor or torch_dcp format, which "
                     "unshard does not read. Save it again with `--ckpt-format torch_dist`."
                 )
+
+
+def _is_trainers(outer: list[str], name: str) -> bool:
+    """Whether the entry `name` of the dict at `outer` is optimizer state or the like."""
+    # Without a recorded path, only the key's first words can tell.
+    words = outer or name.split(".")[:2]
+    if (
+        name.endswith("_extra_state")
+        or _COUNTER.fullmatch(name)
+        or any(map(_TRAINER.search, words))
+    ):
+        return True
+    # `state` is where optimizers keep their moments, and where some trainers keep everything.
+    moment = "." not in name if outer else name.endswith((".step", ".exp_avg", ".exp_avg_sq"))
+    return any(map(_STATE.fullmatch, words)) and moment
 
 
 def _flattened_prefix(names: list[str]) -> str:
