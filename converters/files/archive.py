@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import read_at
-from unshard.converters.files.pickles import MOST_BYTES, check_size
+from unshard.converters.files.pickles import MOST_ITEMS, check_size
 from unshard.converters.tensors import Blob
 
+MOST_DIRECTORY_BYTES = 256 << 20
 _END = struct.Struct("<4s6xHII2x")
 _LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
@@ -95,8 +96,11 @@ class Archive:
             magic, count, size, at = _END64.unpack(self._read(wide, _END64.size))
             if magic != b"PK\x06\x06":
                 raise UnshardError(_DAMAGED)
-        if size > MOST_BYTES:
-            raise UnshardError(f"its zip directory is over {MOST_BYTES:,} bytes, the limit.")
+        if count > MOST_ITEMS or size > MOST_DIRECTORY_BYTES:
+            raise UnshardError(
+                f"its zip directory claims {count:,} members in {size:,} bytes; the limits are "
+                f"{MOST_ITEMS:,} and {MOST_DIRECTORY_BYTES:,}. If it is damaged, copy it again."
+            )
         data, at, members = self._read(at, size), 0, {}
         for _ in range(count):
             magic, method, crc, packed, size, n, extra, note, header = _CENTRAL.unpack_from(
@@ -126,6 +130,6 @@ def _widened(numbers: tuple[int, ...], extras: bytes) -> list[int]:
 def _not_zip(head: bytes) -> str:
     if not head:
         return "the file is empty: the save did not finish. Use another save."
-    if head.startswith(b"\x80\x02\x8a\x0a"):
+    if head[:1] == b"\x80" and b"\x8a\x0a" in head[:13]:
         return "it is in torch's format from before 1.6. Load it and `torch.save` it again."
     return "this is not what `torch.save` writes, or it is damaged. Copy it again."

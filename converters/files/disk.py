@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,10 @@ import yaml
 from unshard.arch import UnshardError
 from unshard.converters.problems import about
 
-MOST_TEXT_BYTES = 256 << 20
+MOST_TEXT_BYTES = 128 << 20
+MOST_YAML_BYTES = 4 << 20
+MOST_JSON_NESTING = 100
+_MOST_MERGED = 100_000
 _LFS = b"version https://git-lfs"
 
 
@@ -58,8 +62,10 @@ def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
     with opened(path) as (fd, size):
         if size > most:
             raise UnshardError(f"it has {size:,} bytes; the limit for such a file is {most:,}.")
+        data = read_at(fd, 0, size)
         try:
-            return read_at(fd, 0, size).decode("utf-8-sig")
+            # PowerShell's `>` writes UTF-16.
+            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         except UnicodeDecodeError:
             raise UnshardError("this is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -71,6 +77,13 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
         raise UnshardError(f"this is not valid JSON ({error}). Repair or replace it.") from None
     if not isinstance(value, dict):
         raise UnshardError("this is not a JSON object. Repair or replace it.")
+    # What parses may still be too deep to copy, compare or print.
+    level: list[Any] = [value]
+    for _ in range(MOST_JSON_NESTING):
+        items = (item for each in level for item in (each.values() if type(each) is dict else each))
+        level = [item for item in items if type(item) in (dict, list)]
+    if level:
+        raise UnshardError(f"it nests deeper than {MOST_JSON_NESTING} levels, the limit.")
     return value
 
 
@@ -83,8 +96,18 @@ def read_json(path: Path) -> dict[str, Any]:
 class _InertLoader(yaml.SafeLoader):
     """Reads a value under an unknown tag, such as a Python object, as nothing."""
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # Each line of `<<: [*a, *a]` doubles a mapping.
+        super().flatten_mapping(node)
+        if len(node.value) > _MOST_MERGED:
+            raise ValueError(f"a mapping has over {_MOST_MERGED:,} keys, the limit")
+
 
 _InertLoader.add_multi_constructor("", lambda loader, tag, node: None)
+# PyYAML reads `1e-5` as text; OmegaConf, which trainers use, reads a number.
+_InertLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789"
+)
 _InertLoader.yaml_constructors = {
     **yaml.SafeLoader.yaml_constructors,
     "tag:yaml.org,2002:python/tuple": yaml.SafeLoader.construct_yaml_seq,
@@ -92,10 +115,10 @@ _InertLoader.yaml_constructors = {
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, most=4 << 20)
+    text = read_text(path, most=MOST_YAML_BYTES)
     try:
         value = yaml.load(text, _InertLoader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except Exception as error:  # A bad value under a known tag can raise nearly anything.
         raise UnshardError(f"{path}: this is not valid YAML ({error}). Repair it.") from None
     if not isinstance(value, dict):
         raise UnshardError(f"{path}: this is not a YAML mapping. Repair it.")
@@ -104,11 +127,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def inside(folder: Path, name: object) -> Path:
     """The file that metadata names, which must lie in the checkpoint's folder."""
-    parts = PurePosixPath(name).parts if isinstance(name, str) and "\0" not in name else ()
-    if not parts or parts[0].startswith("/") or ".." in parts:
+    usable = isinstance(name, str) and "\0" not in name and len(name) < 256
+    parts = PurePosixPath(str(name)).parts if usable else ()
+    path = folder.joinpath(*parts)
+    # The file itself may be a link, as in Hugging Face's cache; a folder on the way may not.
+    linked = any(map(os.path.islink, path.parents[: max(len(parts) - 1, 0)]))
+    if not parts or parts[0].startswith("/") or ".." in parts or linked:
         shown = repr(name[:200]) if isinstance(name, str) else "a file name"
         raise UnshardError(f"{shown} points outside the checkpoint, so it is not read.")
-    return folder.joinpath(*parts)
+    return path
 
 
 def names_in(folder: Path) -> list[str]:

@@ -4,6 +4,7 @@ The standard unpickler can be kept from importing, but a few bytes still make it
 gigabytes or overflow the C stack. This one does a bounded amount of work for each byte.
 """
 
+import gc
 import pickle as op
 import struct
 from typing import Any, NamedTuple
@@ -14,6 +15,11 @@ MOST_BYTES = 512 << 20
 MOST_STEPS = 100_000_000
 MOST_NESTING = 200
 MOST_STACK = 1_000_000
+MOST_ITEMS = 2_000_000
+MOST_KEY = 1000
+_ROUND = 10_000  # Steps between two looks at the limits.
+_TOO_DEEP = f"its pickle nests deeper than {MOST_NESTING} levels, the limit."
+_TOO_MANY = f"it lists over {MOST_ITEMS:,} tensors or other items in one place, the limit."
 
 
 class Global(NamedTuple):
@@ -64,12 +70,20 @@ _SIZED = {
 
 def loads(data: bytes) -> Any:
     """The pickle's value, made of dicts, lists, tuples, scalars, `Global`s and `Record`s."""
+    if data.startswith((b"}q", b"]q", b"(dp", b"(lp", b"ccollections\n")):
+        raise UnshardError("its pickle is of protocol 0 or 1. Load it and `torch.save` it again.")
+    # Millions of objects and no garbage: collecting would double the time.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         return _run(data)
     except UnshardError:
         raise
     except (IndexError, KeyError, TypeError, ValueError, struct.error):
         raise UnshardError("its pickle is damaged or cut short. Copy it again.") from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def check_size(size: int) -> None:
@@ -81,22 +95,22 @@ def _run(data: bytes) -> Any:
     # One loop with literal opcodes, the commonest first: large checkpoints take 10^7 steps.
     stack: list[Any] = []
     marks: list[int] = []
-    memo: dict[int, Any] = {}
+    memo: list[Any] = []
     push, pop = stack.append, stack.pop
     at = 0
-    for _ in range(MOST_STEPS // 10_000):
-        if len(stack) > MOST_STACK:
-            raise UnshardError(f"its pickle holds over {MOST_STACK:,} open items, the limit.")
-        for _ in range(10_000):
+    for _ in range(MOST_STEPS // _ROUND):
+        for _ in range(_ROUND):
             code = data[at]
             at += 1
             if code == 0x94:  # MEMOIZE
-                memo[len(memo)] = stack[-1]
+                memo.append(stack[-1])
             elif code == 0x68:  # BINGET
                 push(memo[data[at]])
                 at += 1
             elif code == 0x72:  # LONG_BINPUT
-                memo[_U4(data, at)[0]] = stack[-1]
+                if _U4(data, at)[0] != len(memo):  # Picklers number their objects in turn.
+                    raise ValueError
+                memo.append(stack[-1])
                 at += 4
             elif code == 0x4B:  # BININT1
                 push(data[at])
@@ -107,7 +121,7 @@ def _run(data: bytes) -> Any:
             elif code == 0x28:  # MARK
                 marks.append(len(stack))
                 if len(marks) > MOST_NESTING:
-                    raise UnshardError(f"its pickle nests deeper than {MOST_NESTING}, the limit.")
+                    raise UnshardError(_TOO_DEEP)
             elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                 args = pop()
                 made = Record(stack[-1], args)
@@ -116,8 +130,8 @@ def _run(data: bytes) -> Any:
                 push(_CONSTANTS[code])
             elif 0x85 <= code <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
                 count = code - 0x84
-                first = stack[-count]
-                stack[-count:] = [(first,) if count == 1 else tuple(stack[-count:])]
+                stack[-count] = tuple(stack[-count:])
+                del stack[len(stack) - count + 1 :]
             elif code == 0x74:  # TUPLE
                 start = marks.pop()
                 stack[start:] = [tuple(stack[start:])]
@@ -128,14 +142,19 @@ def _run(data: bytes) -> Any:
                 if type(target := stack[start - 1]) is dict:
                     for index in range(start, len(stack), 2):
                         key = stack[index]
-                        target[key if type(key) is str else _key(key)] = stack[index + 1]
+                        plain = type(key) is str and len(key) <= MOST_KEY
+                        target[key if plain else _key(key)] = stack[index + 1]
+                    if len(target) > MOST_ITEMS:
+                        raise UnshardError(_TOO_MANY)
                 del stack[start:]
             elif code == 0x62:  # BUILD
                 state = pop()
                 if type(stack[-1]) is Record:
                     stack[-1].state = state
             elif code == 0x71:  # BINPUT
-                memo[data[at]] = stack[-1]
+                if data[at] != len(memo):
+                    raise ValueError
+                memo.append(stack[-1])
                 at += 1
             elif code == 0x4D:  # BININT2
                 push(_U2(data, at)[0])
@@ -153,7 +172,20 @@ def _run(data: bytes) -> Any:
                 return pop()
             else:
                 at = _rare(code, data, at, stack, marks)
+        _check_open_items(stack)
     raise UnshardError(f"its pickle takes over {MOST_STEPS:,} steps, the limit.")
+
+
+def _check_open_items(stack: list[Any]) -> None:
+    if len(stack) > MOST_STACK:
+        raise UnshardError(f"its pickle holds over {MOST_STACK:,} open items, the limit.")
+    # Containers of one item nest without marks, so follow the newest one down.
+    value, seen = stack[-1] if stack else None, set()
+    while type(value) in (list, tuple, dict) and value and id(value) not in seen:
+        seen.add(id(value))
+        if len(seen) > MOST_NESTING:
+            raise UnshardError(_TOO_DEEP)
+        value = next(reversed(value.values() if type(value) is dict else value))
 
 
 def _rare(code: int, data: bytes, at: int, stack: list[Any], marks: list[int]) -> int:
@@ -180,12 +212,17 @@ def _rare(code: int, data: bytes, at: int, stack: list[Any], marks: list[int]) -
             if type(name) is not str or type(module) is not str:
                 raise TypeError
             stack.append(Global(module, name))
+        case op.EXT1 | op.EXT2 | op.EXT4:
+            stack.append(_OPAQUE)
+            return at + (1 << code - op.EXT1[0])
         case op.EMPTY_LIST | op.EMPTY_SET:
             stack.append([])
         case op.APPEND | op.APPENDS | op.ADDITEMS:
             start = len(stack) - 1 if code == op.APPEND[0] else marks.pop()
-            if type(stack[start - 1]) is list:
-                stack[start - 1].extend(stack[start:])
+            if type(target := stack[start - 1]) is list:
+                target += stack[start:]
+                if len(target) > MOST_ITEMS:
+                    raise UnshardError(_TOO_MANY)
             del stack[start:]
         case op.FROZENSET | op.LIST:
             start = marks.pop()
@@ -212,7 +249,7 @@ def _decoded(kind: str, raw: bytes) -> Any:
 
 def _key(key: Any) -> Any:
     """Hashing a nested tuple can overflow the stack, and big numbers can all collide."""
-    if type(key) in (str, Record) or (type(key) is int and abs(key) < 1 << 32):
+    if type(key) is Record or (type(key) is int and abs(key) < 1 << 32):
         return key
     return Record(_OPAQUE, (key,))
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.catalogue import MOST_TENSORS
 from unshard.converters.coverage import tiling_fault
 from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
@@ -18,6 +17,7 @@ from unshard.converters.problems import Problems, about
 from unshard.converters.tensors import LazyTensor, Piece, Shape, zeros
 
 METADATA = ".metadata"
+MOST_CHUNKS = 2_000_000
 
 
 def is_dcp(names: Sequence[str]) -> bool:
@@ -46,8 +46,6 @@ class Dcp:
             pickles.check_size(size)
             fields = pickles.loads(read_at(fd, 0, size)).fields
             entries = fields["state_dict_metadata"]
-            if len(entries) > MOST_TENSORS:
-                raise UnshardError(f"it lists over {MOST_TENSORS:,} tensors, the limit.")
             if not all(type(key) is str for key in entries):
                 raise ValueError
             self._tensors = {
@@ -55,6 +53,9 @@ class Dcp:
                 for key, entry in entries.items()
                 if entry.kind != "BytesStorageMetadata"
             }
+            # Entries can share one list, so the pickle's own limits do not bound this.
+            if sum(len(entry["chunks"]) for entry in self._tensors.values()) > MOST_CHUNKS:
+                raise UnshardError(f"it lists over {MOST_CHUNKS:,} chunks, the limit.")
             self._files: dict[str, list[_Chunk]] = defaultdict(list)
             for index, info in fields["storage_data"].items():
                 self._note(index.fields, info.fields)
@@ -84,15 +85,17 @@ class Dcp:
         return [key]
 
     def files(self) -> list[Path]:
-        return [*self._paths.values(), self.folder / METADATA]
+        # These may be deleted, so the metadata's word alone is not enough.
+        shards = (path for path in self._paths.values() if path.suffix == ".distcp")
+        return [*shards, self.folder / METADATA]
 
     def saved_object(self, key: str) -> Any:
         """A value that was pickled whole, or `None`."""
         for name, chunks in self._files.items():
             for chunk in chunks:
                 if chunk.key == key:
-                    with opened(self._paths[name]) as (fd, _):
-                        path = str(self._paths[name])
+                    path = str(self._paths[name])
+                    with opened(path) as (fd, _):
                         return TorchFile(Archive(fd, path, chunk.start, chunk.size)).root
         return None
 
@@ -142,7 +145,9 @@ class Dcp:
             end = 0
             for chunk in sorted(self._files[name], key=lambda chunk: chunk.start):
                 if chunk.start < end:
-                    raise UnshardError(f"{METADATA} gives two chunks in it the same bytes.")
+                    raise UnshardError(
+                        f"{METADATA} gives two chunks in it the same bytes. Use another save."
+                    )
                 end = chunk.start + chunk.size
             if size < end:
                 raise UnshardError(

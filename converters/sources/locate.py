@@ -1,13 +1,15 @@
 """Finding the checkpoint in the folder that the user named."""
 
 import re
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from os.path import abspath, isdir, realpath
 from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import names_in, read_text
+from unshard.converters.files.disk import names_in, read_text, reason
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.rank_files import AdapterFiles
@@ -15,36 +17,67 @@ from unshard.converters.sources.source import Source
 
 Formats = Sequence[type[Checkpoint]]
 TRACKER = "latest_checkpointed_iteration.txt"
-_NO_WEIGHTS = "optimizer", "optim", "extra", "rng_states", "tokenizer"
+_SIGNPOSTS = TRACKER, "latest_train_state.pt", "ckpt_contents.json"
+_NO_WEIGHTS = "optimizer", "optim", "extra", "rng_states", "tokenizer", "lost+found"
+_PARTS = "model", "dist_ckpt", "huggingface", "adapter", "adapter_checkpoint"
+"""The folders within one of verl's saves."""
 _DEPTH = 4
 _MOST_FOLDERS = 5000
 
 
 def locate(given: Path, formats: Formats) -> Source:
-    if not given.exists():
-        raise UnshardError(f"{given} does not exist. Give the folder of a checkpoint.")
-    root = given if given.is_dir() else given.parent
-    if re.fullmatch(r"mp_rank_[\d_]+", root.resolve().name):
-        root = root.resolve().parent
+    root = _folder_of(given, formats)
     search = _Search(formats)
     search.visit(root, _DEPTH)
     found = search.candidates()
-    if len(found) + len(search.refused) > 1 and found:
-        paths = sorted([*(checkpoint.path for checkpoint in found), *search.refused])
-        raise UnshardError(f"{given} holds several checkpoints. Name one: {listing(paths, 20)}")
+    if found and len(paths := {*(c.path for c in found), *search.refused, *search.rivals()}) > 1:
+        names = listing(sorted(paths), 20)
+        raise UnshardError(f"{given} holds several checkpoints. Name one: {names}")
     if search.refused:
         raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
     if not found:
         raise UnshardError(_nothing(given, search.empty))
     (main,) = found
+    around = Path(abspath(main.path)).parent
     if isinstance(main, AdapterFiles):
         # Named on their own, adapters may still have their base beside them.
         beside = _Search(formats)
-        beside.visit(main.path.parent / "dist_ckpt", 0)
+        beside.visit(around / "dist_ckpt", 0)
         return Source(beside.found[0], root, main) if beside.found else Source(main, root)
-    sibling = main.path.absolute().parent / "adapter_checkpoint"
+    sibling = around / "adapter_checkpoint"
     adapted = not main.exported and AdapterFiles.detect(sibling, names_in(sibling))
     return Source(main, root, AdapterFiles(sibling) if adapted else None)
+
+
+def _folder_of(given: Path, formats: Formats) -> Path:
+    """Where the search starts. One file or rank folder stands for the checkpoint it is part of."""
+    try:
+        is_file = not stat.S_ISDIR(given.stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UnshardError(f"{given} does not exist. Give the folder of a checkpoint.") from None
+    except (OSError, ValueError) as error:
+        raise UnshardError(f"{given} cannot be opened ({reason(error)}).") from None
+    folder = given.parent if is_file else given
+    for path in (Path(abspath(folder)), folder.resolve()):
+        if re.fullmatch(r"mp_rank_[\d_]+", path.name):
+            return path.parent
+    if is_file and given.name not in _SIGNPOSTS and not _format_of(folder, formats):
+        raise UnshardError(
+            f"{given} is a file, and no part of a checkpoint. Give a checkpoint's folder; "
+            "unpack an archive first."
+        )
+    return folder
+
+
+def _format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
+    names = names_in(folder)
+    return next((kind for kind in formats if kind.detect(folder, names)), None)
+
+
+def _save_of(path: Path) -> Path:
+    """The folder of the save, such as `actor`, that `path` is a part of."""
+    path = Path(abspath(path))
+    return next(folder for folder in (path, *path.parents) if folder.name not in _PARTS)
 
 
 @dataclass
@@ -53,47 +86,65 @@ class _Search:
     found: list[Checkpoint] = field(default_factory=list)
     empty: list[Path] = field(default_factory=list)
     refused: dict[Path, UnshardError] = field(default_factory=dict)
-    seen: set[Path] = field(default_factory=set)
+    seen: set[str] = field(default_factory=set)
 
     def visit(self, folder: Path, depth: int) -> None:
-        if folder.resolve() in self.seen:
+        if (real := realpath(folder)) in self.seen:
             return
-        self.seen.add(folder.resolve())
+        self.seen.add(real)
         if len(self.seen) > _MOST_FOLDERS:
-            raise UnshardError("there are too many folders to search. Name the checkpoint's own.")
-        names = names_in(folder)
-        kind = next((kind for kind in self.formats if kind.detect(folder, names)), None)
-        if kind and self._note(kind(folder)):
+            raise UnshardError(
+                f"there are over {_MOST_FOLDERS:,} folders to search. Name the checkpoint's own."
+            )
+        try:
+            kind = _format_of(folder, self.formats)
+            if kind and self._note(kind(folder)):
+                return
+            names = names_in(folder)
+            latest = _latest(folder, names) if TRACKER in names else None
+        except UnshardError as error:
+            self.refused[folder] = error
             return
-        if TRACKER in names and (latest := _latest(folder, names)):
-            self.visit(latest, depth)
+        if latest:
+            self.visit(latest, _DEPTH)
             return
-        for name in names if depth else ():
-            if not name.startswith(".") and name not in _NO_WEIGHTS and (folder / name).is_dir():
+        for name in names:
+            wanted = name in _PARTS or (depth > 0 and name[0] != "." and name not in _NO_WEIGHTS)
+            if wanted and isdir(folder / name):
                 self.visit(folder / name, depth - 1)
 
     def _note(self, checkpoint: Checkpoint) -> bool:
         """Whether the search ends in this folder."""
-        try:
-            if not checkpoint.holds_weights():
-                self.empty.append(checkpoint.path)
-                return False
-        except UnshardError as error:
-            self.refused[checkpoint.path] = error
-            return True
+        # Once the user has to choose, reading each further save's metadata only makes them wait.
+        several = len(self._shards()) > 1
+        if not several and not checkpoint.holds_weights():
+            self.empty.append(checkpoint.path)
+            return False
         self.found.append(checkpoint)
         return not checkpoint.exported
 
+    def _shards(self) -> list[Checkpoint]:
+        return [c for c in self.found if not c.exported and not isinstance(c, AdapterFiles)]
+
     def candidates(self) -> list[Checkpoint]:
         """Shards before what was exported from them; adapters go with the base beside them."""
-        shards = [checkpoint for checkpoint in self.found if not checkpoint.exported]
-        homes = {c.path.parent for c in shards if not isinstance(c, AdapterFiles)}
-        shards = [c for c in shards if not (isinstance(c, AdapterFiles) and c.path.parent in homes)]
+        shards = self._shards()
+        homes = {path.parent for path in (*(c.path for c in shards), *self.refused)}
+        shards += (
+            c for c in self.found if isinstance(c, AdapterFiles) and c.path.parent not in homes
+        )
         if shards or self.refused:
             return shards
         models = [c for c in self.found if not isinstance(c, PeftFolder)]
         adapters = [c for c in self.found if c not in models]
         return models if models and self.found[0] is models[0] else adapters or models
+
+    def rivals(self) -> set[Path]:
+        """Saves without shards. An actor that was only exported must not yield to its critic."""
+        chosen = [Path(abspath(checkpoint.path)) for checkpoint in self.candidates()]
+        others = (*self.empty, *(c.path for c in self.found if c.exported))
+        saves = {_save_of(path) for path in others if path.name in _PARTS}
+        return {save for save in saves if not any(path.is_relative_to(save) for path in chosen)}
 
 
 def _latest(folder: Path, names: Sequence[str]) -> Path | None:
@@ -118,12 +169,12 @@ def _nothing(given: Path, empty: list[Path]) -> str:
             f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "
             "checkpoints, mp_rank_* folders, model_world_size_*_rank_*.pt shards and PEFT folders."
         )
-    for home in list(empty[0].absolute().parents)[:2]:
+    for home in Path(abspath(empty[0])).parents[:2]:
         for other in ("huggingface", "model/huggingface", "model/dist_ckpt", "adapter_checkpoint"):
             for folder in (home / other, home / other / "adapter"):
                 names = names_in(folder)
                 exported = HfFolder.detect(folder, names) or PeftFolder.detect(folder, names)
-                shards = "huggingface" not in other and names and folder != empty[0].absolute()
+                shards = "huggingface" not in other and names and str(folder) != abspath(empty[0])
                 if exported or shards:
                     return f"{empty[0]} holds no model weights. They are in {folder}."
     return (

@@ -4,12 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.catalogue import Catalogue, Hints
+from unshard.arch.language.errors import listing
+from unshard.arch.language.spec import MOST_LAYERS
+from unshard.converters.catalogue import MOST_TENSORS, Catalogue, Hints
 from unshard.converters.files.disk import names_in
+from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import TorchFile, open_torch, well_formed
 from unshard.converters.problems import Problems, about
 from unshard.converters.sources import names, settings
@@ -18,6 +22,7 @@ from unshard.converters.sources.ranks import LAST, Chunk, merge
 from unshard.converters.tensors import LazyTensor
 
 _RANK = r"mp_rank_(\d{2,3})(?:_(\d{3}))?(?:_(\d{3}))?"
+_FILES = "model_optim_rng.pt", "model.pt", "model_rng.pt"
 _SIZES = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -28,9 +33,12 @@ _SIZES = {
 
 @dataclass(frozen=True)
 class _File:
+    path: Path
     numbers: tuple[int, ...]
     chunks: list[dict[str, LazyTensor]]
-    iteration: Any
+    iteration: int | None
+    writer: int | None
+    """The global rank that wrote it, which only Megatron-LM records."""
 
 
 class RankFiles(Checkpoint):
@@ -52,7 +60,7 @@ class RankFiles(Checkpoint):
 
     def _file_of(self, entry: Path) -> Path | None:
         held = names_in(entry)
-        return next((entry / n for n in ("model_optim_rng.pt", "model.pt") if n in held), None)
+        return next((entry / name for name in _FILES if name in held), None)
 
     def holds_weights(self) -> bool:
         return bool(self._paths)
@@ -61,7 +69,9 @@ class RankFiles(Checkpoint):
     def _settings(self) -> Mapping[str, Any]:
         problems = Problems()
         for path in self._paths.values():
-            with problems.noted(), open_torch(path) as file:
+            with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
+                # Said here, a model that cannot be read is refused before a config is asked for.
+                _state_dicts(file.root)
                 return settings.from_args(file.root.get("args")) if type(file.root) is dict else {}
         raise UnshardError(*problems)
 
@@ -76,19 +86,15 @@ class RankFiles(Checkpoint):
         problems, files = Problems(), []
         for numbers, path in self._paths.items():
             with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
-                iteration = file.root.get("iteration") if type(file.root) is dict else None
                 chunks = [_tensors(file, state) for state in _state_dicts(file.root)]
-                files.append(_File(numbers, chunks, iteration if type(iteration) is int else None))
+                files.append(_File(path, numbers, chunks, *_origin(file.root)))
         problems.refuse()
         with about(self.path):
-            if len({(len(f.numbers), len(f.chunks), f.iteration) for f in files}) > 1:
-                raise UnshardError(
-                    "its rank files differ in iteration or layout, so they are from several "
-                    "saves. Keep those of one."
-                )
+            _check_one_save(files)
             run = self.settings()
             stated = {axis: run[key] for axis, key in _SIZES.items() if type(run.get(key)) is int}
             stated = {axis: size for axis, size in stated.items() if 0 < size <= 1000}
+            _check_order(files, stated.get("tp"))
             axes = ("tp", "ep") if _second_is_ep(files, stated, hints) else ("tp", "pp", "ep")
             places = [dict(zip(axes, file.numbers)) for file in files]
             parts = [
@@ -96,7 +102,14 @@ class RankFiles(Checkpoint):
                 for file, place in zip(files, places)
                 for vpp, tensors in enumerate(file.chunks)
             ]
-            return merge(parts, hints, stated)
+            catalogue = merge(parts, hints, stated)
+        if "tp" not in stated and (needed := _tp_by_shape(parts, hints)) > catalogue.layout["tp"]:
+            catalogue.problems.append(
+                f"{self.path}: by the config, its shards are those of {needed} TP ranks, but "
+                f"mp_rank_{catalogue.layout['tp']:02d} has no file. Copy every mp_rank folder, "
+                "or correct the config."
+            )
+        return catalogue
 
 
 class AdapterFiles(RankFiles):
@@ -109,33 +122,90 @@ class AdapterFiles(RankFiles):
         return entry
 
 
-def _state_dicts(root: Any) -> list[Any]:
+def _state_dicts(root: Any) -> list[dict[str, Any]]:
     """One for each virtual stage."""
-    if type(root) is list and root:
-        return root
-    for key in ("model", "adapter_state_dict"):
-        if key in root:
-            return root[key] if type(root[key]) is list else [root[key]]
-    stages: list[Any] = []
-    while f"model{len(stages)}" in root:
-        stages.append(root[f"model{len(stages)}"])
+    if type(root) is list:
+        stages = root
+    elif (saved := root.get("model", root.get("adapter_state_dict"))) is not None:
+        stages = saved if type(saved) is list else [saved]
+    else:
+        stages = [root[key] for key in takewhile(root.__contains__, map("model{}".format, count()))]
     if not stages:
         raise UnshardError("it holds no model weights. Use a save that includes the model.")
-    return stages
-
-
-def _tensors(file: TorchFile, state: dict[str, Any]) -> dict[str, LazyTensor]:
-    if "language_model" in state:
+    # Stages can share one dict, so the pickle's own limits do not bound this.
+    if len(stages) > MOST_LAYERS or sum(map(len, stages)) > MOST_TENSORS:
+        raise UnshardError(
+            f"it holds over {MOST_LAYERS:,} virtual stages or {MOST_TENSORS:,} tensors, the limits."
+        )
+    if any("language_model" in stage for stage in stages):
         raise UnshardError(
             "this is a pre-core Megatron model, which unshard does not read. Convert it to "
             "megatron-core with Megatron-LM's tools/checkpoint/convert.py first."
         )
+    return stages
+
+
+def _origin(root: Any) -> tuple[int | None, int | None]:
+    """The iteration and the writer's global rank."""
+    if type(root) is not dict:
+        return None, None
+    args = root.get("args")
+    iteration, rank = (
+        root.get("iteration"),
+        args.fields.get("rank") if type(args) is Record else None,
+    )
+    return iteration if type(iteration) is int else None, rank if type(rank) is int else None
+
+
+def _tensors(file: TorchFile, state: dict[str, Any]) -> dict[str, LazyTensor]:
     tensors = {}
     for name, value in state.items():
         if value is not None and not names.is_bookkeeping(name):
             with about(name):
                 tensors[names.canonical(name)] = file.tensor(value)
     return tensors
+
+
+def _check_one_save(files: list[_File]) -> None:
+    kinds = {(len(file.numbers), len(file.chunks), file.iteration): file for file in files}
+    if len(kinds) > 1:
+        raise UnshardError(
+            f"{listing(map(_name, kinds.values()))} differ in iteration or layout, so they are "
+            "from several saves. Keep the rank folders of one."
+        )
+
+
+def _check_order(files: list[_File], tp: int | None) -> None:
+    """Megatron counts its ranks through TP first, and upwards along every other axis."""
+    writers = {file.writer: file for file in files if file.writer is not None}
+    # A tool that writes every file from one process gives them all one rank.
+    if len(writers) < len(files):
+        return
+    last: dict[tuple[int | None, ...], tuple[int, ...]] = {}
+    for writer, file in sorted(writers.items()):
+        at = file.numbers
+        lines = [(*at[:axis], None, *at[axis + 1 :]) for axis in range(len(at))]
+        if (tp and writer % tp != at[0]) or any(last.get(line, at) > at for line in lines):
+            order = (f"{_name(f)} by {rank}" for rank, f in sorted(writers.items()))
+            raise UnshardError(
+                f"its files were swapped or renamed: {_name(file)} is out of order among the "
+                f"global ranks that wrote them ({listing(order)}). Put each back in its folder."
+            )
+        last |= dict.fromkeys(lines, at)
+
+
+def _name(file: _File) -> str:
+    return file.path.name if file.path.name not in _FILES else file.path.parent.name
+
+
+def _tp_by_shape(parts: list[Chunk], hints: Hints) -> int:
+    """verl records no parallel sizes, so only a shard's width shows that last ranks are missing."""
+    whole = hints.shape("decoder.layers.0.self_attention.linear_proj.weight")
+    for name, shard in (item for part in parts for item in part.tensors.items()):
+        if name.endswith((".linear_proj.weight", ".o_proj.weight")) and shard.nbytes:
+            fits = len(whole) == len(shard.shape) == 2 and whole[0] == shard.shape[0]
+            return whole[1] // shard.shape[1] if fits and not whole[1] % shard.shape[1] else 0
+    return 0
 
 
 def _second_is_ep(files: list[_File], stated: dict[str, int], hints: Hints) -> bool:

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import MOST_LAYERS
-from unshard.converters.catalogue import Catalogue, Hints
+from unshard.converters.catalogue import MOST_TENSORS, Catalogue, Hints
 from unshard.converters.files.disk import read_json
 from unshard.converters.files.torch_file import open_torch
+from unshard.converters.problems import about
 from unshard.converters.sources import names, settings
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.dcp import Dcp, is_dcp
@@ -27,9 +29,13 @@ class TorchDist(Checkpoint):
 
     @classmethod
     def detect(cls, folder: Path, names: Sequence[str]) -> bool:
-        return "common.pt" in names or (
-            MARKER in names and (is_dcp(names) or "sharded_backend" in _marker(folder))
-        )
+        if "common.pt" in names or MARKER not in names:
+            return "common.pt" in names
+        try:
+            # Other trainers give this name to their own notes.
+            return "sharded_backend" in read_json(folder / MARKER)
+        except UnshardError:
+            return is_dcp(names)
 
     @cached_property
     def _dcp(self) -> Dcp:
@@ -39,6 +45,8 @@ class TorchDist(Checkpoint):
                 "finished. Use an earlier one."
             )
         backend = read_json(self.path / MARKER).get("sharded_backend")
+        if type(backend) is not str:
+            raise UnshardError(f"{self.path / MARKER} names no sharded_backend. Copy it again.")
         if backend != "torch_dist":
             raise UnshardError(
                 f"{self.path} is in Megatron's {backend} format, which unshard does not read. "
@@ -48,9 +56,7 @@ class TorchDist(Checkpoint):
 
     def _keys(self) -> list[str]:
         keys = self._dcp.tensor_keys
-        return [
-            key for key in keys if not _NOT_WEIGHTS.match(key) and not names.is_bookkeeping(key)
-        ]
+        return [key for key in keys if not (_NOT_WEIGHTS.match(key) or names.is_bookkeeping(key))]
 
     def holds_weights(self) -> bool:
         return bool(self._keys())
@@ -71,6 +77,8 @@ class TorchDist(Checkpoint):
     def read(self, hints: Hints) -> Catalogue:
         catalogue = Catalogue(naming="megatron")
         stored = self._dcp.tensors(self._keys(), catalogue.problems)
+        with about(self.path):
+            _check_count(stored)
         for key, tensor in stored.items():
             for name, layer in _per_layer(names.canonical(key), tensor):
                 for whole_name, whole in names.per_expert(name, layer, hints.experts):
@@ -87,11 +95,14 @@ class TorchDist(Checkpoint):
         return catalogue
 
 
-def _marker(folder: Path) -> dict[str, Any]:
-    try:
-        return read_json(folder / MARKER)
-    except UnshardError:
-        return {}
+def _check_count(stored: Mapping[str, LazyTensor]) -> None:
+    """A few bytes of metadata can claim millions of layers and experts."""
+    count = 0
+    for key, tensor in stored.items():
+        stacked = bool(_STACKED.fullmatch(key)) + names.is_grouped(key)
+        count += prod(tensor.shape[:stacked])
+        if count > MOST_TENSORS:
+            raise UnshardError(f"with {key}, it holds over {MOST_TENSORS:,} tensors, the limit.")
 
 
 def _per_layer(name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
