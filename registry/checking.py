@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.checks.logits import model_class, quiet_transformers
 from unshard.converters.live.hf_files import config_dict
-from unshard.converters.plan.config import Config, finish, is_tied, normalised
+from unshard.converters.plan.config import Config, finish, normalised
 from unshard.converters.plan.routes import Routes
 from unshard.converters.problems import Problems
 from unshard.registry.live import iter_hf_weights
 from unshard.registry.lookup import get_spec
-from unshard.registry.verifying import stored_outputs
 
 
 def check_spec(
@@ -45,13 +42,17 @@ def check_spec(
 
 
 def _check_tensors(spec: Spec, config: Config, model: Any) -> None:
-    # Saved, since transformers 5 holds experts in memory under other names than it stores them.
-    with TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        wanted = {name: output.shape for name, output in stored_outputs(Path(folder)).items()}
+    import transformers
+
+    state = model.state_dict()
+    # transformers 5 holds experts in memory in another form than it stores them.
+    if not transformers.__version__.startswith("4."):
+        from transformers.core_model_loading import revert_weight_conversion
+
+        state = revert_weight_conversion(model, state)
+    wanted = {name: tuple(tensor.shape) for name, tensor in state.items()}
     links = Routes(spec.links(config | {"num_nextn_predict_layers": 0}), {}).links
-    tied = is_tied(config, spec)
-    made = {link.hf: link.hf_shape for link in links if not (tied and link.role == "lm_head")}
+    made = {link.hf: link.hf_shape for link in links}
     name, problems = type(model).__name__, Problems()
     if absent := [key for key in wanted if key not in made]:
         problems.append(f"{name} has {listing(absent)}, which the spec does not make.")

@@ -43,8 +43,9 @@ def claims_on(name: str) -> list[Provided]:
 
 
 def names_of(spec: Spec) -> list[str]:
-    classes = () if spec.shares_classes else map(spec.hf_class, CLASS_ENDINGS)
-    return list(dict.fromkeys((spec.name, spec.hf_model_type, *classes)))
+    if spec.shares_classes:
+        return [spec.name]
+    return [*dict.fromkeys((spec.name, spec.hf_model_type)), *map(spec.hf_class, CLASS_ENDINGS)]
 
 
 def class_of(config: Mapping[str, Any]) -> str | None:

@@ -80,7 +80,7 @@ class Spec(BaseModel):
     classes: str
     """What HF's class names start with: `Llama` for `LlamaForCausalLM`."""
     shares_classes: bool = False
-    """The class names belong to another spec, so this one does not answer to them."""
+    """Its classes and `model_type` are another spec's, so it answers to its name alone."""
     overrides: bool = False
     """This spec takes its names from any other spec that claims them."""
 
@@ -118,7 +118,9 @@ class Spec(BaseModel):
         Tables are merged. A rule replaces those with the same `megatron` name, or is added.
         `without` names inherited rules and table entries to drop.
         """
-        fields: dict[str, Any] = dict(self) | {"name": name, "model_type": "", "overrides": False}
+        fields: dict[str, Any] = dict(self) | {"name": name, "overrides": False}
+        # With no classes of its own it is, to transformers, still its parent.
+        fields["model_type"] = "" if "classes" in changes else self.hf_model_type
         fields["shares_classes"] = "classes" not in changes and not changes.get("overrides")
         known = {rule.megatron for rule in (*self.model, *self.layer, *self.mtp)}
         if unknown := set(without) - known.union(*(fields[table] for table in _TABLES)):

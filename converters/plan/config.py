@@ -100,7 +100,8 @@ def set_head(config: Config, spec: Spec | None, head: HeadKind, labels: int) -> 
 
 def finish(config: Config, spec: Spec | None, dtype: DType | None) -> None:
     """Makes the config match the weights' dtype, and mean the same to both transformers."""
-    for level in (config, *(value for value in config.values() if isinstance(value, dict))):
+    parts = (part for part in config.values() if isinstance(part, dict) and "model_type" in part)
+    for level in (config, *parts):
         level.pop("_name_or_path", None)
         if dtype and (level is config or "dtype" in level or "torch_dtype" in level):
             level["dtype"] = level["torch_dtype"] = dtype.name

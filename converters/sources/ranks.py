@@ -155,7 +155,10 @@ def _legacy_experts(
     """GroupedMLP's two matrices are really `[experts, in, out]`."""
     hidden, size = hints.scope.size("hidden_size"), tensor.nbytes // tensor.dtype.size
     if not count or size % (count * hidden):
-        raise UnshardError(f"it does not hold the {count} experts that the config implies.")
+        raise UnshardError(
+            f"it does not hold the {count} experts that the config implies for each of these "
+            "ranks. The last expert-parallel ranks' files may be missing."
+        )
     width = size // (count * hidden)
     shape = (count, hidden, width) if which == "1" else (count, width, hidden)
     for expert, matrix in enumerate(tensor.reshaped(shape).unstack()):

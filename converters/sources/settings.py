@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from unshard.arch.rope import by_wavelength
 from unshard.converters.files.pickles import Record
 
 Settings = dict[str, Any]
@@ -42,7 +43,7 @@ def from_args(args: Any) -> Settings:
             raw[new] = raw[old]
     if "swiglu" in raw:
         gated = "silu" if raw["swiglu"] else "quick_gelu" if raw.get("quick_geglu") else None
-        raw["gated_linear_unit"] = gated is not None
+        raw["gated_linear_unit"] = gated is not None or bool(raw.get("gated_linear_unit"))
         raw["activation"] = gated or ("squared_relu" if raw.get("squared_relu") else "gelu")
     if "untie_embeddings_and_output_weights" in raw:
         raw[TIED] = not raw["untie_embeddings_and_output_weights"]
@@ -128,13 +129,12 @@ def _rope_scaling(raw: Settings) -> Settings | None:
     if latent:
         return {"rope_type": "default"} if raw.get("rope_type") == "rope" else None
     if raw.get("rope_scaling") or raw.get("scale_factor"):
-        return {
-            "rope_type": "llama3",
-            "factor": raw.get("scale_factor") or raw.get("rope_scaling_factor") or 8.0,
-            "low_freq_factor": raw.get("low_freq_factor", 1.0),
-            "high_freq_factor": raw.get("high_freq_factor", 4.0),
-            "original_max_position_embeddings": raw.get("old_context_len", 8192),
-        }
+        return by_wavelength(
+            raw.get("scale_factor") or raw.get("rope_scaling_factor") or 8.0,
+            raw.get("low_freq_factor", 1.0),
+            raw.get("high_freq_factor", 4.0),
+            raw.get("old_context_len", 8192),
+        )
     if raw.get("seq_len_interpolation_factor") not in (None, 1):
         return {"rope_type": "linear", "factor": raw["seq_len_interpolation_factor"]}
     return {"rope_type": "default"} if "rope_scaling" in raw else None
