@@ -1,9 +1,10 @@
 """The Hugging Face Hub: fetching a config or a base model, and uploading a result."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from os import PathLike, fspath
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from difflib import get_close_matches
+from os import PathLike, fspath, listdir
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,11 @@ from unshard.arch import UnshardError
 from unshard.converters.writers import hf_files
 
 _REPO = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PATIENCE = 10
+"""Seconds to wait for a first answer. Many clusters drop outgoing connections without one."""
+_SAFETENSORS = "model.safetensors", "model*-of-*.safetensors", hf_files.INDEX
+_PICKLES = "pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"
+_ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 
 
 def is_hub_id(name: str | PathLike[str]) -> bool:
@@ -20,17 +26,44 @@ def is_hub_id(name: str | PathLike[str]) -> bool:
 
 def local_path(name: str | PathLike[str], flag: str, weights: bool) -> Path:
     """The path itself, or the cached download of a Hub id."""
-    if not is_hub_id(name):
-        if not Path(name).exists():
-            raise UnshardError(f"{flag} {fspath(name)} does not exist. Give a folder or a Hub id.")
+    if Path(name).exists():
         return Path(name)
-    wanted = [hf_files.CONFIG, *hf_files.SIDE_FILES]
-    unwanted = ["*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "original/*"]
-    if weights:
-        wanted += ["model*.safetensors", hf_files.INDEX]
-    with _hub(f"{flag} {fspath(name)} is not a local folder, and the Hub did not supply it") as hub:
-        ignored = unwanted[weights:]
-        return Path(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=ignored))
+    absent = f"{flag} {fspath(name)} does not exist{_near_miss(Path(name))}"
+    if not is_hub_id(name):
+        raise UnshardError(f"{absent}. Give a folder or a Hub id.")
+    with _hub(f"{absent}, and the Hub did not supply it") as hub:
+        return Path(_download(hub, fspath(name), weights))
+
+
+def _near_miss(path: Path) -> str:
+    with suppress(OSError):
+        for near in get_close_matches(path.name, listdir(path.parent), 1, 0.8):
+            return f" (did you mean {path.parent / near}?)"
+    return ""
+
+
+def _download(hub: Any, repo: str, weights: bool) -> Any:
+    def snapshot(weight_files: Collection[str], **options: bool) -> Any:
+        wanted = [hf_files.CONFIG, *hf_files.SIDE_FILES, *(weight_files if weights else ())]
+        # The patterns of side files could also match weights, and other formats' folders.
+        unwanted = [
+            "*/*/*",
+            "original/*",
+            "onnx/*",
+            *(() if weights else ("*.safetensors", "*.bin")),
+        ]
+        return hub.snapshot_download(
+            repo, allow_patterns=wanted, ignore_patterns=unwanted, **options
+        )
+
+    try:
+        info = hub.HfApi().repo_info(repo, timeout=_PATIENCE)
+    except Exception:
+        with suppress(OSError):  # An earlier download may be in the cache.
+            return snapshot(_SAFETENSORS, local_files_only=True)
+        raise
+    held = {file.rfilename for file in info.siblings or ()}
+    return snapshot(_PICKLES if held & {*_PICKLES} and not held & {*_SAFETENSORS} else _SAFETENSORS)
 
 
 def check_can_push(repo: str) -> None:
@@ -47,13 +80,23 @@ def push(folder: Path, files: list[str], repo: str, public: bool) -> str:
         api = hub.HfApi()
         address = api.create_repo(repo, private=not public, exist_ok=True)
         if not public and not api.repo_info(address.repo_id).private:
-            raise UnshardError("that repository exists and is public; pass --public to allow it")
-        # Weights from an earlier upload would be loaded in place of the new ones.
-        stale = ["model*.safetensors", hf_files.INDEX]
+            raise UnshardError(
+                "that repository exists and is public. Name another, or allow a public upload."
+            )
         api.upload_folder(
-            repo_id=address.repo_id, folder_path=folder, allow_patterns=files, delete_patterns=stale
+            repo_id=address.repo_id,
+            folder_path=folder,
+            allow_patterns=files,
+            delete_patterns=_superseded(files),
         )
         return str(address)
+
+
+def _superseded(files: Collection[str]) -> list[str] | None:
+    """What an earlier upload may have left, which would be loaded in place of a new model."""
+    if hf_files.CONFIG not in files or _ADAPTER[0] in files:
+        return None
+    return [*_SAFETENSORS, *_ADAPTER, *(f"{hf_files.ADAPTER_FOLDER}/{name}" for name in _ADAPTER)]
 
 
 @contextmanager

@@ -102,12 +102,16 @@ def convert(
 
 def open_checkpoint(src: Location, options: Options) -> Opened:
     source = open_source(src)
-    if type(source.checkpoint) is HfFolder:
-        raise UnshardError(
-            f"{src} holds no shards to convert: the weights are in {source.checkpoint.path}, "
-            "which is a Hugging Face folder already. Use that folder as it is."
-        )
-    return open_job(source, options)
+    if type(source.checkpoint) is not HfFolder:
+        return open_job(source, options)
+    model = source.checkpoint.path
+    # What `merge` leaves after a LoRA run: the base weights, with the adapter among them.
+    if (adapter := model / hf_files.ADAPTER_FOLDER).is_dir():
+        return open_job(open_source(adapter), replace(options, base=options.base or model))
+    raise UnshardError(
+        f"{src} holds no shards to convert: the weights are in {model}, "
+        "which is a Hugging Face folder already. Use that folder as it is."
+    )
 
 
 def run(

@@ -1,6 +1,7 @@
 """Adapters that real PEFT trained, merged and written again. PEFT's own logits are the truth."""
 
 import pytest
+from safetensors.numpy import save_file
 
 from support.corpus import CORPUS, case_args, edit_json, load_tensors, read_json
 
@@ -140,6 +141,32 @@ def test_what_peft_trains_or_ties_besides_is_merged(cli, hf, train, tmp_path, ou
         hf.assert_logits(hf.load(out), hf.logits(model))
 
 
+def test_a_wrong_fan_in_fan_out_is_ignored_as_peft_ignores_it(cli, hf, train, tmp_path, out):
+    model = train("qwen2", target_modules=["q_proj"])
+    edit_json(tmp_path / "peft" / "adapter_config.json", fan_in_fan_out=True)
+    cli("convert", tmp_path / "peft", out, "--base", tmp_path / "base")
+    hf.assert_logits(hf.load(out), hf.logits(model))
+
+
+def test_verls_merge_writes_what_peft_loads_as_the_trained_model(cli, hf, train, tmp_path, out):
+    import torch
+
+    model = train("qwen2", TIED, bias="all", modules_to_save=["lm_head"], use_rslora=True)
+    cli("merge", "--backend", "fsdp", "--local_dir", tmp_path / "shards", "--target_dir", out)
+    wanted = hf.logits(model.to(torch.bfloat16).float())
+    loaded = hf.load_adapter(out, out / "lora_adapter")
+    hf.assert_logits(loaded.to(torch.bfloat16).float(), wanted)
+
+
+def test_a_base_may_lack_the_prefix_that_it_has_in_memory(cli, hf, train, tmp_path, out):
+    """As GPT-2's files on the Hub do."""
+    model, file = train("gpt2"), tmp_path / "base/model.safetensors"
+    stored = load_tensors(file.parent)
+    save_file({name.removeprefix("transformer."): t for name, t in stored.items()}, file)
+    cli("convert", tmp_path / "peft", out, "--base", file.parent)
+    hf.assert_logits(hf.load(out), hf.logits(model))
+
+
 def test_added_tokens_come_from_the_adapter(cli, hf, tmp_path, out):
     model = hf.tiny("llama")
     model.save_pretrained(tmp_path / "base")
@@ -155,7 +182,7 @@ def test_added_tokens_come_from_the_adapter(cli, hf, tmp_path, out):
 def test_experts_adapted_one_by_one_load_under_transformers_5(cli, hf, tmp_path, out):
     """transformers 4 has a module for each expert; the truth is the sum of the matrices."""
     import torch
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load_file
 
     base, peft = tmp_path / "base", tmp_path / "peft"
     hf.tiny("mixtral").save_pretrained(base)
@@ -167,7 +194,7 @@ def test_experts_adapted_one_by_one_load_under_transformers_5(cli, hf, tmp_path,
             factors |= {f"{stem}lora_A.weight": a, f"{stem}lora_B.weight": b}
             weights[name] = weight + 2 * b @ a
     peft.mkdir()
-    save_file(factors, peft / "adapter_model.safetensors")
+    save_file(hf.as_arrays(factors), peft / "adapter_model.safetensors")
     (peft / "adapter_config.json").write_text('{"r": 3, "lora_alpha": 6}')
     cli("convert", peft, out, "--base", base)
     torch.testing.assert_close(load_file(out / "model.safetensors"), weights)

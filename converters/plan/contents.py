@@ -104,7 +104,7 @@ def _take_language_head(contents: Contents, config: Config, has_spec: bool) -> N
 def _take_value_head(contents: Contents, config: Config, has_spec: bool) -> None:
     body, heads = contents.body, contents.heads
     modules = ["score", "v_head.summary"]
-    if not has_spec and head_of_class(stated_class(config)) != "sequence":
+    if not (has_spec or heads or head_of_class(stated_class(config)) == "sequence"):
         modules.append("classifier")
     for module in modules:
         if f"{module}.weight" in body and "score" not in heads:

@@ -1,5 +1,6 @@
 """LoRA factors, from PEFT or Megatron-Bridge, as one adapter for each HF matrix."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ def find_adapters(model: Assembly, request: Request) -> list[Adapter]:
                 adapters += _peft_adapters(module, factors, model, stacks)
     shapes = _shapes(model)
     if not model.own.megatron:
-        adapters = _oriented(adapters, shapes, settings)
+        adapters = _oriented(adapters, shapes)
         adapters = _with_doubled_alphas(adapters, settings)
     for adapter in adapters if shapes else ():
         wanted = shapes.get(adapter.name, ())[adapter.slot is not None :]
@@ -84,25 +85,21 @@ def _peft_adapters(
     return [replace(adapter, transposed=embedding, embedding=embedding)]
 
 
-def _oriented(
-    adapters: list[Adapter], shapes: Mapping[str, Shape], settings: LoraSettings
-) -> list[Adapter]:
-    """A Conv1D is stored `[in, out]`. Square layers go the way of the model's others."""
+def _oriented(adapters: list[Adapter], shapes: Mapping[str, Shape]) -> list[Adapter]:
+    """A Conv1D is stored `[in, out]`, which shows in the bias of any that is not square.
 
-    def fits_turned(adapter: Adapter) -> bool:
-        return not adapter.transposed and shapes.get(adapter.name) == adapter.shape[::-1]
+    PEFT goes by each layer's class, so the config's `fan_in_fan_out` proves nothing.
+    """
 
-    def has_bias_along_columns(name: str, shape: Shape) -> bool:
-        return (
-            len(set(shape)) == 2 and shapes.get(f"{name.removesuffix('weight')}bias") == shape[1:]
-        )
+    def tower(name: str) -> str:
+        return re.split(r"\.\d+\.", name)[0]
 
-    turned = (
-        settings.fields.get("fan_in_fan_out")
-        or any(fits_turned(adapter) and len(set(adapter.shape)) > 1 for adapter in adapters)
-        or any(has_bias_along_columns(name, shape) for name, shape in shapes.items())
-    )
-    return [replace(x, transposed=True) if turned and fits_turned(x) else x for x in adapters]
+    turned = {
+        tower(name)
+        for name, shape in shapes.items()
+        if len(set(shape)) == 2 and shapes.get(name.removesuffix("weight") + "bias") == shape[1:]
+    }
+    return [replace(x, transposed=True) if tower(x.name) in turned else x for x in adapters]
 
 
 def _with_doubled_alphas(adapters: list[Adapter], settings: LoraSettings) -> list[Adapter]:

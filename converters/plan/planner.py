@@ -43,8 +43,8 @@ def make_plan(own: Weights, base: Weights | None, request: Request) -> Plan:
         if plan.head == "lm":
             settle_tying(model, {adapter.name for adapter in merged}, request, plan)
         problems += model.gaps(configs.is_tied(request.config, request.spec))
-        with problems.noted():
-            plan.model = _model_part(model, merged, request, plan)
+        problems.refuse()
+        plan.model = _model_part(model, merged, request, plan)
     problems.refuse()
     if model.own.factors and request.lora in _LORA_LOSSES:
         plan.losses.append(_LORA_LOSSES[request.lora])
@@ -91,7 +91,9 @@ def _model_part(model: Assembly, merged: list[Adapter], request: Request, plan: 
     updates: dict[str, list[Update]] = defaultdict(list)
     for adapter in merged:
         updates[adapter.name].append(adapter.update(request.lora_settings))
-        if adapter.name in model.tensors and not model.tensors[adapter.name].dtype.castable:
+        if (weight := model.tensors.get(adapter.name)) is None:
+            raise UnshardError(f"{adapter.name} has an adapter but no weight. Check the base.")
+        if not weight.dtype.castable:
             raise UnshardError(f"{adapter.name} is quantised. Give an unquantised base.")
 
     def order(name: str) -> tuple[bool, str]:

@@ -2,6 +2,7 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from unshard.arch import UnshardError
 from unshard.converters import hub
 from unshard.converters.checks.compare import Tolerance, compare
 from unshard.converters.dtypes import BFLOAT16
+from unshard.converters.job import Job
 from unshard.converters.plan.config import is_tied
+from unshard.converters.plan.plan import Output, Plan
 from unshard.converters.team import Team
 from unshard.converters.writers import hf_files
 from unshard.converters.writers.destination import Destination
@@ -54,14 +57,15 @@ def merge(args: Namespace) -> int:
 
 def test(args: Namespace) -> int:
     reference = stored_outputs(Path(args.test_hf_dir), BFLOAT16)
-    planned = planned_outputs(_open(args)[0].job.check_data(args.workers), BFLOAT16)
+    job = _open(args)[0].job
+    plan = job.check_data(args.workers)
+    planned, notes = planned_outputs(plan, BFLOAT16), []
     inside = f"{hf_files.ADAPTER_FOLDER}/"
-    notes = []
-    if any(n.startswith(inside) for n in planned) and not any(
-        n.startswith(inside) for n in reference
-    ):
+    if plan.adapter and not any(name.startswith(inside) for name in reference):
         planned = {name: output for name, output in planned.items() if not name.startswith(inside)}
         notes.append("The reference has no lora_adapter/, so only the base weights are compared.")
+    # verl's own merger stores a tied head as well.
+    planned |= {head.name: head for head in _tied_head(plan, job) if head.name in reference}
     with progress_bar("Comparing") as progress:
         tensors = compare(
             planned,
@@ -74,6 +78,18 @@ def test(args: Namespace) -> int:
     result = Verification(tensors, notes=notes)
     show(result)
     return 0 if result.ok else 1
+
+
+def _tied_head(plan: Plan, job: Job) -> Iterator[Output]:
+    """The head that the plan leaves out, if it does."""
+    spec, model = job.request.spec, plan.model
+    if plan.tied_copy:
+        yield Output(plan.tied_copy.name, plan.tied_copy.kept, BFLOAT16)
+    elif spec and model and plan.head == "lm" and is_tied(model.config, spec):
+        names = spec.role_names(model.config)
+        for output in model.outputs:
+            if output.name == names.get("embedding") and "lm_head" in names:
+                yield replace(output, name=names["lm_head"])
 
 
 def _open(args: Namespace) -> tuple[Opened, Options]:

@@ -1,0 +1,98 @@
+"""As much of the Hub's HTTP interface as huggingface_hub needs to download and upload."""
+
+import base64
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+@dataclass
+class Repo:
+    files: dict = field(default_factory=dict)
+    private: bool = False
+
+    @property
+    def commit(self):
+        return _digest(repr(sorted(self.files.items())).encode())
+
+
+class HubServer(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.requests, self.downloads = {}, [], []
+        self.accepts_commits = True
+
+
+def _digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def _answer(self, body, status=200, headers=()):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(data), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def _serve(self):
+        path = unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        self.server.requests.append(path)
+        if path == "/api/repos/create":
+            return self._create(json.loads(body))
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
+        if not found or found[1] not in self.server.repos:
+            return self._answer({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+        name, action, rest = found.groups()
+        action = getattr(self, f"_{action or 'revision'}")
+        return action(name, self.server.repos[name], rest or body)
+
+    do_GET = do_HEAD = do_POST = _serve
+
+    def _create(self, asked):
+        name = f"{asked['organization']}/{asked['name']}"
+        status = 409 if name in self.server.repos else 200
+        private = asked.get("private") or asked.get("visibility") == "private"
+        self.server.repos.setdefault(name, Repo(private=private))
+        self._answer({"url": f"{self.server.url}/{name}"}, status)
+
+    def _revision(self, name, repo, _):
+        files = [{"rfilename": path} for path in repo.files]
+        self._answer({"id": name, "sha": repo.commit, "private": repo.private, "siblings": files})
+
+    def _tree(self, name, repo, _):
+        files = repo.files.items()
+        self._answer(
+            [{"type": "file", "path": p, "size": len(b), "oid": _digest(b)} for p, b in files]
+        )
+
+    def _resolve(self, name, repo, path):
+        if self.command == "GET":
+            self.server.downloads.append(path)
+        headers = {"X-Repo-Commit": repo.commit, "ETag": f'"{_digest(repo.files[path])}"'}
+        self._answer(repo.files[path], headers=headers)
+
+    def _preupload(self, name, repo, body):
+        plain = {"uploadMode": "regular", "shouldIgnore": False}
+        self._answer({"files": [file | plain for file in json.loads(body)["files"]]})
+
+    def _commit(self, name, repo, body):
+        if not self.server.accepts_commits:
+            return self._answer({"error": "storage quota exceeded"}, 403)
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                repo.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del repo.files[line["value"]["path"]]
+        address = f"{self.server.url}/{name}/commit/{repo.commit}"
+        return self._answer({"commitUrl": address, "commitOid": repo.commit})

@@ -1,0 +1,139 @@
+"""The real huggingface_hub client against a server on loopback.
+
+The client reads its endpoint when it is imported, so each command is a process of its own.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+from safetensors.numpy import save
+
+from support.corpus import CORPUS, assert_converted, load_tensors, read_json, snapshot
+from support.hub_server import HubServer, Repo
+
+pytestmark = pytest.mark.slow
+
+CASE, LORA = "fsdp-v2-qwen2-tied", "megatron-lora-dist-tp2"
+CKPT = CORPUS / CASE / "ckpt"
+MERGE = "merge --backend fsdp --local_dir {} --target_dir out --hf_upload_path team/new"
+ADAPTERS = "--lora-alpha", 6, CORPUS / LORA / "ckpt"
+
+
+@pytest.fixture
+def hub():
+    with HubServer() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def unshard(hub, tmp_path):
+    def run(*args, status=0, **variables):
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "*"}
+        own |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        done = subprocess.run(
+            [sys.executable, "-m", "unshard.tools", *map(str, args)],
+            env=kept | own | variables,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def test_a_config_is_fetched_without_weights_and_then_works_offline(hub, unshard, tmp_path, out):
+    others = ["pytorch_model.bin", "original/consolidated.pth", "original/tokenizer.model"]
+    files = snapshot(CORPUS / CASE / "expected") | dict.fromkeys(others, b"large")
+    hub.repos["team/model"] = Repo(files | {"tokenizer.json": b"{}"})
+    unshard("convert", CKPT, out, "--hf-config", "team/model")
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+    assert_converted(out, CASE)
+    assert snapshot(out)["tokenizer.json"] == b"{}"
+    assert not (out / "tokenizer.json").is_symlink()
+    unshard("convert", CKPT, tmp_path / "again", "--hf-config", "team/model", HF_HUB_OFFLINE="1")
+    assert snapshot(tmp_path / "again") == snapshot(out)
+
+
+def test_a_sharded_base_is_fetched_in_one_format(hub, unshard, tmp_path, out):
+    tensors = load_tensors(CORPUS / LORA / "base")
+    homes = {name: f"model-0000{1 + n % 2}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    files = {h: save({n: t for n, t in tensors.items() if homes[n] == h}) for h in homes.values()}
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": homes}).encode()
+    files["config.json"] = (CORPUS / LORA / "base/config.json").read_bytes()
+    others = dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors"], b"large")
+    hub.repos["team/base"] = Repo(files | others)
+    unshard("convert", *ADAPTERS, out, "--base", "team/base")
+    assert sorted(hub.downloads) == sorted(files)
+    assert_converted(out, LORA)
+    unshard("convert", *ADAPTERS, "alone", "--base", "team/base", "--lora", "adapter")
+    assert (
+        read_json(tmp_path / "alone/adapter_config.json")["base_model_name_or_path"] == "team/base"
+    )
+
+
+def test_a_mistyped_folder_is_named_with_the_likely_one(hub, unshard, tmp_path, out):
+    (tmp_path / "models/my-base").mkdir(parents=True)
+    said = unshard("convert", *ADAPTERS, out, "--base", "./models/my-bsae", status=2)
+    assert "did you mean models/my-base?" in said
+    assert hub.requests == []
+    said = unshard("convert", *ADAPTERS, out, "--base", "models/my-bsae", status=2)
+    assert "did you mean models/my-base?" in said
+    assert "the Hub did not supply it" in said
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "private"),
+    [
+        ("convert {} out --push team/new", True),
+        ("convert {} out --push team/new --public", False),
+        (MERGE, False),
+        (f"{MERGE} --private", True),
+    ],
+)
+def test_an_upload_holds_the_whole_result(hub, unshard, out, command, private):
+    said = unshard(*(word.format(CORPUS / "fsdp-lora/ckpt") for word in command.split()))
+    assert hub.repos == {"team/new": Repo(snapshot(out), private)}
+    assert f"{hub.url}/team/new" in said
+
+
+def test_a_private_push_does_not_go_to_a_public_repository(hub, unshard, out):
+    hub.repos["team/open"] = Repo()
+    assert "is public" in unshard("convert", CKPT, out, "--push", "team/open", status=2)
+    assert hub.repos["team/open"].files == {}
+    assert_converted(out, CASE)
+
+
+def test_a_model_replaces_earlier_weights_and_an_adapter_does_not(hub, unshard, tmp_path, out):
+    kept = {"README.md": b"card", "model_v1/model.safetensors": b"another"}
+    stale = {"model.safetensors": b"old", "adapter_config.json": b"{}"}
+    repo = hub.repos["team/old"] = Repo(kept | stale, private=True)
+    unshard("convert", CKPT, out, "--push", "team/old", "--max-shard-size", "20KB")
+    assert repo.files == snapshot(out) | kept
+    unshard("convert", *ADAPTERS, "alone", "--push", "team/old", "--lora", "adapter")
+    assert repo.files == snapshot(out) | kept | snapshot(tmp_path / "alone")
+
+
+def test_a_failed_upload_keeps_the_result(hub, unshard, out):
+    hub.accepts_commits = False
+    said = unshard("convert", CKPT, out, "--push", "team/new", status=2)
+    assert "the model is complete" in said
+    assert "quota" in said
+    assert_converted(out, CASE)
+
+
+@pytest.mark.parametrize("flags", [["--public"], ["--push", "not/a/repo"]], ids=str)
+def test_a_wrong_upload_flag_is_refused_before_any_work(hub, unshard, out, flags):
+    unshard("convert", CKPT, out, *flags, status=2)
+    assert not out.exists()
+    assert hub.requests == []
