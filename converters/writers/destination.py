@@ -22,6 +22,8 @@ class Destination:
     inputs: tuple[Path, ...] = ()
     """Files and folders that are read, and so must not be inside it."""
     config_folder: Path | None = None
+    copies: tuple[str, ...] = ()
+    """The names of the side files that the new model brings."""
 
     @property
     def own_files(self) -> bool:
@@ -47,14 +49,17 @@ class Destination:
     def to_replace(self) -> list[str]:
         """The entries that make way for the new model."""
         names = self.entries()
-        weights = [name for name in names if hf_files.is_weights(name) or self._is_ours(name)]
-        if not names or (not weights and self._is_hf_folder(names)):
-            return []
         ours = [name for name in names if self._is_ours(name)]
+        weightless = not ours and not any(map(hf_files.is_weights, names))
+        if not names or (weightless and self._is_hf_folder(names)):
+            return []
+        leaving = list(filter(hf_files.goes_with_weights, names)) if self.own_files else names
         foreign = [
-            n for n in names if n not in ours and not hf_files.belongs_to_model(self.real / n)
+            name
+            for name in leaving
+            if name not in ours and not hf_files.belongs_to_model(self.real / name, self.copies)
         ]
-        if not weights or (foreign and self.overwrite and not self.own_files):
+        if foreign or not (ours or hf_files.is_model(names)):
             raise UnshardError(
                 f"{self.path} holds {listing(foreign or names, 4)}, which is not part of a model; "
                 "not even --overwrite replaces that. Choose a new or empty folder."
@@ -64,9 +69,7 @@ class Destination:
                 f"{self.path} already holds a model. Choose another folder, or replace the model "
                 "with --overwrite."
             )
-        if self.own_files:
-            return [n for n in names if n in weights or n in (hf_files.INDEX, hf_files.RECORD)]
-        return names
+        return leaving
 
     def _is_ours(self, name: str) -> bool:
         """A file of a Megatron checkpoint that unshard wrote. A trainer's is never replaced."""
@@ -74,9 +77,7 @@ class Destination:
         return shard and (self.real / hf_files.RECORD).exists()
 
     def _is_hf_folder(self, names: list[str]) -> bool:
-        if any(
-            name.endswith(".distcp") or name.startswith(("mp_rank_", "model_w")) for name in names
-        ):
+        if any(n.endswith(".distcp") or n.startswith(("mp_rank_", "model_world_")) for n in names):
             return False
         if hf_files.CONFIG not in names:
             return any(map(hf_files.is_tokenizer, names)) or "generation_config.json" in names

@@ -4,7 +4,8 @@ import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ from unshard.converters.writers.shards import Shard, model_shards, one_shard
 from unshard.converters.writers.staging import staged
 
 RECORD_VERSION = 1
+FREE_FIELDS = (
+    *("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"),
+    *("base_model_name_or_path", "inference_mode", "lora_dropout"),
+)
+"""Fields of a config that leave the model what it is."""
 
 
 @dataclass
@@ -62,11 +69,19 @@ def record(
     }
 
 
+def config_digest(config: Mapping[str, Any]) -> str:
+    """Lets `verify` notice an edit to a config that the checkpoint has no copy of."""
+    fields = json.loads(json.dumps({k: v for k, v in config.items() if k not in FREE_FIELDS}))
+    return sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
 def hf_folder(
     plan: Plan, copies: Mapping[str, Path], made: Mapping[str, Any], max_shard_size: int
 ) -> Folder:
+    made = {**made, "options": {**made["options"], "max_shard_size": max_shard_size}}
     folder = Folder(texts={hf_files.RECORD: made}, copies=dict(copies))
     if plan.model:
+        made["config_sha256"] = config_digest(plan.model.config)
         folder.shards += model_shards(plan.model.outputs, max_shard_size)
         folder.texts[hf_files.CONFIG] = plan.model.config
         if len(folder.shards) > 1:
@@ -79,7 +94,7 @@ def hf_folder(
     if plan.adapter:
         inside = f"{hf_files.ADAPTER_FOLDER}/" if plan.model else ""
         folder.shards.append(one_shard(f"{inside}adapter_model.safetensors", plan.adapter.outputs))
-        folder.texts[f"{inside}adapter_config.json"] = plan.adapter.config
+        folder.texts[inside + hf_files.ADAPTER_CONFIG] = plan.adapter.config
     return folder
 
 
@@ -91,6 +106,7 @@ def publishing(
 
     `extra` is the size of any weights that are not among the folder's shards.
     """
+    destination = replace(destination, copies=tuple(Path(name).name for name in folder.copies))
     with ExitStack() as stack:
         stage = None
         with team.together():

@@ -1,11 +1,13 @@
 """What the files in an HF folder are, by their names."""
 
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from unshard.converters.files.disk import names_in
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
 RECORD = "unshard.json"
 ADAPTER_FOLDER = "lora_adapter"
@@ -16,15 +18,17 @@ _TOKENIZER_FILES = (
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "*.spm", "*.codes"),
     *("chat_template*", "*.jinja", "additional_chat_templates/*"),
 )
-SIDE_FILES = (
-    *_TOKENIZER_FILES,
-    *("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*"),
-)
+_SETTINGS = "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"
+SIDE_FILES = *_TOKENIZER_FILES, *_SETTINGS, "*.py"
 """Copied from the config's folder: tokenizer, templates, generation settings and remote code."""
 _WEIGHTS = "*.safetensors", "pytorch_model*.bin", "adapter_model*.bin"
-_DESCRIPTIONS = (
-    *(CONFIG, "adapter_config.json", RECORD, "*.index.json", "*.orig", "README.md"),
-    *(".gitattributes", ".DS_Store", "additional_chat_templates", "__pycache__"),
+_USUAL_WEIGHTS = "model*", "pytorch_model*", "adapter_model*", ADAPTER_FOLDER
+_DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, RECORD, "*.index.json"
+# Any other script may be someone's work.
+_CODE = "model*ing*.py", "configuration*.py", "tokenization*.py", "*processing_*.py"
+_PARTS = (
+    *(*_WEIGHTS, *_TOKENIZER_FILES, *_SETTINGS, *_DESCRIPTIONS, *_CODE),
+    *("*.json*.orig", "README.md", ".gitattributes", ".DS_Store"),
 )
 
 
@@ -36,6 +40,17 @@ def is_weights(name: str) -> bool:
     return _matches(name, _WEIGHTS) or name == ADAPTER_FOLDER
 
 
+def is_model(names: list[str]) -> bool:
+    """Whether a folder's weights are a model's. Data sets come as safetensors too."""
+    weights = [name for name in names if is_weights(name)]
+    described = any(_matches(name, _DESCRIPTIONS) for name in names)
+    return bool(weights) and (described or all(_matches(n, _USUAL_WEIGHTS) for n in weights))
+
+
+def goes_with_weights(name: str) -> bool:
+    return is_weights(name) or (name != CONFIG and _matches(name, _DESCRIPTIONS))
+
+
 def is_tokenizer(name: str) -> bool:
     return _matches(name, _TOKENIZER)
 
@@ -44,12 +59,13 @@ def without_tokenizer(files: dict[str, Path]) -> dict[str, Path]:
     return {name: path for name, path in files.items() if not _matches(name, _TOKENIZER_FILES)}
 
 
-def belongs_to_model(path: Path) -> bool:
-    if path.name == ADAPTER_FOLDER or (path.name == "huggingface" and path.is_dir()):
-        return all(belongs_to_model(path / name) for name in names_in(path))
-    if path.is_dir():
-        return path.name in _DESCRIPTIONS
-    return is_weights(path.name) or _matches(path.name, (*SIDE_FILES, *_DESCRIPTIONS))
+def belongs_to_model(path: Path, copies: Collection[str] = ()) -> bool:
+    """`copies` names side files that are known to be the model's, whatever they are called."""
+    if not path.is_dir():
+        return path.name in copies or _matches(path.name, _PARTS)
+    if path.name in (ADAPTER_FOLDER, "huggingface", "additional_chat_templates"):
+        return all(belongs_to_model(path / name, copies) for name in names_in(path))
+    return path.name == "__pycache__"
 
 
 def side_files(folder: Path | None) -> dict[str, Path]:

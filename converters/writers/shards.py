@@ -11,6 +11,7 @@ from unshard.converters.plan.plan import Output
 
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _MOST_TENSORS = 200_000  # Keeps a header well under the format's 100 MB.
+_HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides its name and shape.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Shard:
 
 def parse_size(size: int | str) -> int:
     """Bytes, from a number or from text such as `2GB` or `500MiB`."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(size).strip().upper())
     count = found and int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2] or ""])
     if not count:
         raise UnshardError(f"{size!r} is not a size. Give bytes, or a size such as 2GB or 500MiB.")
@@ -51,7 +52,8 @@ def one_shard(name: str, outputs: Sequence[Output]) -> Shard:
 
 def model_shards(outputs: Sequence[Output], most: int) -> list[Shard]:
     """As few files as `most` allows, and of even size, so that their writers finish together."""
-    sizes = [output.nbytes for output in outputs]
+    sizes = [o.nbytes + len(ascii(o.name)) + len(str(o.shape)) + _ENTRY for o in outputs]
+    most = max(most - _HEADER, 1)
     count = len(_starts(sizes, most))
     low, high = min(sum(sizes) // count, most), most
     while high - low > high // 100:

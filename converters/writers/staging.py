@@ -1,115 +1,42 @@
 """Making a folder appear whole or not at all, whatever stops the run.
 
-Files are written to a hidden folder beside the destination, under a lock. A new destination is
-then one rename. An existing one changes by several, listed first in a journal so that this run, or
-the next one after a crash, can take them back.
+Files are written to a hidden folder beside the destination, under a lock, and then switched in.
 """
 
 import errno
 import fcntl
-import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
+from hashlib import sha256
 from pathlib import Path
+from uuid import uuid4
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import names_in
-from unshard.converters.writers import hf_files
 from unshard.converters.writers.destination import STAGE, Destination
 from unshard.converters.writers.executor import writing
+from unshard.converters.writers.switch import Stage, sync
 
-# A loader sees a model only once one of these is there, so they come last and go first.
-_SWITCHES = hf_files.INDEX, "model.safetensors", "adapter_model.safetensors", "metadata.json"
-
-
-class Stage:
-    def __init__(self, destination: Destination) -> None:
-        self.destination, self._target = destination, destination.real
-        self._root = _stage_root(self._target)
-        self.folder = self._root / "new"
-        self._journal = self._root / "journal.json"
-
-    def clear(self) -> None:
-        """Takes back an unfinished switch, and deletes all that was staged."""
-        moves = []
-        with suppress(FileNotFoundError, ValueError):
-            moves = [self._places(move) for move in json.loads(self._journal.read_text())]
-        if moves and os.path.lexists(moves[-1][0]):
-            # Two moves may share a name, so each is taken back only where it has happened.
-            for source, to in reversed(moves):
-                if os.path.lexists(to) and not os.path.lexists(source):
-                    os.rename(to, source)
-        self._journal.unlink(missing_ok=True)
-        for name in ("new", "old"):
-            if (self._root / name).exists():
-                shutil.rmtree(self._root / name)
-
-    def _places(self, move: Sequence[str]) -> tuple[Path, Path]:
-        roots = {"target": self._target, "new": self.folder, "old": self._root / "old"}
-        source, to = (roots[root] / Path(name).name for root, name in (move[:2], move[2:]))
-        return source, to
-
-    def commit(self) -> None:
-        gone, fsync = self.destination.to_replace(), self.destination.fsync
-        if fsync:
-            for folder, _, _ in os.walk(self.folder):
-                sync(Path(folder))
-        if not self._target.exists():
-            os.rename(self.folder, self._target)
-        else:
-            moves = self._moves(gone)
-            self._journal.write_text(json.dumps(moves))
-            if fsync:
-                sync(self._journal, self._root)
-            for source, to in map(self._places, moves):
-                if fsync and to.name in _SWITCHES:
-                    sync(self._target)
-                os.rename(source, to)
-        if fsync:
-            sync(self._target, *self._target.parents[:1])
-
-    def _moves(self, gone: list[str]) -> list[list[str]]:
-        present, new = self.destination.entries(), names_in(self.folder)
-        here = Path.cwd() if os.path.exists(".") and os.stat(".").st_nlink else None
-        swappable = self._root.parent != self._target and here != self._target
-        if gone == present != [] and swappable:
-            return [["target", "", "old", ""], ["new", "", "target", ""]]
-        (self._root / "old").mkdir()
-        moves = [
-            ["target", name, "old", name] for name in sorted(gone, key=_lateness, reverse=True)
-        ]
-        for name in present:
-            # The folder's own config, and any stale index, stay under another name.
-            if name not in gone and (name in new or name == hf_files.INDEX):
-                endings = (f".{n}.orig" if n else ".orig" for n in count())
-                free = next(name + end for end in endings if name + end not in present)
-                same = name in new and _same(self._target / name, self.folder / name)
-                moves.append(["target", name, *(("old", name) if same else ("target", free))])
-        return moves + [["new", name, "target", name] for name in sorted(new, key=_lateness)]
+__all__ = ["staged", "sync"]
 
 
 @contextmanager
 def staged(destination: Destination, size: int) -> Iterator[Stage]:
     """An empty stage with room for `size` bytes. Nothing of it outlives the block uncommitted."""
-    destination.check_inputs()
-    stage = Stage(destination)
-    made = [folder for folder in stage.folder.parents if not folder.exists()]
+    with writing(destination.path):
+        destination.check_inputs()
+        root = _stage_root(destination.real)
+        stage = Stage(destination, root)
+        made = [folder for folder in root.parents if not folder.exists()]
     try:
-        with _locked(stage.folder.parent, destination.path):
+        with _locked(root, destination.path):
             try:
                 with writing(destination.path):
                     stage.clear()
                     destination.to_replace()
                     stage.folder.mkdir()
-                    free = shutil.disk_usage(stage.folder).free
-                if free < size:
-                    raise UnshardError(
-                        f"{destination.path} needs {size:,} bytes, and its disk has {free:,} free. "
-                        "Free some space, or write elsewhere."
-                    )
+                    _check_space(stage.folder, size, destination.path)
                 yield stage
             finally:
                 with writing(destination.path):
@@ -120,27 +47,35 @@ def staged(destination: Destination, size: int) -> Iterator[Stage]:
                 folder.rmdir()
 
 
-def sync(*paths: Path) -> None:
-    for path in paths:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+def _check_space(folder: Path, size: int, shown: Path) -> None:
+    disk = shutil.disk_usage(folder)
+    # Mounted object stores report no size at all.
+    if disk.total and disk.free < size:
+        raise UnshardError(
+            f"{shown} needs {size:,} bytes, and its disk has {disk.free:,} free. "
+            "Free some space, or write elsewhere."
+        )
 
 
 def _stage_root(target: Path) -> Path:
     """Beside the target, unless renames cannot reach it from there."""
-    apart = target.exists() and (os.path.ismount(target) or not os.access(target.parent, os.W_OK))
-    return target / STAGE if apart else target.with_name(f".{target.name[:200]}{STAGE}")
+    if target.exists() and (_is_mount(target) or not os.access(target.parent, os.W_OK)):
+        return target / STAGE
+    name = os.fsencode(target.name)
+    return target.with_name(
+        f".{target.name if len(name) < 240 else sha256(name).hexdigest()}{STAGE}"
+    )
 
 
-def _lateness(name: str) -> int:
-    return 2 if name in _SWITCHES else int(name == hf_files.CONFIG)
-
-
-def _same(a: Path, b: Path) -> bool:
-    return a.is_file() and a.stat().st_size == b.stat().st_size and a.read_bytes() == b.read_bytes()
+def _is_mount(folder: Path) -> bool:
+    """`ismount` misses a bind mount, but Linux refuses even to rename nothing out of one."""
+    absent = uuid4().hex
+    try:
+        os.rename(folder / absent, folder.parent / absent)
+    except OSError as error:
+        if error.errno == errno.EXDEV:
+            return True
+    return os.path.ismount(folder)
 
 
 @contextmanager

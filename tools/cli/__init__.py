@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             except UnshardError as error:
                 complain("error", *error.problems)
     except KeyboardInterrupt:
-        complain("error", "interrupted; nothing partial is left.")
+        complain("error", "interrupted.")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
@@ -44,17 +44,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _as_a_command() -> Iterator[None]:
-    """Warnings take one line, and a scheduler's SIGTERM cleans up as Ctrl-C does."""
+    """Warnings take one line; a scheduler or a lost terminal stops the run as Ctrl-C does."""
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         complain("warning", str(message))
 
+    stops = signal.SIGTERM, signal.SIGHUP
     own_signals = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if own_signals else None
+    # One that is ignored, as under nohup, stays so.
+    taken = [stop for stop in stops if own_signals and signal.getsignal(stop) == signal.SIG_DFL]
+    for stop in taken:
+        signal.signal(stop, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show
             yield
     finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        for stop in taken:
+            signal.signal(stop, signal.SIG_DFL)

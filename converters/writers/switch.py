@@ -1,0 +1,168 @@
+"""Putting a staged folder in its destination's place, so that a crash at any step loses nothing.
+
+What is replaced waits in `old`, which is deleted only once `new` is empty and the destination
+holds a model. In any other state the switch is taken back, by this run or by the next.
+"""
+
+import errno
+import filecmp
+import json
+import os
+import shutil
+import warnings
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from unshard.arch import UnshardError
+from unshard.converters.files.disk import names_in
+from unshard.converters.writers import hf_files
+from unshard.converters.writers.destination import STAGE, Destination
+
+# A loader sees a model only once one of these is there, so they come last and go first.
+_SWITCHES = hf_files.INDEX, "model.safetensors", "adapter_model.safetensors", "metadata.json"
+
+
+class Stage:
+    def __init__(self, destination: Destination, root: Path) -> None:
+        self._destination, self._target, self._root = destination, destination.real, root
+        self.folder, self._old, self._journal = root / "new", root / "old", root / "journal.json"
+        self._parents = [folder for folder in self._target.parents if not folder.exists()]
+
+    def commit(self) -> None:
+        leaving = self._destination.to_replace()
+        self._sync(*(Path(folder) for folder, _, _ in os.walk(self.folder)))
+        if not self._target.exists():
+            os.rename(self.folder, self._target)
+        elif leaving == names_in(self._target) and self._can_stand_in():
+            shutil.copymode(self._target, self.folder)
+            if leaving:
+                os.rename(self._target, self._old)
+                self._sync(self._root)
+            os.rename(self.folder, self._target)
+        else:
+            self._switch_files(leaving)
+        self._sync(self._target, self._target.parent, *(made.parent for made in self._parents))
+
+    def clear(self) -> None:
+        """Takes back an unfinished switch, and deletes all that was staged."""
+        if names_in(self.folder) or not self._holds_model():
+            journal: dict[str, list[Any]] = {"before": [], "arriving": []}
+            with suppress(FileNotFoundError, ValueError):
+                journal = json.loads(self._journal.read_text())
+            self._take_back(journal["arriving"])
+            self._restore_old(journal["before"])
+        elif self._old.exists():
+            # Under its own name, half a model would be taken for one to restore.
+            os.rename(self._old, self._root / f"trash-{uuid4().hex}")
+        self._journal.unlink(missing_ok=True)
+        for folder in (self.folder, *self._root.glob("trash-*")):
+            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():
+                warnings.warn(f"{folder} is left over and cannot be deleted.", stacklevel=1)
+
+    def _sync(self, *paths: Path) -> None:
+        if self._destination.fsync:
+            sync(*paths)
+
+    def _holds_model(self) -> bool:
+        return any(os.path.lexists(self._target / name) for name in _SWITCHES)
+
+    def _can_stand_in(self) -> bool:
+        """Whether nobody would notice that the destination is another folder afterwards."""
+        theirs, ours = self._target.stat(), self.folder.stat()
+        return (
+            (theirs.st_uid, theirs.st_gid) == (ours.st_uid, ours.st_gid)
+            and self._root != self._target / STAGE
+            and not os.path.samestat(theirs, os.stat("."))
+        )
+
+    def _switch_files(self, leaving: list[str]) -> None:
+        staying = set(self._destination.entries()) - set(leaving)
+        if hf_files.INDEX in staying:
+            # A stale index would list the new shards while they are still arriving.
+            self._keep_original(hf_files.INDEX)
+            staying.remove(hf_files.INDEX)
+            leaving = [*leaving, hf_files.INDEX]
+        originals = {}
+        for name in staying.intersection(names_in(self.folder)):
+            if filecmp.cmp(self._target / name, self.folder / name, shallow=False):
+                (self.folder / name).unlink()
+            else:
+                # Replaced in one step: the next run may need this very config to start.
+                originals[name] = self._keep_original(name)
+        arriving = sorted(names_in(self.folder), key=lambda n: (_lateness(n), n in originals))
+        steps = [(name, _stamp(self.folder / name), originals.get(name)) for name in arriving]
+        self._journal.write_text(json.dumps({"before": names_in(self._target), "arriving": steps}))
+        self._old.mkdir()
+        self._sync(self._journal, self.folder, self._root)
+        for name in sorted(leaving, key=_lateness, reverse=True):
+            os.rename(self._target / name, self._old / name)
+        for name in arriving:
+            if _lateness(name):
+                self._sync(self._old, self._target)
+            os.rename(self.folder / name, self._target / name)
+
+    def _keep_original(self, name: str) -> str:
+        """Stages a copy of the destination's own file, under a name that is free."""
+        names = (f"{name}.{number}.orig" if number else f"{name}.orig" for number in count())
+        free = next(n for n in names if not os.path.lexists(self._target / n))
+        shutil.copy2(self._target / name, self.folder / free, follow_symlinks=False)
+        self._sync(*filter(Path.exists, [self.folder / free]))
+        return free
+
+    def _take_back(self, arriving: list[Any]) -> None:
+        for name, stamp, original in reversed(arriving):
+            there, staged = self._target / Path(name).name, self.folder / Path(name).name
+            if os.path.lexists(staged) or _stamp(there) != stamp:
+                continue  # It never arrived, or someone has put another file there since.
+            if not original:
+                self.folder.mkdir(exist_ok=True)
+                os.rename(there, staged)
+            elif os.path.lexists(there.with_name(original)):
+                os.rename(there.with_name(original), there)
+
+    def _restore_old(self, before: list[str]) -> None:
+        names = names_in(self._old)
+        in_the_way = {*names, *(name for name in _SWITCHES if name not in before)}
+        if names and in_the_way.intersection(names_in(self._target)):
+            raise UnshardError(
+                f"an interrupted run moved the earlier model from {self._destination.path} to "
+                f"{self._old}, and other files have taken its place since. Move that folder "
+                "elsewhere or delete it, and run again."
+            )
+        if names and not self._target.exists():
+            os.rename(self._old, self._target)
+        elif self._old.exists():
+            for name in sorted(names, key=_lateness):
+                os.rename(self._old / name, self._target / name)
+            self._old.rmdir()
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        try:
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            # Some file systems cannot sync a folder, and a parent may be closed to us.
+            if not (path.is_dir() and error.errno in (errno.EINVAL, errno.EACCES)):
+                raise
+
+
+def _lateness(name: str) -> int:
+    return 2 if name in _SWITCHES else int(name == hf_files.CONFIG)
+
+
+def _stamp(path: Path) -> Any:
+    """What tells a file from one that took its name, and survives a rename."""
+    if not os.path.lexists(path):
+        return None
+    if path.is_dir() and not path.is_symlink():
+        return {name: _stamp(path / name) for name in names_in(path)}
+    return [path.lstat().st_size, path.lstat().st_mtime_ns]
