@@ -6,11 +6,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from unshard.converters.catalogue import Catalogue, Hints
+from unshard.converters.files.disk import opened
 from unshard.converters.job import Job
 from unshard.converters.plan.plan import Output
 from unshard.converters.problems import Problems
+from unshard.converters.sources.hf_folder import HfFolder
 from unshard.converters.sources.source import Source
 from unshard.converters.tensors import Blob, LazyTensor
+from unshard.registry.converting import open_checkpoint
 from unshard.registry.lookup import class_of
 from unshard.registry.opening import Location, Options, open_job, open_source
 
@@ -35,11 +38,18 @@ def inspect(path: Location, options: Options, pieces: str | None) -> dict[str, A
             "iteration": source.iteration,
         }
         job = None
+        if type(checkpoint) is HfFolder:
+            with problems.noted():
+                open_checkpoint(path, options)  # For its word on a folder that needs no converting.
         with problems.noted():
-            job = open_job(source, options).job
+            planned = open_job(source, options)
+            job = planned.job
             problems += job.problems
             notes = [*job.notes, *(job.plan.notes if job.plan else [])]
             facts |= _of_job(job, pieces)
+            for side_file in planned.copies.values():
+                with problems.noted(), opened(side_file):
+                    pass
         if catalogue := job.catalogue if job else _without_config(source, problems):
             counts = Counter(tensor.dtype.name for tensor in catalogue.tensors.values())
             facts |= {"layout": catalogue.layout, "dtypes": dict(counts.most_common())}

@@ -1,6 +1,7 @@
 """`prune`: deleting a checkpoint's files once a model is proven to hold its weights."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from unshard.converters.checks.compare import Tolerance
 from unshard.converters.files.disk import reason
 from unshard.converters.workers import Progress
 from unshard.converters.writers.executor import writing
-from unshard.converters.writers.staging import sync
+from unshard.converters.writers.switch import sync
 from unshard.registry.opening import Location, Options, open_source
 from unshard.registry.verifying import Verification, against_source
 
@@ -40,6 +41,7 @@ def prove(
     progress: Progress | None,
 ) -> Verification:
     """Puts the model on the disk for good, and then verifies every byte of it."""
+    before = _versions(found.files)
     doomed = {os.path.join(os.path.realpath(path.parent), path.name) for path in found.files}
     with writing(model):
         for folder, _, names in os.walk(model):
@@ -56,7 +58,17 @@ def prove(
         raise UnshardError(
             f"{checkpoint} gained a newer save meanwhile. Name the save's own folder."
         )
+    if _versions(found.files) != before:
+        raise UnshardError(
+            f"{found.checkpoint} changed while it was verified, so nothing is deleted. "
+            "Wait for the run that is saving there."
+        )
     return result
+
+
+def _versions(files: Iterable[Path]) -> list[tuple[int, int]]:
+    found = (path.stat() for path in files if path.exists())
+    return [(status.st_size, status.st_mtime_ns) for status in found]
 
 
 def delete(found: Prunable) -> None:

@@ -37,6 +37,7 @@ class Finding:
     """Elements beyond the tolerance."""
     max_abs_diff: float = 0.0
     nan: int = 0
+    """Elements that are NaN, in the model or in the reference."""
     inf: int = 0
 
 
@@ -123,7 +124,8 @@ def _findings(
             else:
                 beyond = ~np.isclose(a, b, tolerance.rtol, tolerance.atol, equal_nan=True)
         largest = float(gaps.max(initial=0.0, where=np.isfinite(gaps)))
-        counts = int(beyond.sum()), largest, int(np.isnan(a).sum()), int(np.isinf(a).sum())
+        nan, inf = (int((test(a) | test(b)).sum()) for test in (np.isnan, np.isinf))
+        counts = int(beyond.sum()), largest, nan, inf
         if any(counts):
             yield Finding(name, len(got), *counts)
 

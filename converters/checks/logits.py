@@ -11,7 +11,7 @@ from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.files.disk import names_in
 from unshard.converters.plan.config import read_config
-from unshard.converters.writers.hf_files import is_tokenizer
+from unshard.converters.writers.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
 
 TEXT = (
     "The river rose all night, and by morning the water had reached the old stone bridge. "
@@ -33,18 +33,26 @@ class LogitCheck:
 
 
 def check_logits(model: Path, reference: Path | None, atol: float) -> LogitCheck:
+    for folder in filter(None, (model, reference)):
+        if not (folder / CONFIG).exists() and (folder / ADAPTER_CONFIG).exists():
+            raise UnshardError(
+                f"{folder} is an adapter, and --logits needs a whole model. Convert with "
+                "`--lora merge`, and check that."
+            )
     result = LogitCheck()
     with quiet_transformers("--logits"):
         import torch
 
-        vocab = _text_config(model).get("vocab_size") or 256
+        config = read_config(model)[1]
+        text = config.get("text_config") or config
+        vocab, longest = text.get("vocab_size") or 256, text.get("max_position_embeddings") or 64
         ids = _token_ids(model, vocab) or (reference and _token_ids(reference, vocab))
         result.tokenized = bool(ids)
-        longest = _text_config(model).get("max_position_embeddings") or 64
-        tokens = torch.tensor(
-            [(ids or [byte % vocab for byte in TEXT.encode()])[: min(longest, 64)]]
-        )
-        logits = _run(model, tokens, result.problems)
+        ids = ids or [byte % vocab for byte in TEXT.encode()]
+        tokens = torch.tensor([ids[: min(longest, 64)]])
+        # Two models with equal values must get equal arithmetic; one alone needs no more memory.
+        dtype = torch.float32 if reference else "auto"
+        logits = _run(model, tokens, dtype, result.problems)
         if logits is None:
             return result
         if not logits.isfinite().all():
@@ -52,7 +60,7 @@ def check_logits(model: Path, reference: Path | None, atol: float) -> LogitCheck
         elif logits.ndim == 3 and logits.shape[-1] >= vocab:
             result.loss = float(torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:]))
             result.chance_loss = log(vocab)
-        wanted = _run(reference, tokens, result.problems) if reference else None
+        wanted = _run(reference, tokens, dtype, result.problems) if reference else None
         if wanted is not None and wanted.shape != logits.shape:
             result.problems.append(f"the logits are {list(logits.shape)}, not {list(wanted.shape)}")
         elif wanted is not None:
@@ -68,8 +76,10 @@ def quiet_transformers(needed_for: str) -> Iterator[Any]:
     try:
         import torch  # noqa: F401
         import transformers
-    except ImportError:
-        raise UnshardError(f"{needed_for} needs torch and transformers. Install them.") from None
+    except ImportError as error:
+        raise UnshardError(
+            f"{needed_for} needs torch and transformers ({error}). Install them."
+        ) from None
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -94,10 +104,16 @@ def model_class(name: str | None) -> Any:
     return found
 
 
-def load_model(folder: Path, problems: list[str], **options: Any) -> Any:
+def _load(folder: Path, dtype: Any, problems: list[str]) -> Any:
     """The model, or `None`. Keys that transformers misses or does not expect go to `problems`."""
+    import transformers
+
     config = read_config(folder)[1]
     kind = model_class(next(iter(config.get("architectures") or ()), None))
+    options = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": dtype}
+    if hasattr(kind, "set_experts_implementation"):
+        # The grouped kernels refuse widths that are not multiples of 16 bytes.
+        options["experts_implementation"] = "eager"
     try:
         model, info = kind.from_pretrained(
             folder,
@@ -112,27 +128,22 @@ def load_model(folder: Path, problems: list[str], **options: Any) -> Any:
     # transformers builds no multi-token-prediction layers.
     first, count = config.get("num_hidden_layers") or 0, config.get("num_nextn_predict_layers") or 0
     unbuilt = tuple(f"model.layers.{first + layer}." for layer in range(count))
-    for kind in ("missing", "unexpected", "mismatched"):
-        if keys := sorted(str(k) for k in info[f"{kind}_keys"] if not str(k).startswith(unbuilt)):
-            problems.append(f"transformers finds {kind} keys in {folder}: {listing(keys)}")
+    for fault in ("missing", "unexpected", "mismatched"):
+        if keys := sorted(str(k) for k in info[f"{fault}_keys"] if not str(k).startswith(unbuilt)):
+            problems.append(f"transformers finds {fault} keys in {folder}: {listing(keys)}")
     return model.eval()
 
 
-def _run(folder: Path, tokens: Any, problems: list[str]) -> Any:
+def _run(folder: Path, tokens: Any, dtype: Any, problems: list[str]) -> Any:
     import torch
 
-    model = load_model(folder, problems)
+    model = _load(folder, dtype, problems)
     try:
         with torch.no_grad():
             return None if model is None else model(tokens).logits.float()
     except Exception as error:
         problems.append(f"transformers cannot run {folder}: {' '.join(str(error).split())}")
         return None
-
-
-def _text_config(folder: Path) -> dict[str, Any]:
-    config = read_config(folder)[1]
-    return config.get("text_config") or config
 
 
 def _token_ids(folder: Path, vocab: int) -> list[int]:

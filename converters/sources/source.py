@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import abspath
 from pathlib import Path
 from typing import Any
 
+from unshard.arch import UnshardError
 from unshard.converters.catalogue import Catalogue, Hints
 from unshard.converters.files.disk import names_in, read_json, read_yaml
 from unshard.converters.sources import settings
@@ -100,15 +102,28 @@ class Source:
     def files(self) -> list[Path]:
         """This save's shard, optimizer and RNG files."""
         files = self.checkpoint.files() + (self.adapters.files() if self.adapters else [])
-        for home in self.homes[:3]:
-            if home != self.homes[0] and not _INNER.fullmatch(self.homes[0].name):
-                break
-            for folder in (home / n / "dist_ckpt" for n in (".", "optimizer", "extra")):
-                state = TorchDist(folder)
-                if state.detect(folder, names_in(folder)) and not state.holds_weights():
-                    files += state.files()
-            for name, pattern in _TRAINER_FILES.items():
-                files += (home / name / n for n in names_in(home / name) if pattern.fullmatch(n))
-            if not _INNER.fullmatch(home.name):
-                break
-        return list(dict.fromkeys(Path(abspath(file)) for file in files))
+        # FSDP keeps all beside its shards. `homes` may be misled by a `..` after a link.
+        apart = self.checkpoint.needs_spec or self.checkpoint.exported
+        if apart and self.homes[0].resolve() == self.checkpoint.path.resolve():
+            for home in self.homes:
+                files += _trainer_files(home)
+                if not _INNER.fullmatch(home.name):
+                    break
+        by_place = {file.parent.resolve() / file.name: file.absolute() for file in files}
+        return list(by_place.values())
+
+
+def _trainer_files(home: Path) -> Iterator[Path]:
+    """Optimizer and RNG state in verl's folders. What a link leads to may be another save's."""
+
+    def own(folder: str) -> list[str]:
+        linked = (home / folder).resolve() != home.resolve() / folder
+        return [] if linked else names_in(home / folder)
+
+    for folder in "dist_ckpt", "optimizer/dist_ckpt", "extra/dist_ckpt":
+        state = TorchDist(home / folder)
+        with suppress(UnshardError):  # What cannot be read is not known to hold no weights.
+            if state.detect(state.path, own(folder)) and not state.holds_weights():
+                yield from state.files()
+    for folder, pattern in _TRAINER_FILES.items():
+        yield from (home / folder / name for name in own(folder) if pattern.fullmatch(name))

@@ -29,11 +29,7 @@ def _show(facts: dict[str, Any]) -> None:
         "Architecture": facts["architecture"],
         "Class": facts["class"],
         "Head": facts["head"],
-        "Adapters": f"LoRA on {adapters} matrices"
-        if adapters
-        else "none"
-        if adapters == 0
-        else None,
+        "Adapters": {None: None, 0: "none"}.get(adapters, f"LoRA on {adapters} matrices"),
         "Dtypes": ", ".join(f"{name} ({n} tensors)" for name, n in facts["dtypes"].items()) or None,
         "To write": None if size is None else f"{facts['tensors']} tensors, {in_units(size)}",
     }
@@ -41,10 +37,12 @@ def _show(facts: dict[str, Any]) -> None:
     for name, pieces in facts.get("pieces", {}).items():
         say("", name)
         say_table(map(_piece_row, pieces))
+    if facts.get("pieces") == {}:
+        say("No output tensor matches --pieces.")
     say(*(f"Note: {note}" for note in facts["notes"]))
-    say(
-        *[f"Problem: {problem}" for problem in facts["problems"]] or ["Nothing stops a conversion."]
-    )
+    say(*(f"Problem: {problem}" for problem in facts["problems"]))
+    if not facts["problems"]:
+        say("Nothing stops a conversion.")
 
 
 def _piece_row(piece: dict[str, Any]) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ def prune(args: Namespace) -> int:
     show(result)
     if not result.ok:
         raise UnshardError(
-            f"{model} is not this checkpoint's model, so nothing is deleted. Convert again."
+            f"{model} does not pass verification, so nothing is deleted. See above for why."
         )
     if result.losses and not args.allow_lossy:
         raise UnshardError(

@@ -1,0 +1,99 @@
+"""`inspect` tells what a checkpoint is, from its metadata."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from support.corpus import CASES, CORPUS, case_args, copy_case, edit_json, expected, read_json
+from unshard.converters.files.reader import Reader
+
+
+def facts(cli, case, *flags, status=0):
+    args = "inspect", CORPUS / case / "ckpt", *case_args(case), *flags, "--json"
+    return json.loads(cli(*args, status=status).out)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_foretells_the_output_without_reading_a_tensor(cli, monkeypatch, case):
+    monkeypatch.delattr(Reader, "read_into")
+    found, tensors = facts(cli, case), expected(case)
+    assert found["class"] == read_json(CORPUS / case / "case.json")["hf_class"]
+    assert found["head"] == ("token" if "critic" in case else "lm")
+    assert bool(found["adapters"]) == ("lora" in case)
+    assert (found["tensors"], found["problems"]) == (len(tensors), [])
+    assert found["size"] == sum(tensor.nbytes for tensor in tensors.values())
+
+
+def test_it_shows_every_fact(cli):
+    case = "megatron-ranks-mixtral-tp2-ep2"
+    shown = cli("inspect", CORPUS / case / "ckpt", *case_args(case), "--dtype", "float32").out
+    rows = {line[:14].strip(): line[14:] for line in shown.splitlines()}
+    tensors = expected(case)
+    size = 4 * sum(tensor.size for tensor in tensors.values()) / 1000
+    assert rows["Checkpoint"] == str(CORPUS / case / "ckpt" / "iter_0000010")
+    assert (rows["Format"], rows["Iteration"], rows["Head"]) == ("mp_rank", "10", "lm")
+    assert "TP=2" in rows["Layout"] and "EP=2" in rows["Layout"]
+    assert (rows["Architecture"], rows["Adapters"]) == ("mixtral", "none")
+    assert rows["Dtypes"].startswith(f"{tensors['lm_head.weight'].dtype} (")
+    assert rows["To write"] == f"{len(tensors)} tensors, {size:.3g} kB"
+    assert shown.endswith("Nothing stops a conversion.\n")
+
+
+@pytest.mark.parametrize("case", ["megatron-dist-qwen2-tied-tp2-pp2", "fsdp-tp-mistral"])
+def test_the_pieces_rebuild_every_tensor_from_the_files(cli, case):
+    pieces, tensors = facts(cli, case, "--pieces")["pieces"], expected(case)
+    assert pieces.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        built = np.zeros_like(tensor)
+        for piece in pieces[name]:
+            part = built[tuple(slice(*side) for side in piece["box"])]
+            stored = np.fromfile(piece["file"], np.uint8)
+            strides = [stride * tensor.itemsize for stride in piece["strides"]]
+            part[...] = np.ndarray(part.shape, tensor.dtype, stored, piece["byte"], strides)
+        assert built.tobytes() == tensor.tobytes(), name
+
+
+def test_pieces_are_chosen_by_a_glob_and_include_the_adapters(cli):
+    args = "inspect", CORPUS / "fsdp-lora" / "ckpt", "--pieces"
+    shown = cli(*args, "*.0.mlp.up_proj.*").out
+    assert [line for line in shown.splitlines() if line.startswith("model.")] == [
+        "model.layers.0.mlp.up_proj.weight"
+    ]
+    assert all(word in shown for word in ("values", "lora_left", "lora_right", "rank_1.pt at byte"))
+    assert "No output tensor matches" in cli(*args, "absent").out
+
+
+def test_all_problems_are_shown_at_once(cli, tmp_path):
+    case = copy_case("megatron-lora-dist-tp2", tmp_path)
+    own = case / "ckpt" / "huggingface"
+    edit_json(own / "config.json", intermediate_size=1000)
+    (own / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    shown = cli("inspect", case / "ckpt", "--base", case / "base", status=2).out
+    assert all(word in shown for word in ("1000", "Git LFS", "torch_dist"))
+    assert "Nothing stops" not in shown
+
+
+def test_damage_shows_beside_a_missing_config(cli, tmp_path):
+    ckpt = copy_case("fsdp-v1-shardedtensor", tmp_path) / "ckpt"
+    (ckpt / "huggingface" / "config.json").unlink()
+    for rank in 0, 2:
+        os.truncate(ckpt / f"model_world_size_3_rank_{rank}.pt", 500)
+    found = json.loads(cli("inspect", ckpt, "--json", status=2).out)
+    assert (found["format"], found["size"], len(found["problems"])) == ("fsdp", None, 3)
+    for word, problem in zip(("--hf-config", "rank_0", "rank_2"), found["problems"]):
+        assert word in problem
+
+
+def test_a_folder_with_no_checkpoint_gets_the_same_fields(cli, tmp_path):
+    found = json.loads(cli("inspect", tmp_path, "--json", status=2).out)
+    assert found.keys() == facts(cli, "fsdp-world1").keys()
+    assert "holds no checkpoint" in found["problems"][0]
+
+
+def test_a_model_is_described_and_said_to_need_no_converting(cli):
+    base = CORPUS / "megatron-lora-dist-tp2" / "base"
+    found = json.loads(cli("inspect", base, "--json", status=2).out)
+    assert found["class"] == read_json(base / "config.json")["architectures"][0]
+    assert "Hugging Face folder already" in found["problems"][0]
