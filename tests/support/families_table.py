@@ -9,11 +9,11 @@ from unshard.registry.plugins import BUILT_IN, registry
 
 ROOT = Path(__file__).parent.parent.parent
 PAGE = ROOT / "docs" / "formats.md"
-_MTP = "transformers has no multi-token-prediction layers, so those are checked by name and by round trip."
+_MTP = "transformers builds no MTP layers, so those are checked by name and by round trip."
 REMARKS = {
     "llama": "`attention_bias` and `mlp_bias` are tested together, as Megatron has one switch.",
     "deepseek_v3": _MTP,
-    "kimi_k2": "Tested with transformers' DeepSeek-V3 class and `model_type`, not with its remote code.",
+    "kimi_k2": "Tested as transformers' DeepSeek-V3, not with its own remote code.",
     "glm4_moe": f"transformers has no classifier classes for it; the tests make them. {_MTP}",
     "gpt_oss": "Unquantised weights only. Megatron builds it only at ETP=1.",
 }
