@@ -193,7 +193,13 @@ def load_hf(models: Any, config: Any, path: Location, *, arch: str | Spec | None
         Problems(
             f"{path}: {d.text}. Give this model's weights." for d in found if d.structural
         ).refuse()
-        source = job.check_data(None)
+        job.problems.refuse()
+        # Comparing the source's copies reads whole tensors, so one rank does it for all.
+        checked = job.check_data(None) if model.team.rank == 0 else None
+    untied = model.team.first(job.request.untie)
+    with model.team.together():
+        source = checked or (job.check_data(None) if untied else job.plan)
+    assert source is not None
     from_files(model, source)
 
 

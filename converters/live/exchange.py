@@ -1,6 +1,7 @@
 """The live executor: running one bucket with point-to-point messages, which NCCL and gloo share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -8,13 +9,13 @@ import torch.distributed as dist
 
 from unshard.converters.files.casting import overflow
 from unshard.converters.live.modules import torch_dtype
-from unshard.converters.live.schedule import Bucket, Delivery, Move, Step
+from unshard.converters.live.schedule import ALIGNMENT, Bucket, Delivery, Message, Move, Step
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Box, Piece
 
-_SMALL = 256 << 10
-"""Pieces under this size share a message."""
+_EXCHANGING = 1
+"""The step at which ranks meet around a bucket."""
 
 
 class Sink(Protocol):
@@ -32,102 +33,110 @@ def view(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
     )
 
 
+@dataclass
 class Exchange:
-    def __init__(
-        self,
-        team: TorchTeam,
-        deliveries: Sequence[Delivery],
-        tensors: Sequence[torch.Tensor],
-        device: torch.device,
-    ) -> None:
-        self._team, self._deliveries, self._tensors, self._device = (
-            team,
-            deliveries,
-            tensors,
-            device,
-        )
-        self._inbox = torch.empty(0, dtype=torch.uint8, device=team.device)
+    team: TorchTeam
+    deliveries: Sequence[Delivery]
+    tensors: Sequence[torch.Tensor]
+    """What this rank sends from."""
+    device: torch.device
+    """Where blocks are assembled."""
+    _scratch: torch.Tensor | None = None
 
     def run(self, bucket: Bucket, sink: Sink) -> None:
-        """All that can fail is done before or after the messages, where the ranks agree on it."""
-        with self._team.together():
+        """All that can fail is done before or after the messages, where the ranks agree on it.
+
+        That agreement also satisfies NCCL, whose first call on a group needs every rank.
+        """
+        with self.team.together(_EXCHANGING):
             items = self._allocate(bucket, sink)
-            posts, unpack = self._receives(bucket, items)
-            posts += self._sends(bucket)
+            posts, arrivals = self._posts(bucket, items)
         for request in dist.batch_isend_irecv(posts) if posts else ():
             request.wait()
-        with self._team.together():
-            for move in bucket.own:
-                target = items[move.item][move.piece.slices]
-                if move.piece.store is None:
-                    target.zero_()
-                else:
-                    target.copy_(view(self._tensors[move.number], move.piece))
-            for target, received in unpack:
-                target.copy_(received.view(target.dtype).view(target.shape))
-            del posts, unpack
+        with self.team.together(_EXCHANGING):
+            self._assemble(bucket, items, arrivals)
+            del posts, arrivals  # They would keep every item alive.
             for step in bucket.steps:
                 sink.take(step.delivery, step.box, self._finished(step, bucket, items))
 
     def _allocate(self, bucket: Bucket, sink: Sink) -> dict[int, torch.Tensor]:
         items = {}
         for step in bucket.steps:
-            output = self._deliveries[step.delivery].output
+            output = self.deliveries[step.delivery].output
             if not output.computed and output.dtype == output.tensor.dtype:
                 place = sink.place(step.delivery, step.box)
-                if place is not None and place.device == self._device:
+                if place is not None and place.device == self.device:
                     items[step.items[0]] = place
         for number, item in enumerate(bucket.items):
             if number not in items:
                 dtype = torch_dtype(item.dtype)
-                items[number] = torch.empty(item.shape, dtype=dtype, device=self._device)
+                items[number] = torch.empty(item.shape, dtype=dtype, device=self.device)
         return items
 
-    def _receives(
+    def _posts(
         self, bucket: Bucket, items: dict[int, torch.Tensor]
     ) -> tuple[list[dist.P2POp], list[tuple[torch.Tensor, torch.Tensor]]]:
-        """The messages to post, and the pieces to copy out of the inbox afterwards."""
-        posts: list[tuple[int, torch.Tensor | slice]] = []
-        staged, used = [], 0
-        for peer, moves in bucket.receives.items():
-            for message in _messages(moves):
-                targets = [items[move.item][move.piece.slices] for move in message]
-                first = targets[0]
-                if (
-                    len(targets) == 1
-                    and first.is_contiguous()
-                    and first.device == self._team.device
-                ):
-                    posts.append((peer, _bytes(first)))
-                    continue
-                start = used
-                for move, target in zip(message, targets):
-                    staged.append((target, slice(used, used + move.nbytes)))
-                    used += move.nbytes
-                posts.append((peer, slice(start, used)))
-                used += -used % 16
-        if len(self._inbox) < used:
-            self._inbox = self._inbox.new_empty(0)  # Freed first, so that the two never coexist.
-            self._inbox = self._inbox.new_empty(used)
-        return [
-            dist.P2POp(dist.irecv, self._inbox[to] if isinstance(to, slice) else to, peer)
-            for peer, to in posts
-        ], [(target, self._inbox[part]) for target, part in staged]
+        """The messages to post, and the pieces to copy out of them once they have arrived."""
+        incoming = [
+            (
+                dist.irecv,
+                message,
+                [items[move.item][move.piece.slices] for move, _ in message.moves],
+            )
+            for message in bucket.receives.values()
+        ]
+        outgoing = [
+            (dist.isend, message, [self._held(move) for move, _ in message.moves])
+            for message in bucket.sends.values()
+        ]
+        messages = [*incoming, *outgoing]
+        sizes = [0 if self._is_direct(parts) else _room(message) for _, message, parts in messages]
+        posts, arrivals = [], []
+        for (post, message, parts), data in zip(messages, self._rooms(sizes)):
+            if self._is_direct(parts):
+                data = parts[0].as_strided((parts[0].numel(),), (1,)).view(torch.uint8)
+            else:
+                data = data[: message.nbytes]
+                for part, (move, start) in zip(parts, message.moves):
+                    packed = data[start : start + move.nbytes].view(part.dtype).view(part.shape)
+                    if post is dist.isend:
+                        packed.copy_(part)
+                    else:
+                        arrivals.append((part, packed))
+            posts += (dist.P2POp(post, data, peer) for peer in message.peers)
+        return posts, arrivals
 
-    def _sends(self, bucket: Bucket) -> list[dist.P2POp]:
-        posts = []
-        packed: dict[tuple[Move, ...], torch.Tensor] = {}  # Most go to several ranks.
-        for peer, moves in bucket.sends.items():
-            for message in map(tuple, _messages(moves)):
-                if message not in packed:
-                    views = (view(self._tensors[move.number], move.piece) for move in message)
-                    parts = [_bytes(part.contiguous()).to(self._team.device) for part in views]
-                    packed[message] = parts[0] if len(parts) == 1 else torch.cat(parts)
-                posts.append(dist.P2POp(dist.isend, packed[message], peer))
-        return posts
+    def _held(self, move: Move) -> torch.Tensor:
+        return view(self.tensors[move.number], move.piece)
+
+    def _is_direct(self, parts: list[torch.Tensor]) -> bool:
+        """Whether the backend can use the tensor's own memory."""
+        return len(parts) == 1 and parts[0].is_contiguous() and parts[0].device == self.team.device
+
+    def _rooms(self, sizes: list[int]) -> Sequence[torch.Tensor]:
+        """Stretches of the one buffer that serves every bucket."""
+        if self._scratch is None or len(self._scratch) < sum(sizes):
+            self._scratch = None  # Freed first, so that the two never coexist.
+            self._scratch = torch.empty(sum(sizes), dtype=torch.uint8, device=self.team.device)
+        return self._scratch[: sum(sizes)].split_with_sizes(sizes)
+
+    def _assemble(
+        self,
+        bucket: Bucket,
+        items: dict[int, torch.Tensor],
+        arrivals: list[tuple[torch.Tensor, torch.Tensor]],
+    ) -> None:
+        for move in bucket.own:
+            target = items[move.item][move.piece.slices]
+            if move.piece.store is None:
+                target.zero_()
+            else:
+                target.copy_(self._held(move))
+        for target, packed in arrivals:
+            target.copy_(packed)
 
     def _finished(self, step: Step, bucket: Bucket, items: dict[int, torch.Tensor]) -> torch.Tensor:
-        output, block = self._deliveries[step.delivery].output, items.pop(step.items[0])
+        output, block = self.deliveries[step.delivery].output, items.pop(step.items[0])
         if output.computed:
             operands = {bucket.items[number]: items.pop(number) for number in step.items[1:]}
             block = block.float()
@@ -136,15 +145,8 @@ class Exchange:
         return _cast(block, output)
 
 
-def _messages(moves: list[Move]) -> Iterator[list[Move]]:
-    """Large pieces go alone. Small ones go together, the widest elements first to stay aligned."""
-    yield from ([move] for move in moves if move.nbytes >= _SMALL)
-    if small := [move for move in moves if move.nbytes < _SMALL]:
-        yield sorted(small, key=lambda move: -min(move.nbytes & -move.nbytes, 8))
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _room(message: Message) -> int:
+    return message.nbytes + -message.nbytes % ALIGNMENT
 
 
 def _cast(block: torch.Tensor, output: Output) -> torch.Tensor:

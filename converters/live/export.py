@@ -1,10 +1,12 @@
 """A running model's HF tensors: as a stream, or as files."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from unshard.converters.live.exchange import Exchange
 from unshard.converters.live.model import LiveModel
 from unshard.converters.live.modules import torch_dtype
 from unshard.converters.live.schedule import Bucket, Delivery, Ranks, schedule
+from unshard.converters.live.team import TorchTeam
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Box, slices
 from unshard.converters.writers.destination import Destination
@@ -34,22 +37,34 @@ def stream(
         )
     exchange = Exchange(team, deliveries, model.local.tensors, model.device)
     sink = _Tensors(planned.plan.outputs, device or model.device)
-    return _drained(model, exchange, planned.schedules[key], sink)
+    weights = _drained(exchange, planned.schedules[key], sink)
+    next(weights)  # A generator that has not started would not notice being dropped.
+    return cast(Iterator[tuple[str, torch.Tensor]], weights)
 
 
 def _drained(
-    model: LiveModel, exchange: Exchange, buckets: list[Bucket], sink: "_Tensors"
-) -> Iterator[tuple[str, torch.Tensor]]:
+    exchange: Exchange, buckets: list[Bucket], sink: "_Tensors"
+) -> Iterator[tuple[str, torch.Tensor] | None]:
+    with _awaited(exchange.team, True):
+        yield None
     for bucket in buckets:
         exchange.run(bucket, sink)
-        try:
+        with _awaited(exchange.team, bucket is not buckets[-1]):
             while sink.whole:
                 yield sink.whole.popleft()
-        except BaseException:
-            # The others are about to start the next bucket, and would wait for this rank.
-            if bucket is not buckets[-1] and dist.is_initialized():
-                model.team.report("it stopped reading the weights before their end.")
-            raise
+
+
+@contextmanager
+def _awaited(team: TorchTeam, more: bool) -> Iterator[None]:
+    """If the reader leaves here, tells the ranks that wait for it at the next bucket."""
+    rounds = team.rounds
+    try:
+        yield
+    except BaseException:
+        # After a later call nobody waits, and a message would be taken for part of another.
+        if more and rounds == team.rounds and dist.is_initialized() and not sys.is_finalizing():
+            team.report("it stopped reading the weights before their end.")
+        raise
 
 
 class _Tensors:
@@ -87,7 +102,8 @@ def save(
     # In turns, so that all writers are busy in every bucket.
     work = [entry for turn in zip_longest(*queues.values()) for entry in turn if entry]
     deliveries = [delivery for delivery, _, _ in work]
-    buckets = schedule(deliveries, model.planned.survey.holders, team.rank, bucket_size)
+    # A writer holds its blocks, the messages that bring them, and its messages to other writers.
+    buckets = schedule(deliveries, model.planned.survey.holders, team.rank, bucket_size * 2 // 3)
     exchange = Exchange(team, deliveries, model.local.tensors, model.device)
     with publishing(folder, destination, team) as stage, ExitStack() as files:
         fds = {}

@@ -1,12 +1,15 @@
 """Which of a source's values go into each piece of a running model."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.live.model import Planned
+from unshard.converters.plan.contents import sort_contents
 from unshard.converters.plan.plan import Output, Plan
+from unshard.converters.plan.planner import make_plan
 from unshard.converters.plan.promises import mtp_copies
 from unshard.converters.problems import Problems
 from unshard.converters.sources.names import EMBEDDING
@@ -21,7 +24,7 @@ class Fill(NamedTuple):
 
 def find_fills(planned: Planned, source: Plan) -> tuple[list[Fill], list[str]]:
     """The fills, and notes for the user. Refuses before any parameter changes."""
-    live, spec = planned.plan, planned.request.spec
+    live, spec = _plan_for(planned, source), planned.request.spec
     assert live.model and source.model and spec
     if source.adapters:
         raise UnshardError(
@@ -45,7 +48,7 @@ def find_fills(planned: Planned, source: Plan) -> tuple[list[Fill], list[str]]:
     notes = []
     if source.head == "lm":
         given.setdefault(head, given[embedding])
-        if live.head != "lm":
+        if planned.plan.head != "lm":
             targets = [target for target in targets if target.name not in (score, bias)]
             notes.append("The source has no value head, so the model's is left as initialised.")
     else:
@@ -57,6 +60,15 @@ def find_fills(planned: Planned, source: Plan) -> tuple[list[Fill], list[str]]:
         notes.append(f"The model has no place for the source's {listing(unused, 4)}.")
     fills = [fill for target in targets for fill in _pieces(given[target.name], target)]
     return [*fills, *_padding(planned, given[embedding].shape[0])], notes
+
+
+def _plan_for(planned: Planned, source: Plan) -> Plan:
+    """A model with both kinds of head exports its value head, but can load either."""
+    weights, request = planned.survey.weights, planned.request
+    other_kind = source.head == "lm" and planned.plan.head != "lm"
+    if other_kind and "lm_head" in sort_contents(weights.catalogue, request.config).heads:
+        return make_plan(weights, None, replace(request, head="lm"))
+    return planned.plan
 
 
 def _is_stored(output: Output) -> bool:

@@ -17,7 +17,7 @@ from unshard.converters.live.schedule import Delivery, schedule
 from unshard.converters.live.survey import Holders
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import Weights, make_plan
-from unshard.converters.tensors import Box, Held, LazyTensor, slices
+from unshard.converters.tensors import Box, Held, LazyTensor, Piece, slices
 
 
 def from_files(model: LiveModel, source: Plan) -> None:
@@ -27,9 +27,7 @@ def from_files(model: LiveModel, source: Plan) -> None:
     sink = _Parameters(model, fills)
     with model.team.together(), Values() as values:
         for number, (output, piece) in enumerate(fills):
-            for box in (
-                boxes(output) if model.team.rank in model.planned.survey.holders(piece) else ()
-            ):
+            for box in boxes(output) if sink.views(piece) else ():
                 block = torch.from_numpy(values.block(output, box).view(np.uint8))
                 sink.take(number, box, block.view(modules.torch_dtype(output.dtype)))
     say(model.team, notes)
@@ -82,6 +80,10 @@ class _Parameters:
         return None
 
     def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
-        piece = self._fills[delivery].piece
-        number = self._model.planned.survey.holders(piece)[self._model.team.rank]
-        view(self._model.local.tensors[number], piece)[slices(box)] = block
+        for target in self.views(self._fills[delivery].piece):
+            target[slices(box)].copy_(block)
+
+    def views(self, piece: Piece) -> list[torch.Tensor]:
+        """Wherever this rank holds the piece."""
+        numbers = self._model.planned.survey.holders.on(self._model.team.rank, piece)
+        return [view(self._model.local.tensors[number], piece) for number in numbers]

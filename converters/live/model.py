@@ -21,9 +21,11 @@ from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import Request, make_plan
 from unshard.converters.plan.run import disagreements
 from unshard.converters.problems import Problems
+from unshard.converters.sources.names import EMBEDDING
 from unshard.converters.sources.settings import TIED
 
 _MOST_PLANS = 8
+_MOST_PADDING = 8192
 
 
 @dataclass
@@ -52,14 +54,17 @@ class LiveModel:
         """Ranks that were asked for different things would wait for messages that never come."""
         least, greatest = self.team.bounds(zlib.crc32(repr(choices).encode()))
         if least != greatest:
-            raise UnshardError("the ranks were given different arguments. Give all the same.")
+            raise UnshardError(
+                "the ranks were given different arguments or configs. Give all the same."
+            )
 
 
 def open_model(models: Any, make_request: Callable[[], Request]) -> LiveModel:
     """Collective. `make_request` runs where its errors reach every rank."""
     team = TorchTeam()
     with team.together():
-        local, request = Local.of(models), make_request()
+        request = make_request()
+        local = Local.of(models, adapters_only=request.lora == "adapter")
         fields = modules.run_fields(local.chunks[0])
         config = json.dumps([request.config, fields], sort_keys=True)
         key = local.description, config, request.spec, request.dtype, request.head, request.lora
@@ -93,6 +98,7 @@ def _plan(descriptions: list[bytes], fields: dict[str, Any], request: Request) -
     run = found.weights.settings
     differences = [d for d in disagreements(request.spec, request.config, run) if d.setting != TIED]
     Problems(f"{d.text}. Give this model's config." for d in differences if d.structural).refuse()
+    _check_vocabulary(found, request)
     request = replace(
         request, untie=run.get(TIED) is False, lora_settings=LoraSettings(alphas=found.alphas)
     )
@@ -101,4 +107,17 @@ def _plan(descriptions: list[bytes], fields: dict[str, Any], request: Request) -
         raise UnshardError("lora='adapter' was asked for, but the model has no LoRA adapters.")
     plan.notes += [f"The model and its config differ: {found.text}." for found in differences]
     outputs = [(o.name, o.shape, o.dtype.name, o.shift, len(o.updates)) for o in plan.outputs]
-    return Planned(request, found, plan, zlib.crc32(repr((outputs, descriptions)).encode()))
+    config = json.dumps(plan.model and plan.model.config, sort_keys=True)
+    fingerprint = zlib.crc32(repr((outputs, config, descriptions)).encode())
+    return Planned(request, found, plan, fingerprint)
+
+
+def _check_vocabulary(found: Survey, request: Request) -> None:
+    """Megatron pads to a multiple of 128 x TP; trimming much more would cut real tokens."""
+    embedding = found.weights.catalogue.tensors.get(EMBEDDING)
+    vocab = request.config.get("vocab_size")
+    if embedding and type(vocab) is int and embedding.shape[0] - vocab >= _MOST_PADDING:
+        raise UnshardError(
+            f"the config's vocab_size is {vocab}, but the embedding has {embedding.shape[0]} "
+            "rows. Give this model's config."
+        )

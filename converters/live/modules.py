@@ -67,10 +67,13 @@ def run_fields(chunk: Any) -> dict[str, Any]:
 
 def position(chunk: Any) -> dict[str, tuple[int, int]]:
     """This rank's index in each of its process groups, and the group's size."""
-    found = {}
-    for axis, (field, getter) in _GROUPS.items():
-        group = getattr(getattr(chunk, "pg_collection", None), field, None)
-        if group is None:
+    found = dict.fromkeys(_GROUPS, (0, 1))
+    # megatron-core 0.12 keeps no groups on the model, and the next releases differ on the name.
+    own = getattr(chunk, "pg_collection", None) or getattr(chunk, "model_comm_pgs", None)
+    sparse = getattr(getattr(chunk, "config", None), "num_moe_experts", None)
+    for axis in _GROUPS if sparse else ("tp", "pp"):
+        field, getter = _GROUPS[axis]
+        if (group := getattr(own, field, None)) is None:
             from megatron.core import parallel_state
 
             group = getattr(parallel_state, getter)()
@@ -79,17 +82,19 @@ def position(chunk: Any) -> dict[str, tuple[int, int]]:
 
 
 def named_tensors(chunk: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters and saved buffers, detached. Refuses those whose values are not there."""
+    """Parameters and saved buffers."""
     for prefix, module in chunk.named_modules(remove_duplicate=False):
         unsaved = module._non_persistent_buffers_set
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             name = f"{prefix}.{key}" if prefix else key
-            if tensor is not None and key not in unsaved and not is_bookkeeping(name):
-                check_usable(name, tensor)
-                yield name, tensor.detach()
+            # TransformerEngine's way to have no bias is an empty one.
+            absent = tensor is None or ("bias" in key and not tensor.numel())
+            if not absent and key not in unsaved and not is_bookkeeping(name):
+                yield name, tensor
 
 
 def check_usable(name: str, tensor: torch.Tensor) -> None:
+    """Refuses a tensor whose values are not plainly there."""
     kinds = " ".join(kind.__name__ for kind in type(tensor).__mro__).lower()
     if any(word in f"{kinds} {tensor.dtype}" for word in ("float8", "fp8", "fp4", "quantized")):
         raise UnshardError(

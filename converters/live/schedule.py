@@ -1,7 +1,7 @@
 """Who sends which piece to whom, in buckets of bounded size. A schedule holds no tensors."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -11,6 +11,9 @@ from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Box, Held, LazyTensor, Piece
 
 Ranks = tuple[int, ...]
+ALIGNMENT = 16
+_SMALL = 256 << 10
+"""Pieces under this size share a message with others that go the same way."""
 
 
 class Delivery(NamedTuple):
@@ -36,14 +39,28 @@ class Move(NamedTuple):
 
 
 @dataclass
+class Message:
+    """Pieces that travel as one run of bytes, each with the byte that it starts at."""
+
+    peers: list[int]
+    moves: list[tuple[Move, int]] = field(default_factory=list)
+    nbytes: int = 0
+
+    def add(self, move: Move) -> None:
+        start = self.nbytes + -self.nbytes % ALIGNMENT
+        self.moves.append((move, start))
+        self.nbytes = start + move.nbytes
+
+
+@dataclass
 class Bucket:
-    """One round of messages, as this rank sees it."""
+    """One round of messages, as this rank sees it. Both ends list theirs in the same order."""
 
     items: list[LazyTensor] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     own: list[Move] = field(default_factory=list)
-    sends: dict[int, list[Move]] = field(default_factory=lambda: defaultdict(list))
-    receives: dict[int, list[Move]] = field(default_factory=lambda: defaultdict(list))
+    sends: dict[Hashable, Message] = field(default_factory=dict)
+    receives: dict[Hashable, Message] = field(default_factory=dict)
 
 
 def schedule(
@@ -75,7 +92,8 @@ def _steps(output: Output, bucket_size: int) -> Iterator[tuple[Box, list[LazyTen
     # Arithmetic needs two fp32 copies of its block, and a cast needs a second one.
     size = output.tensor.dtype.size
     cost = 32 if output.computed else size if output.dtype == output.tensor.dtype else 16
-    for box in output.boxes(bucket_size // cost) if output.nbytes else [()]:
+    elements = max([bucket_size // cost, *output.shape[-1:]])
+    for box in output.boxes(elements) if output.nbytes else [()]:
         operands = (item for update in output.updates_of(box) for item in update.operands)
         yield box, [output.tensor.crop(box), *operands]
 
@@ -99,17 +117,17 @@ def _route(
     rank: int,
 ) -> None:
     for piece in item.pieces:
-        held = holders(piece)
-        move = Move(
-            len(bucket.items), piece, held.get(rank, -1), prod(piece.shape) * item.dtype.size
-        )
-        senders = _senders(tuple(held), to) if held else {}
-        if rank in to:
-            (bucket.receives[senders[rank]] if rank in senders else bucket.own).append(move)
-        if rank in held:
-            for receiver, sender in senders.items():
-                if sender == rank:
-                    bucket.sends[receiver].append(move)
+        held, size = holders(piece), prod(piece.shape) * item.dtype.size
+        move = Move(len(bucket.items), piece, held.get(rank, -1), size)
+        way = tuple(held), to
+        senders = _senders(*way) if held else {}
+        key = way if size < _SMALL else object()
+        if rank in senders:
+            bucket.receives.setdefault(key, Message([senders[rank]])).add(move)
+        elif rank in to:
+            bucket.own.append(move)
+        if rank in held and (served := [r for r, sender in senders.items() if sender == rank]):
+            bucket.sends.setdefault(key, Message(served)).add(move)
     if rank in to:
         bucket.items.append(item)
 
@@ -118,4 +136,4 @@ def _route(
 def _senders(holders: Ranks, to: Ranks) -> dict[int, int]:
     """The holders take turns to serve the receivers that lack a piece."""
     lacking = sorted(set(to) - set(holders))
-    return {receiver: holders[turn % len(holders)] for turn, receiver in enumerate(lacking)}
+    return {rank: holders[turn % len(holders)] for turn, rank in enumerate(lacking, to[0])}

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,19 +29,24 @@ class Local:
     """All that other ranks need to know. Ranks that hold copies give the same one."""
 
     @classmethod
-    def of(cls, models: Any) -> "Local":
+    def of(cls, models: Any, adapters_only: bool) -> "Local":
+        """RL jobs leave the frozen base offloaded while they send its adapters."""
         chunks, tensors, entries = modules.unwrap(models), [], []
         for stage, chunk in enumerate(chunks):
             for name, tensor in modules.named_tensors(chunk):
+                if not adapters_only or tensor.requires_grad or ".adapter." in name:
+                    modules.check_usable(name, tensor)
                 dtype, alpha = modules.dtype_of(tensor), modules.adapter_alpha(chunk, name)
                 entries.append((stage, name, tensor.shape, tensor.stride(), dtype.name, alpha))
-                tensors.append(tensor)
+                tensors.append(tensor.detach())
         described = modules.position(chunks[0]), len(chunks), entries
         return cls(chunks, tensors, zlib.compress(json.dumps(described).encode(), 1))
 
     @property
     def device(self) -> torch.device | None:
-        return next((tensor.device for tensor in self.tensors), None)
+        """The accelerator, if any part of the model is on one."""
+        devices = {tensor.device for tensor in self.tensors if not tensor.is_meta}
+        return min(devices, key=lambda device: (device.type == "cpu", str(device)), default=None)
 
 
 class Holders:
@@ -57,15 +62,20 @@ class Holders:
                 self._copies[a.store].append((a.offset, _last(a), b.store))
 
     def __call__(self, piece: Piece) -> dict[int, int]:
-        """Each such rank, with the number of its tensor."""
-        found: dict[int, int] = {}
+        """Each such rank, with the number of a tensor that has it."""
+        return {rank: s.number for s in self._stores(piece) for rank in self._seats[s.seat]}
+
+    def on(self, rank: int, piece: Piece) -> list[int]:
+        """The numbers of all of a rank's tensors that have it."""
+        return [store.number for store in self._stores(piece) if rank in self._seats[store.seat]]
+
+    def _stores(self, piece: Piece) -> Iterator[Held]:
         stores, last = [piece.store], _last(piece)
         for store in stores:
             if isinstance(store, Held):
-                found |= dict.fromkeys(self._seats[store.seat], store.number)
+                yield store
                 copies = self._copies.get(store, ())
                 stores += (s for low, high, s in copies if low <= piece.offset and last <= high)
-        return found
 
 
 def _last(piece: Piece) -> int:

@@ -13,19 +13,31 @@ from unshard.arch import UnshardError
 from unshard.converters.team import Team
 
 T = TypeVar("T")
+_FAILED = -1
+_APART = (
+    "the ranks are in different calls. Make every call on all ranks, and read "
+    "iter_hf_weights to its end on each, whether it receives or not."
+)
+
+
+def _backend_device() -> torch.device:
+    """Where the backend wants the tensors that it sends: NCCL and its kin on their accelerator."""
+    for entry in str(dist.get_backend_config()).split(","):
+        kind, _, backend = entry.partition(":")
+        if kind != "cpu" and backend.endswith("ccl"):
+            return torch.device(kind, getattr(torch, kind).current_device())
+    return torch.device("cpu")
 
 
 class TorchTeam(Team):
+    rounds = 0
+    """How often this process has told the others how it fared."""
+
     def __init__(self) -> None:
         if not dist.is_initialized():
             raise UnshardError("torch.distributed is not initialised. Call this inside the job.")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        backend = str(dist.get_backend())
-        cuda = "nccl" in backend or (backend == "undefined" and torch.cuda.is_available())
-        self.device = (
-            torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-        )
-        """Where the backend wants the tensors that it sends."""
+        self.device = _backend_device()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -40,25 +52,28 @@ class TorchTeam(Team):
         return -least, greatest
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, step: int = 0) -> Iterator[None]:
+        """Ranks that meet here with different `step`s have lost each other, and all raise."""
         try:
             yield
         except Exception as error:
             known = isinstance(error, UnshardError)
             self.report(str(error) if known else f"{type(error).__name__}: {error}")
             raise
-        if failures := self.report(None):
+        if failures := self.report(None, step):
             raise UnshardError(*failures)
 
-    def report(self, failure: str | None) -> list[str]:
+    def report(self, failure: str | None, step: int = 0) -> list[str]:
         """Tells the other ranks how this one fared, and returns each distinct failure."""
-        if not self.bounds(failure is not None)[1]:
+        TorchTeam.rounds += 1
+        least, greatest = self.bounds(step if failure is None else _FAILED)
+        if least == greatest != _FAILED:
             return []
         firsts: dict[str, int] = {}
         for rank, text in enumerate(self.gather(failure)):
             if text is not None:
                 firsts.setdefault(text, rank)
-        return [f"on rank {rank}: {text}" for text, rank in firsts.items()]
+        return [f"on rank {rank}: {text}" for text, rank in firsts.items()] or [_APART]
 
 
 @contextmanager
