@@ -25,7 +25,8 @@ class DType(NamedTuple):
             return np.dtype(self.name)
         import ml_dtypes  # Takes most of a second, and converting needs only `bits`.
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(scalar)
 
     @property
     def bits(self) -> np.dtype[Any]:

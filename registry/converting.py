@@ -8,6 +8,7 @@ from typing import Any, Literal
 from unshard.arch import Spec, UnshardError
 from unshard.converters import hub
 from unshard.converters.job import Job, write
+from unshard.converters.plan.config import class_of
 from unshard.converters.plan.plan import Plan
 from unshard.converters.sources import HfFolder
 from unshard.converters.team import Team
@@ -16,7 +17,6 @@ from unshard.converters.writers import hf_files
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.folder import Folder, hf_folder, record
 from unshard.converters.writers.shards import parse_size
-from unshard.registry.lookup import class_of
 from unshard.registry.opening import (
     HeadChoice,
     Location,
@@ -153,7 +153,7 @@ def report_of(
         source=source,
         format=format,
         output=destination.path,
-        architecture=class_of(plan.model.config) if plan.model else None,
+        architecture=(plan.model and class_of(plan.model.config)) or None,
         tensors=len(plan.outputs),
         size=sum(output.nbytes for output in plan.outputs),
         dtypes=tuple(sorted({output.dtype.name for output in plan.outputs})),

@@ -8,13 +8,13 @@ from typing import Any
 from unshard.converters.catalogue import Catalogue, Hints
 from unshard.converters.files.disk import opened
 from unshard.converters.job import Job
+from unshard.converters.plan.config import class_of
 from unshard.converters.plan.plan import Output
 from unshard.converters.problems import Problems
 from unshard.converters.sources.hf_folder import HfFolder
 from unshard.converters.sources.source import Source
 from unshard.converters.tensors import Blob, LazyTensor
 from unshard.registry.converting import open_checkpoint
-from unshard.registry.lookup import class_of
 from unshard.registry.opening import Location, Options, open_job, open_source
 
 _UNKNOWN = "format", "iteration", "architecture", "class", "head", "adapters", "tensors", "size"
@@ -72,7 +72,7 @@ def _of_job(job: Job, pieces: str | None) -> dict[str, Any]:
     }
     if plan:
         facts |= {
-            "class": class_of(plan.model.config) if plan.model else None,
+            "class": (plan.model and class_of(plan.model.config)) or None,
             "head": plan.head,
             "adapters": plan.adapters,
             "tensors": len(plan.outputs),

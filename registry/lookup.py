@@ -7,6 +7,7 @@ from typing import Any
 
 from unshard.arch import Spec, UnknownArchitectureError, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS
+from unshard.converters.plan.config import class_of
 from unshard.registry.plugins import Provided, registry
 
 
@@ -46,10 +47,6 @@ def names_of(spec: Spec) -> list[str]:
     if spec.shares_classes:
         return [spec.name]
     return [*dict.fromkeys((spec.name, spec.hf_model_type)), *map(spec.hf_class, CLASS_ENDINGS)]
-
-
-def class_of(config: Mapping[str, Any]) -> str | None:
-    return next(iter(config.get("architectures") or ()), None)
 
 
 def find_spec_for(config: Mapping[str, Any]) -> Spec | None:

@@ -10,7 +10,7 @@ from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters import hub
 from unshard.converters.dtypes import target_dtype
 from unshard.converters.job import Job
-from unshard.converters.plan.config import Config, read_config
+from unshard.converters.plan.config import Config, class_of, read_config
 from unshard.converters.plan.heads import head_of_class
 from unshard.converters.plan.lora_settings import LoraSettings, alpha_disagreement
 from unshard.converters.plan.plan import LoraMode
@@ -19,7 +19,7 @@ from unshard.converters.plan.run import derive_config
 from unshard.converters.sources.locate import locate
 from unshard.converters.sources.source import Source
 from unshard.converters.writers import hf_files
-from unshard.registry.lookup import class_of, find_spec, find_spec_for, get_spec, spec_for
+from unshard.registry.lookup import find_spec, find_spec_for, get_spec, spec_for
 from unshard.registry.plugins import registry
 
 Location = str | PathLike[str]
@@ -67,6 +67,9 @@ def open_job(source: Source, options: Options) -> Opened:
     if config is None:
         assert spec is not None
         config = derive_config(spec, {**(base.settings if base else {}), **source.settings})
+    if other_family := _other_family(spec, config):
+        # If the user goes on, the class has to be the one whose tensors are written.
+        config = config | {"model_type": None, "architectures": None}
     request = Request(
         spec=spec,
         config=config,
@@ -83,9 +86,8 @@ def open_job(source: Source, options: Options) -> Opened:
         allow_mismatch=options.allow_mismatch,
         derived=derived,
     )
-    if text := arch_disagreement(options.arch, config) or alpha_disagreement(
-        source.lora_records, options.lora_alpha
-    ):
+    other_alpha = alpha_disagreement(source.lora_records, options.lora_alpha)
+    for text in filter(None, (other_family, other_alpha)):
         job.mismatch(text)
     job.prepare()
     _check_lora_options(job, options)
@@ -117,10 +119,10 @@ def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:
     return None if named == "lm" else named
 
 
-def arch_disagreement(arch: str | Spec | None, config: Config) -> str | None:
-    stated = find_spec(config.get("model_type")) if isinstance(arch, str) else None
-    if arch and stated and stated.classes != get_spec(arch).classes:
-        return f"the architecture given is {arch}, but the config's model_type is {stated.name}"
+def _other_family(spec: Spec | None, config: Config) -> str | None:
+    stated = find_spec(config.get("model_type")) if spec else None
+    if spec and stated and stated.classes != spec.classes:
+        return f"the architecture is {spec.name}, but the config's model_type is {stated.name}"
     return None
 
 
@@ -156,7 +158,7 @@ def _find_spec(config: Config | None, options: Options, needed: bool) -> Spec | 
         return spec_for(config)
     # Under HF's own names any class converts, so a spec applies only to the classes it describes.
     spec, stated = find_spec_for(config), class_of(config)
-    return spec if spec and stated in (None, *map(spec.hf_class, CLASS_ENDINGS)) else None
+    return spec if spec and stated in ("", *map(spec.hf_class, CLASS_ENDINGS)) else None
 
 
 def _check_lora_options(job: Job, options: Options) -> None:

@@ -19,7 +19,7 @@ from unshard.converters.checks.logits import LogitCheck
 from unshard.converters.dtypes import DType
 from unshard.converters.files.disk import names_in, opened, parse_json, read_at, read_json
 from unshard.converters.job import Job
-from unshard.converters.plan.config import Config, read_config, scaling_of
+from unshard.converters.plan.config import Config, class_of, read_config, scaling_of
 from unshard.converters.plan.heads import head_of_class
 from unshard.converters.plan.plan import LoraMode, Output, Plan
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
@@ -27,7 +27,7 @@ from unshard.converters.tensors import Blob
 from unshard.converters.workers import Progress
 from unshard.converters.writers import hf_files
 from unshard.converters.writers.folder import FREE_FIELDS, config_digest
-from unshard.registry.lookup import class_of, find_spec
+from unshard.registry.lookup import find_spec
 from unshard.registry.opening import Location, Options, open_job, open_source
 
 _BESIDE = f"{hf_files.ADAPTER_FOLDER}/"
@@ -168,7 +168,7 @@ def _as_made(
         arch=given.arch or find_spec(made["architecture"]),
         hf_config=given.hf_config or (model if own_config else None),
         dtype=made.get("dtype", "keep"),
-        head=made.get("head") or head_of_class(class_of(config) or "") or "auto",
+        head=made.get("head") or head_of_class(class_of(config)) or "auto",
         lora=lora,
         lora_alpha=given.lora_alpha or alpha,
         allow_mismatch=True,

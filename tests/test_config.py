@@ -11,6 +11,7 @@ from support.corpus import (
     CORPUS,
     assert_converted,
     assert_same,
+    case_args,
     copy_case,
     edit_json,
     expected,
@@ -89,6 +90,21 @@ def test_a_config_that_does_not_fit_is_refused(refused, verl, config, changes, w
 
 def test_an_arch_that_contradicts_the_config_is_refused(refused, verl):
     refused(verl, "--arch", "qwen3", words=["qwen3", "model_type is qwen2"])
+
+
+def test_going_on_with_another_architecture_writes_its_class(cli, out):
+    flags = *case_args(WITH_ARGS), "--arch", "mistral", "--allow-mismatch"
+    cli("convert", CORPUS / WITH_ARGS / "ckpt", out, *flags)
+    written = read_json(out / "config.json")
+    assert (written["model_type"], written["architectures"]) == ("mistral", ["MistralForCausalLM"])
+
+
+def test_the_class_name_that_fsdp2_makes_up_is_corrected(cli, tmp_path, out):
+    source = copy_case("fsdp-qwen3-moe", tmp_path) / "ckpt"
+    edit_json(source / "huggingface/config.json", architectures=["FSDPQwen3MoeForCausalLM"])
+    cli("convert", source, out)
+    assert_converted(out, "fsdp-qwen3-moe")
+    assert read_json(out / "config.json")["architectures"] == ["Qwen3MoeForCausalLM"]
 
 
 def test_with_no_config_and_no_arguments_it_asks_for_one(refused, cli, verl, tmp_path, out):

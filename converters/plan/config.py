@@ -35,6 +35,9 @@ def normalised(raw: Mapping[str, Any]) -> Config:
         isinstance(classes, list) and all(isinstance(name, str) for name in classes)
     ):
         raise UnshardError("the config's `architectures` must be a list of names, or null.")
+    if classes:
+        # FSDP2 renames the class of the model that it wraps, and some trainers save that name.
+        config["architectures"] = [name.removeprefix("FSDP") for name in classes]
     for name in ("rope_parameters", "rope_scaling", "id2label", "text_config"):
         if not isinstance(config.get(name), dict | None):
             raise UnshardError(f"the config's `{name}` must be an object, or null.")
@@ -60,6 +63,11 @@ def normalised(raw: Mapping[str, Any]) -> Config:
     return config
 
 
+def class_of(config: Mapping[str, Any]) -> str:
+    """The class that the config names; empty if none."""
+    return str(next(iter(config.get("architectures") or ()), ""))
+
+
 def scaling_of(rope: Mapping[str, Any] | None) -> Config:
     """RoPE scaling in one form, whichever way the config spells it."""
     rope = rope or {}
@@ -82,10 +90,10 @@ def set_tied(config: Config, tied: bool) -> None:
 
 
 def set_head(config: Config, spec: Spec | None, head: HeadKind, labels: int) -> None:
-    stated = next(iter(config.get("architectures") or ()), None)
+    stated = class_of(config)
     if spec:
         config["model_type"] = config.get("model_type") or spec.hf_model_type
-    if spec and (stated is None or config["model_type"] == spec.hf_model_type):
+    if spec and (not stated or config["model_type"] == spec.hf_model_type):
         config["architectures"] = [spec.hf_class(head)]
     elif stated and (spec or head != "lm"):
         config["architectures"] = [_HEAD_ENDING.sub("", stated) + CLASS_ENDINGS[head]]

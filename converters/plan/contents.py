@@ -9,8 +9,8 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.catalogue import Catalogue
-from unshard.converters.plan.config import Config
-from unshard.converters.plan.heads import generates, head_of_class, stated_class
+from unshard.converters.plan.config import Config, class_of
+from unshard.converters.plan.heads import generates, head_of_class
 from unshard.converters.sources.names import EMBEDDING
 from unshard.converters.sources.tp import ADAPTER
 from unshard.converters.tensors import LazyTensor
@@ -73,7 +73,7 @@ class Contents:
 def sort_contents(catalogue: Catalogue, config: Config, has_spec: bool = True) -> Contents:
     contents = Contents(catalogue.naming == "megatron")
     (_sort_megatron if contents.megatron else _sort_hf)(catalogue, contents)
-    stated = stated_class(config)
+    stated = class_of(config)
     # Another kind of class may mean something else by these names.
     if has_spec or not stated or head_of_class(stated) or generates(config):
         _take_language_head(contents, config, has_spec)
@@ -104,7 +104,7 @@ def _take_language_head(contents: Contents, config: Config, has_spec: bool) -> N
 def _take_value_head(contents: Contents, config: Config, has_spec: bool) -> None:
     body, heads = contents.body, contents.heads
     modules = ["score", "v_head.summary"]
-    if not (has_spec or heads or head_of_class(stated_class(config)) == "sequence"):
+    if not (has_spec or heads or head_of_class(class_of(config)) == "sequence"):
         modules.append("classifier")
     for module in modules:
         if f"{module}.weight" in body and "score" not in heads:

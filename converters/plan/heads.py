@@ -5,17 +5,14 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
+from unshard.converters.plan.config import class_of
 from unshard.converters.plan.plan import Plan
 from unshard.converters.tensors import LazyTensor, zeros
 
 
-def stated_class(config: Mapping[str, Any]) -> str:
-    return str(next(iter(config.get("architectures") or ()), ""))
-
-
 def generates(config: Mapping[str, Any]) -> bool:
     """Whether the config's class has a language head."""
-    return stated_class(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    return class_of(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
 
 
 def head_of_class(name: str) -> HeadKind | None:
@@ -27,7 +24,7 @@ def choose_head(
     heads: Mapping[str, LazyTensor], asked: HeadKind | None, config: Mapping[str, Any], task: object
 ) -> HeadKind:
     """Shapes decide, since a critic's config often still describes the language model."""
-    stated = head_of_class(stated_class(config))
+    stated = head_of_class(class_of(config))
     if "score" not in heads and "reward" not in heads:
         if asked in ("token", "sequence"):
             raise UnshardError(

@@ -10,8 +10,9 @@ from unshard.converters.dtypes import DType
 from unshard.converters.plan import config as configs
 from unshard.converters.plan.adapter import Adapter
 from unshard.converters.plan.assembly import Assembly, assemble
+from unshard.converters.plan.config import class_of
 from unshard.converters.plan.contents import sort_contents
-from unshard.converters.plan.heads import choose_head, head_of_class, head_tensors, stated_class
+from unshard.converters.plan.heads import choose_head, head_of_class, head_tensors
 from unshard.converters.plan.lora import find_adapters
 from unshard.converters.plan.peft_export import peft_part
 from unshard.converters.plan.plan import Output, Part, Plan, Update
@@ -68,7 +69,7 @@ def _start(
     headed = next((source for source in sources if source.heads), sources[0])
     task = request.lora_settings.fields.get("task_type")
     plan = Plan(head=choose_head(headed.heads, request.head, config, task))
-    stated = head_of_class(stated_class(config))
+    stated = head_of_class(class_of(config))
     headless = spec and not headed.heads and request.lora != "adapter"
     if headless and stated in ("token", "sequence") and not request.head:
         problems.append(

@@ -17,7 +17,6 @@ from unshard.converters.sources.dtensor import local_parts
 from unshard.converters.tensors import LazyTensor, overlay
 
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
-
 _BUFFER = re.compile(r"(running_\w+|num_batches_tracked|correction_bias|expert_bias|per_expert)$")
 
 
@@ -36,7 +35,8 @@ class FsdpShards(Checkpoint):
         return any(file[1] == "model" for file in self._found())
 
     def files(self) -> list[Path]:
-        return [self.path / file[0] for file in self._found()]
+        worlds = {file[2] for file in self._found() if file[1] == "model"}
+        return [self.path / file[0] for file in self._found() if file[2] in worlds]
 
     def _rank_files(self) -> list[Path]:
         found = {(int(f[2]), int(f[3])): f[0] for f in self._found() if f[1] == "model"}
