@@ -214,11 +214,12 @@ def _open(
 ) -> "LiveModel":
     """With no `head`, neither the architecture's name nor the config has a say in it."""
     from unshard.converters.live.model import open_model
+    from unshard.converters.live.modules import run_fields, unwrap
 
     def request() -> Request:
         fields = normalised(config_dict(config))
         spec = spec_for(fields) if arch is None else get_spec(arch)
-        if tied:
+        if tied and run_fields(unwrap(models)[0]).get(TIED) is not False:
             set_tied(fields, True)
         return Request(
             spec=spec,

@@ -91,7 +91,8 @@ class Exchange:
         ]
         messages = [*incoming, *outgoing]
         sizes = [0 if self._is_direct(parts) else _room(message) for _, message, parts in messages]
-        posts, arrivals = [], []
+        posts: list[dist.P2POp] = []
+        arrivals = []
         for (post, message, parts), data in zip(messages, self._rooms(sizes)):
             if self._is_direct(parts):
                 data = parts[0].as_strided((parts[0].numel(),), (1,)).view(torch.uint8)

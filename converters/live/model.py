@@ -13,6 +13,7 @@ import torch
 from unshard.arch import UnshardError
 from unshard.converters.catalogue import Hints
 from unshard.converters.live import modules
+from unshard.converters.live.collector import no_collection
 from unshard.converters.live.schedule import Bucket
 from unshard.converters.live.survey import Local, Survey, survey
 from unshard.converters.live.team import TorchTeam
@@ -59,6 +60,7 @@ class LiveModel:
             )
 
 
+@no_collection()
 def open_model(models: Any, make_request: Callable[[], Request]) -> LiveModel:
     """Collective. `make_request` runs where its errors reach every rank."""
     team = TorchTeam()
@@ -89,7 +91,7 @@ def say(team: TorchTeam, notes: list[str]) -> None:
     """Warns on rank 0, where a filter may turn the warning into an error for all."""
     with team.together():
         for note in notes if team.rank == 0 else ():
-            warnings.warn(note, stacklevel=4)
+            warnings.warn(note, stacklevel=2)
 
 
 def _plan(descriptions: list[bytes], fields: dict[str, Any], request: Request) -> Planned:

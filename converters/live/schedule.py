@@ -7,6 +7,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from unshard.converters.live.collector import no_collection
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Box, Held, LazyTensor, Piece
 
@@ -63,6 +64,7 @@ class Bucket:
     receives: dict[Hashable, Message] = field(default_factory=dict)
 
 
+@no_collection()
 def schedule(
     deliveries: Iterable[Delivery],
     holders: Callable[[Piece], Mapping[int, int]],
