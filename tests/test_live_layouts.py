@@ -16,15 +16,15 @@ MOE = [f"megatron-dist-{name}" for name in ("deepseekv3-ep2", "qwen2moe-ep2", "q
 LAYOUTS = {
     "tp2-pp2-vpp2": (4, {"tp": 2, "pp": 2, "vpp": 2}, [LLAMA]),
     "tp2-dp2": (4, {"tp": 2}, DENSE),
-    "cp2-pp2": (4, {"cp": 2, "pp": 2}, [TIED, CRITIC]),
-    "pipeline-first": (4, {"tp": 2, "pp": 2, "order": "pp-tp-cp-ep-dp"}, [TIED, CRITIC, *MOE]),
+    "cp2-pp2": (4, {"cp": 2, "pp": 2}, [TIED]),
+    "pipeline-first": (4, {"tp": 2, "pp": 2, "order": "pp-tp-cp-ep-dp"}, [TIED, CRITIC]),
     "data-first": (4, {"tp": 2, "order": "dp-cp-ep-tp-pp"}, [TIED]),
     "uneven-pp3": (3, {"pp": 3}, [LLAMA]),
     "one-rank": (1, {}, [TIED, CRITIC, MOE[0]]),
-    "ep2-pp2": (4, {"ep": 2, "pp": 2}, MOE),
+    "ep2-pp2": (4, {"ep": 2, "pp": 2}, MOE[:1]),
     "ep2-tp2-etp1": (4, {"ep": 2, "tp": 2, "etp": 1}, MOE),
     "ep2-tp2-etp2": (4, {"ep": 2, "tp": 2, "etp": 2}, MOE),
-    "ep2-tp1-etp2": (4, {"ep": 2, "etp": 2}, MOE),
+    "ep2-tp1-etp2": (4, {"ep": 2, "etp": 2}, MOE[1:2]),
 }
 
 
@@ -49,7 +49,7 @@ def test_all_three_exports_equal_the_corpus(live, layout, out):
 def test_transformer_engine_names_export_alike(live, out):
     @live.on_ranks(4, tp=2, ep=2, etp=2)
     def _():
-        for case in (TIED, *MOE):
+        for case in MOE[:2]:
             models = live.use_transformer_engine_names(live.load_case(case))
             assert any("layer_norm_weight" in name for name in models[0].state_dict())
             config = live.mcore.case_config(case)

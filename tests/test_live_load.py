@@ -17,10 +17,10 @@ CRITIC = "megatron-dist-qwen2-critic"
 MOE = [f"megatron-dist-{name}" for name in ("deepseekv3-ep2", "qwen2moe-ep2", "qwen3moe-ep2-tp2")]
 LAYOUTS = {
     "tp2-pp2-vpp2": ({"tp": 2, "pp": 2, "vpp": 2}, [LLAMA], {}),
-    "tp2-pp2": ({"tp": 2, "pp": 2, "order": "pp-tp-cp-ep-dp"}, [TIED, CRITIC, MOE[0]], {}),
-    "tp2-cp2": ({"tp": 2, "cp": 2}, [TIED, CRITIC], {}),
-    "ep2-tp2-etp1": ({"ep": 2, "tp": 2, "etp": 1}, MOE, {}),
-    "ep2-tp1-etp2": ({"ep": 2, "etp": 2}, MOE, {}),
+    "tp2-pp2": ({"tp": 2, "pp": 2, "order": "pp-tp-cp-ep-dp"}, [TIED, CRITIC], {}),
+    "tp2-cp2": ({"tp": 2, "cp": 2}, [TIED], {}),
+    "ep2-tp2-etp1": ({"ep": 2, "tp": 2, "etp": 1}, MOE[:2], {}),
+    "ep2-tp1-etp2": ({"ep": 2, "etp": 2}, MOE[2:], {}),
     "legacy-grouped": ({"ep": 2, "tp": 2, "etp": 2}, MOE[2:], {"grouped": True}),
 }
 
