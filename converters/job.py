@@ -1,8 +1,5 @@
 """One offline conversion: a source and a request, read, checked and planned."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,9 +7,10 @@ from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.catalogue import Catalogue, Hints
 from unshard.converters.checks.copies import check_replicas, differing
+from unshard.converters.collector import no_collection
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import Request, Weights, make_plan
-from unshard.converters.plan.run import disagreements
+from unshard.converters.plan.run import cut_tokens, disagreements
 from unshard.converters.problems import Problems
 from unshard.converters.sources.names import EMBEDDING
 from unshard.converters.sources.settings import TIED
@@ -24,9 +22,6 @@ from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.executor import write_shards
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 
-_MOST_PADDING = 8192
-"""Megatron pads to a multiple of 128 x TP; trimming more than this would cut real tokens."""
-
 
 @dataclass(kw_only=True)
 class Job:
@@ -36,7 +31,8 @@ class Job:
     allow_mismatch: bool = False
     derived: bool = False
     """The config was derived from the run's arguments."""
-    catalogue: Catalogue | None = None
+    weights: list[Weights] = field(default_factory=list)
+    """The checkpoint's, then its base's, as far as they could be read."""
     plan: Plan | None = None
     problems: Problems = field(default_factory=Problems)
     notes: list[str] = field(default_factory=list)
@@ -46,15 +42,19 @@ class Job:
 
     def prepare(self) -> None:
         """Reads metadata alone. Whatever would stop the conversion is in `problems` afterwards."""
-        with _no_collection():
+        with no_collection():
             with self.problems.noted():
-                self._own = self._read(self.source)
-                self.catalogue = self._own.catalogue
-                self._check_vocabulary(self.catalogue)
-                self._base = self._read(self.base) if self.base else None
-                self.plan = make_plan(self._own, self._base, self.request)
+                self.weights.append(self._read(self.source))
+                self._check_vocabulary(self.weights[0].catalogue)
+                if self.base:
+                    self.weights.append(self._read(self.base))
+                self.plan = self._plan()
             with self.problems.noted():
                 self._compare_with_run()
+
+    def _plan(self) -> Plan:
+        own, *base = self.weights
+        return make_plan(own, base[0] if base else None, self.request)
 
     def mismatch(self, text: str) -> None:
         self.mismatches.append(text)
@@ -81,17 +81,15 @@ class Job:
 
     def _check_vocabulary(self, catalogue: Catalogue) -> None:
         embedding, config = catalogue.tensors.get(EMBEDDING), self.request.config
-        if embedding is None or not embedding.shape or type(config.get("vocab_size")) is not int:
-            return
-        rows = embedding.shape[0]
-        if self.derived and not self.source.settings.get("vocab_size"):
+        unknown = self.derived and not self.source.settings.get("vocab_size")
+        if unknown and embedding and embedding.shape:
+            rows = embedding.shape[0]
             self.request = replace(self.request, config=config | {"vocab_size": rows})
             self.notes.append(
                 f"The run has no vocab_size, so the vocabulary stays padded to {rows}."
             )
-        elif rows - config["vocab_size"] >= _MOST_PADDING:
-            vocab = config["vocab_size"]
-            self.mismatch(f"the config's vocab_size is {vocab}, but the embedding has {rows} rows")
+        elif text := cut_tokens(catalogue, config):
+            self.mismatch(text)
 
     def check_data(self, workers: int | None) -> Plan:
         """Compares what should be copies, and returns the final plan."""
@@ -100,16 +98,16 @@ class Job:
         if self._checked:
             return self.plan
         self._checked = True
-        replicas = [r for w in (self._own, self._base) if w for r in w.catalogue.replicas]
+        replicas = [replica for found in self.weights for replica in found.catalogue.replicas]
         drifted = check_replicas(replicas, workers)
         if self.plan.tied_copy and differing([self.plan.tied_copy], workers):
             self.request = replace(self.request, untie=True)
-            self.plan = make_plan(self._own, self._base, self.request)
+            self.plan = self._plan()
         if drifted:
             self.notes.append(
                 f"The ranks' copies of {listing(drifted, 4)} have drifted apart; the first is used."
             )
-        if left_out := [*drifted, *self._own.catalogue.others]:
+        if left_out := [*drifted, *self.weights[0].catalogue.others]:
             self.plan.losses.append(f"other values of {listing(left_out, 2)} are left out")
         return self.plan
 
@@ -142,15 +140,3 @@ def write(
     with publishing(folder, destination, team) as stage, team.together():
         check_shared(stage)
         write_shards(stage, own, workers=workers, fsync=destination.fsync, progress=progress)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Planning makes millions of small objects and no garbage; collecting would double its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

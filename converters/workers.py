@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from unshard.arch import UnshardError
-from unshard.converters.files.values import Values
+from unshard.converters.values import Values
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]

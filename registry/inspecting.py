@@ -50,7 +50,8 @@ def inspect(path: Location, options: Options, pieces: str | None) -> dict[str, A
             for side_file in planned.copies.values():
                 with problems.noted(), opened(side_file):
                     pass
-        if catalogue := job.catalogue if job else _without_config(source, problems):
+        read = job.weights[0].catalogue if job and job.weights else None
+        if catalogue := read if job else _without_config(source, problems):
             counts = Counter(tensor.dtype.name for tensor in catalogue.tensors.values())
             facts |= {"layout": catalogue.layout, "dtypes": dict(counts.most_common())}
     return facts | {"notes": notes, "problems": list(dict.fromkeys(problems))}

@@ -25,8 +25,8 @@ def load_spec(path: str | PathLike[str]) -> Spec:
         version = fields.pop("format_version", FORMAT_VERSION)
         if type(version) is not int or version != FORMAT_VERSION:
             raise UnshardError(
-                f"its format_version is {version!r}, and this unshard reads {FORMAT_VERSION}. "
-                "Upgrade unshard."
+                f"its format_version is {version!r}, and this unshard reads the number "
+                f"{FORMAT_VERSION}. Upgrade unshard, or correct the file."
             )
         try:
             if (parent := fields.pop("extends", None)) is None:

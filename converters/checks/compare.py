@@ -11,9 +11,9 @@ import numpy as np
 from unshard.converters.dtypes import DType
 from unshard.converters.files.casting import all_finite
 from unshard.converters.files.reader import BLOCK, Array
-from unshard.converters.files.values import Values, boxes
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Blob, Box
+from unshard.converters.values import Values, boxes
 from unshard.converters.workers import Meter, Progress, run_queues
 
 _STEP = 1 << 16

@@ -7,8 +7,8 @@ from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.catalogue import Replica
 from unshard.converters.files.reader import BLOCK
-from unshard.converters.files.values import Values
 from unshard.converters.tensors import Box, blocks
+from unshard.converters.values import Values
 from unshard.converters.workers import run_queues
 
 _SAMPLE = 8192

@@ -119,7 +119,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         value = yaml.load(text, _InertLoader)
     except Exception as error:  # A bad value under a known tag can raise nearly anything.
-        raise UnshardError(f"{path}: this is not valid YAML ({error}). Repair it.") from None
+        fault = " ".join(str(error).split())
+        raise UnshardError(f"{path}: this is not valid YAML ({fault}). Repair it.") from None
     if not isinstance(value, dict):
         raise UnshardError(f"{path}: this is not a YAML mapping. Repair it.")
     return value

@@ -4,12 +4,12 @@ The standard unpickler can be kept from importing, but a few bytes still make it
 gigabytes or overflow the C stack. This one does a bounded amount of work for each byte.
 """
 
-import gc
 import pickle as op
 import struct
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
+from unshard.converters.collector import no_collection
 
 MOST_BYTES = 512 << 20
 MOST_STEPS = 100_000_000
@@ -72,18 +72,13 @@ def loads(data: bytes) -> Any:
     """The pickle's value, made of dicts, lists, tuples, scalars, `Global`s and `Record`s."""
     if data.startswith((b"}q", b"]q", b"(dp", b"(lp", b"ccollections\n")):
         raise UnshardError("its pickle is of protocol 0 or 1. Load it and `torch.save` it again.")
-    # Millions of objects and no garbage: collecting would double the time.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        return _run(data)
+        with no_collection():
+            return _run(data)
     except UnshardError:
         raise
     except (IndexError, KeyError, TypeError, ValueError, struct.error):
         raise UnshardError("its pickle is damaged or cut short. Copy it again.") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def check_size(size: int) -> None:

@@ -96,10 +96,6 @@ def unwrapped(value: Any) -> tuple[str, tuple[Any, ...]]:
     return "", ()
 
 
-def is_tensor(value: Any) -> bool:
-    return unwrapped(value)[0].startswith("_rebuild_")
-
-
 def sizes(value: Any) -> Shape:
     """A `torch.Size`, list or tuple of counts."""
     if type(value) is Record:

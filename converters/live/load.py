@@ -8,7 +8,6 @@ import torch
 
 from unshard.arch import UnshardError
 from unshard.converters.catalogue import Catalogue
-from unshard.converters.files.values import Values, boxes
 from unshard.converters.live import modules
 from unshard.converters.live.exchange import Exchange, view
 from unshard.converters.live.fills import Fill, find_fills
@@ -18,6 +17,7 @@ from unshard.converters.live.survey import Holders
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import Weights, make_plan
 from unshard.converters.tensors import Box, Held, LazyTensor, Piece, slices
+from unshard.converters.values import Values, boxes
 
 
 def from_files(model: LiveModel, source: Plan) -> None:
@@ -28,7 +28,7 @@ def from_files(model: LiveModel, source: Plan) -> None:
     with model.team.together(), Values() as values:
         for number, (output, piece) in enumerate(fills):
             for box in boxes(output) if sink.views(piece) else ():
-                block = torch.from_numpy(values.block(output, box).view(np.uint8))
+                block = torch.from_numpy(values.bits(output, box).view(np.uint8))
                 sink.take(number, box, block.view(modules.torch_dtype(output.dtype)))
     say(model.team, notes)
 

@@ -12,21 +12,19 @@ import torch
 
 from unshard.arch import UnshardError
 from unshard.converters.catalogue import Hints
+from unshard.converters.collector import no_collection
 from unshard.converters.live import modules
-from unshard.converters.live.collector import no_collection
 from unshard.converters.live.schedule import Bucket
 from unshard.converters.live.survey import Local, Survey, survey
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.plan.lora_settings import LoraSettings
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import Request, make_plan
-from unshard.converters.plan.run import disagreements
+from unshard.converters.plan.run import cut_tokens, disagreements
 from unshard.converters.problems import Problems
-from unshard.converters.sources.names import EMBEDDING
 from unshard.converters.sources.settings import TIED
 
 _MOST_PLANS = 8
-_MOST_PADDING = 8192
 
 
 @dataclass
@@ -100,7 +98,8 @@ def _plan(descriptions: list[bytes], fields: dict[str, Any], request: Request) -
     run = found.weights.settings
     differences = [d for d in disagreements(request.spec, request.config, run) if d.setting != TIED]
     Problems(f"{d.text}. Give this model's config." for d in differences if d.structural).refuse()
-    _check_vocabulary(found, request)
+    if text := cut_tokens(found.weights.catalogue, request.config):
+        raise UnshardError(f"{text}. Give this model's config.")
     request = replace(
         request, untie=run.get(TIED) is False, lora_settings=LoraSettings(alphas=found.alphas)
     )
@@ -112,14 +111,3 @@ def _plan(descriptions: list[bytes], fields: dict[str, Any], request: Request) -
     config = json.dumps(plan.model and plan.model.config, sort_keys=True)
     fingerprint = zlib.crc32(repr((outputs, config, descriptions)).encode())
     return Planned(request, found, plan, fingerprint)
-
-
-def _check_vocabulary(found: Survey, request: Request) -> None:
-    """Megatron pads to a multiple of 128 x TP; trimming much more would cut real tokens."""
-    embedding = found.weights.catalogue.tensors.get(EMBEDDING)
-    vocab = request.config.get("vocab_size")
-    if embedding and type(vocab) is int and embedding.shape[0] - vocab >= _MOST_PADDING:
-        raise UnshardError(
-            f"the config's vocab_size is {vocab}, but the embedding has {embedding.shape[0]} "
-            "rows. Give this model's config."
-        )

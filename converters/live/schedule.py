@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from unshard.converters.live.collector import no_collection
+from unshard.converters.collector import no_collection
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Box, Held, LazyTensor, Piece
 

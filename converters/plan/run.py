@@ -5,10 +5,13 @@ from math import isclose
 from typing import Any, NamedTuple
 
 from unshard.arch import Scope, Spec, UnshardError
+from unshard.converters.catalogue import Catalogue
 from unshard.converters.plan.config import Config, scaling_of
 from unshard.converters.problems import Problems
+from unshard.converters.sources.names import EMBEDDING
 from unshard.converters.sources.settings import SWITCHES_OFF
 
+_MOST_PADDING = 8192  # Megatron pads to a multiple of 128 x TP.
 _ACTIVATIONS = "silu", "gelu", "relu"
 _LAYOUT = (
     *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
@@ -40,6 +43,15 @@ def disagreements(spec: Spec, config: Config, run: Mapping[str, Any]) -> Iterato
     if type(trained) is int and type(kept) is int and trained > kept:
         text = f"the config's vocab_size is {kept}, but the run's is {trained}"
         yield Disagreement("vocab_size", text)
+
+
+def cut_tokens(catalogue: Catalogue, config: Config) -> str | None:
+    """Says so if trimming the vocabulary would remove more than padding."""
+    embedding, kept = catalogue.tensors.get(EMBEDDING), config.get("vocab_size")
+    rows = embedding.shape[0] if embedding and embedding.shape else 0
+    if type(kept) is int and rows - kept >= _MOST_PADDING:
+        return f"the config's vocab_size is {kept}, but the embedding has {rows} rows"
+    return None
 
 
 def _agree(setting: str, run: Any, config: Any) -> bool:

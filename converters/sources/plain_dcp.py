@@ -39,13 +39,13 @@ class PlainDcp(Checkpoint):
         return found
 
     def holds_weights(self) -> bool:
+        self._refuse_megatron()
         return bool(self._dicts)
 
     def files(self) -> list[Path]:
         return self._dcp.files()
 
     def read(self, hints: Hints) -> Catalogue:
-        self._refuse_megatron()
         models = {
             prefix: keys
             for prefix, keys in self._dicts.items()

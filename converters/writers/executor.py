@@ -13,9 +13,9 @@ import numpy as np
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import reason
 from unshard.converters.files.reader import BLOCK
-from unshard.converters.files.values import Values, boxes
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Blob, Box, is_row_major, row_major
+from unshard.converters.values import Values, boxes
 from unshard.converters.workers import Meter, Progress, run_queues
 from unshard.converters.writers.shards import Shard
 

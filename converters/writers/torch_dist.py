@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from unshard.converters.files.values import Values
 from unshard.converters.plan.reverse import Entry, extra_state_keys
 from unshard.converters.tensors import LazyTensor, Shape, blocks
+from unshard.converters.values import Values
 from unshard.converters.workers import Meter, Progress, run_queues, worker_count
 from unshard.converters.writers.executor import created, write_at, writing
 

@@ -5,6 +5,7 @@ At the tiny scale, which only exercises the harness, a missed target does not co
 """
 
 import argparse
+import compileall
 import json
 import sys
 from pathlib import Path
@@ -41,6 +42,9 @@ def main():
     arguments = parse_arguments()
     work, done = arguments.work.resolve(), []
     work.mkdir(parents=True, exist_ok=True)
+    # pip compiles what it installs, but a checkout may have no bytecode.
+    for folder in ("arch", "converters", "registry", "tools"):
+        compileall.compile_dir(Path(__file__).parents[2] / folder, quiet=1)
     results = {"machine": machine(work), "scale": arguments.scale, "scenarios": done}
     print(", ".join(f"{key}: {value}" for key, value in results["machine"].items()), end="\n\n")
     for scenario in SCENARIOS:

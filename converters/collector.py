@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Planning makes no garbage, and one pass over a trainer's heap takes longer than it does."""
+    """Planning makes millions of objects and no garbage; collecting would double its time."""
     enabled = gc.isenabled()
     gc.disable()
     try:
