@@ -20,10 +20,15 @@ class Problems(list[str]):
             raise UnshardError(*dict.fromkeys(self))
 
 
-@contextmanager
-def about(subject: object) -> Iterator[None]:
+class about:  # A class, since it is entered for every chunk and a generator would be slow.
     """Names the file or tensor in any refusal from the block."""
-    try:
-        yield
-    except UnshardError as error:
-        raise UnshardError(*(f"{subject}: {text}" for text in error.problems)) from None
+
+    def __init__(self, subject: object) -> None:
+        self._subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, UnshardError):
+            raise UnshardError(*(f"{self._subject}: {text}" for text in error.problems)) from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import lcm, prod
 from os import PathLike, fspath
 from typing import NamedTuple, TypeVar
@@ -210,6 +211,7 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple([slice(side.start, side.stop, side.step) for side in box])
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     strides, step = [], 1
     for size in reversed(shape):
@@ -218,6 +220,7 @@ def row_major(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+@lru_cache(maxsize=1024)
 def is_row_major(shape: Shape, strides: Shape) -> bool:
     return all(n == 1 or got == want for n, got, want in zip(shape, strides, row_major(shape)))
 

@@ -1,16 +1,15 @@
 """What every rule comes down to: rows of a Megatron tensor are rows of an HF tensor."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Link:
+class Link(NamedTuple):
     """Rows `take` of one Megatron tensor, joined in order, are rows `put` of one HF tensor.
 
-    A link holds no data and no direction: the same links convert both ways.
+    A link holds no data and no direction: the same links convert both ways. Give its fields
+    by name.
     """
 
     megatron: str
@@ -52,4 +51,4 @@ class Link:
     def under(self, megatron: str, hf: str) -> "Link":
         """This link with both names prefixed."""
         fused = self.loaded_as and (hf + self.loaded_as[0], *self.loaded_as[1:])
-        return replace(self, megatron=megatron + self.megatron, hf=hf + self.hf, loaded_as=fused)
+        return self._replace(megatron=megatron + self.megatron, hf=hf + self.hf, loaded_as=fused)

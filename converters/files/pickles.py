@@ -6,6 +6,7 @@ gigabytes or overflow the C stack. This one does a bounded amount of work for ea
 
 import pickle as op
 import struct
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
@@ -41,7 +42,8 @@ class Record:
 
     @property
     def fields(self) -> dict[Any, Any]:
-        return fields_of(self.state)
+        state = self.state
+        return state if type(state) is dict else fields_of(state)
 
 
 def fields_of(state: Any) -> dict[Any, Any]:
@@ -53,8 +55,7 @@ def fields_of(state: Any) -> dict[Any, Any]:
 
 _PERSISTENT, _OPAQUE = Global("", "persistent_id"), Global("", "opaque")
 _MAPPINGS = "OrderedDict", "defaultdict"
-_U2, _U4, _I4, _U8, _F8 = (struct.Struct(f).unpack_from for f in ("<H", "<I", "<i", "<Q", ">d"))
-_CONSTANTS = {op.NONE[0]: None, op.NEWTRUE[0]: True, op.NEWFALSE[0]: False, op.EMPTY_TUPLE[0]: ()}
+_U4, _I4, _F8 = (struct.Struct(layout).unpack_from for layout in ("<I", "<i", ">d"))
 # Opcode -> the width of its length, and what its bytes are.
 _SIZED = {
     code[0]: (width, kind)
@@ -91,47 +92,56 @@ def _run(data: bytes) -> Any:
     stack: list[Any] = []
     marks: list[int] = []
     memo: list[Any] = []
-    push, pop = stack.append, stack.pop
     at = 0
     for _ in range(MOST_STEPS // _ROUND):
-        for _ in range(_ROUND):
+        for _ in repeat(None, _ROUND):
             code = data[at]
             at += 1
-            if code == 0x94:  # MEMOIZE
-                memo.append(stack[-1])
-            elif code == 0x68:  # BINGET
-                push(memo[data[at]])
+            if code == 0x68:  # BINGET
+                stack.append(memo[data[at]])
                 at += 1
-            elif code == 0x72:  # LONG_BINPUT
-                if _U4(data, at)[0] != len(memo):  # Picklers number their objects in turn.
-                    raise ValueError
-                memo.append(stack[-1])
+                continue
+            if code < 0x52:
+                if code == 0x4B:  # BININT1
+                    stack.append(data[at])
+                    at += 1
+                elif code == 0x28:  # MARK
+                    marks.append(len(stack))
+                    if len(marks) > MOST_NESTING:
+                        raise UnshardError(_TOO_DEEP)
+                elif code == 0x29:  # EMPTY_TUPLE
+                    stack.append(())
+                elif code == 0x4D:  # BININT2
+                    stack.append(data[at] + 256 * data[at + 1])
+                    at += 2
+                elif code == 0x4E:  # NONE
+                    stack.append(None)
+                elif code == 0x4A:  # BININT
+                    stack.append(_I4(data, at)[0])
+                    at += 4
+                elif code == 0x51:  # BINPERSID
+                    stack[-1] = Record(_PERSISTENT, stack[-1])
+                elif code == 0x2E:  # STOP
+                    return stack.pop()
+                else:
+                    at = _rare(code, data, at, stack, marks, memo)
+                continue
+            if code == 0x6A:  # LONG_BINGET
+                stack.append(memo[_U4(data, at)[0]])
                 at += 4
-            elif code == 0x4B:  # BININT1
-                push(data[at])
-                at += 1
-            elif code == 0x6A:  # LONG_BINGET
-                push(memo[_U4(data, at)[0]])
-                at += 4
-            elif code == 0x28:  # MARK
-                marks.append(len(stack))
-                if len(marks) > MOST_NESTING:
-                    raise UnshardError(_TOO_DEEP)
-            elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
-                args = pop()
+                continue
+            if code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
+                args = stack.pop()
                 made = Record(stack[-1], args)
                 stack[-1] = _mapping(made) if made.kind in _MAPPINGS else made
-            elif code in _CONSTANTS:
-                push(_CONSTANTS[code])
-            elif 0x85 <= code <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
-                count = code - 0x84
-                stack[-count] = tuple(stack[-count:])
-                del stack[len(stack) - count + 1 :]
-            elif code == 0x74:  # TUPLE
-                start = marks.pop()
-                stack[start:] = [tuple(stack[start:])]
+            elif code == 0x85:  # TUPLE1
+                stack[-1] = (stack[-1],)
             elif code == 0x7D:  # EMPTY_DICT
-                push({})
+                stack.append({})
+            elif code == 0x62:  # BUILD
+                state = stack.pop()
+                if type(stack[-1]) is Record:
+                    stack[-1].state = state
             elif code == 0x75 or code == 0x73:  # SETITEMS, SETITEM
                 start = marks.pop() if code == 0x75 else len(stack) - 2
                 if type(target := stack[start - 1]) is dict:
@@ -142,31 +152,30 @@ def _run(data: bytes) -> Any:
                     if len(target) > MOST_ITEMS:
                         raise UnshardError(_TOO_MANY)
                 del stack[start:]
-            elif code == 0x62:  # BUILD
-                state = pop()
-                if type(stack[-1]) is Record:
-                    stack[-1].state = state
-            elif code == 0x71:  # BINPUT
-                if data[at] != len(memo):
-                    raise ValueError
-                memo.append(stack[-1])
-                at += 1
-            elif code == 0x4D:  # BININT2
-                push(_U2(data, at)[0])
-                at += 2
-            elif code == 0x4A:  # BININT
-                push(_I4(data, at)[0])
-                at += 4
+            elif code == 0x86:  # TUPLE2
+                last = stack.pop()
+                stack[-1] = (stack[-1], last)
+            elif code == 0x87:  # TUPLE3
+                last, middle = stack.pop(), stack.pop()
+                stack[-1] = (stack[-1], middle, last)
+            elif code == 0x74:  # TUPLE
+                start = marks.pop()
+                stack[start:] = [tuple(stack[start:])]
             elif code == 0x58 or code == 0x8C:  # BINUNICODE, SHORT_BINUNICODE
                 start, size = (at + 4, _U4(data, at)[0]) if code == 0x58 else (at + 1, data[at])
                 at = start + size
-                push(data[start:at].decode(errors="replace"))
-            elif code == 0x51:  # BINPERSID
-                stack[-1] = Record(_PERSISTENT, stack[-1])
-            elif code == 0x2E:  # STOP
-                return pop()
+                stack.append(data[start:at].decode("utf-8", "replace"))
+            elif code == 0x88 or code == 0x89:  # NEWTRUE, NEWFALSE
+                stack.append(code == 0x88)
             else:
-                at = _rare(code, data, at, stack, marks)
+                at = _rare(code, data, at, stack, marks, memo)
+            # Most of these are followed by a memo opcode, which need not cost a turn of the loop.
+            if data[at] == 0x94:  # MEMOIZE
+                memo.append(stack[-1])
+                at += 1
+            elif data[at] == 0x72 and data[at + 1] == len(memo) % 256:  # LONG_BINPUT
+                memo.append(stack[-1])
+                at += 5
         _check_open_items(stack)
     raise UnshardError(f"its pickle takes over {MOST_STEPS:,} steps, the limit.")
 
@@ -183,7 +192,9 @@ def _check_open_items(stack: list[Any]) -> None:
         value = next(reversed(value.values() if type(value) is dict else value))
 
 
-def _rare(code: int, data: bytes, at: int, stack: list[Any], marks: list[int]) -> int:
+def _rare(
+    code: int, data: bytes, at: int, stack: list[Any], marks: list[int], memo: list[Any]
+) -> int:
     """Runs one of the less common opcodes, and returns where the next one starts."""
     if code in _SIZED:
         width, kind = _SIZED[code]
@@ -191,6 +202,14 @@ def _rare(code: int, data: bytes, at: int, stack: list[Any], marks: list[int]) -
         stack.append(_decoded(kind, data[at + width : end]))
         return min(end, len(data))
     match bytes([code]):
+        case op.MEMOIZE:
+            memo.append(stack[-1])
+        case op.BINPUT | op.LONG_BINPUT:
+            end = at + (1 if code == op.BINPUT[0] else 4)
+            if int.from_bytes(data[at:end], "little") != len(memo):
+                raise ValueError  # Picklers number their objects in turn.
+            memo.append(stack[-1])
+            return end
         case op.PROTO:
             return at + 1
         case op.FRAME:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import mul
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _WRAPPERS = (
     "_rebuild_parameter_with_state",
     "_rebuild_device_tensor_from_cpu_tensor",
 )
+_MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 # The chunks of one tensor mostly have the same few hundred bytes of pickle.
 _small_pickle = lru_cache(maxsize=256)(pickles.loads)
 
@@ -55,7 +57,7 @@ class TorchFile:
         if not all(shape):
             return LazyTensor(shape, dtype, ())
         blob = self._archive.blob(f"data/{key}")
-        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        last = offset + sum(map(mul, shape, strides)) - sum(strides)
         if (last + 1) * dtype.size > blob.size:
             raise UnshardError(
                 "it reaches past its storage: the file is damaged, or the parameter was "
@@ -70,15 +72,19 @@ def open_torch(path: Path) -> Iterator[TorchFile]:
         yield TorchFile(Archive(fd, str(path), 0, size))
 
 
-@contextmanager
-def well_formed(what: str) -> Iterator[None]:
+class well_formed:
     """Records come from a file, so any of them may lack a part or hold the wrong type."""
-    try:
-        yield
-    except UnshardError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        raise UnshardError(f"its {what} record is damaged. Copy the checkpoint again.") from None
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, _MALFORMED) and not isinstance(error, UnshardError):
+            message = f"its {self._what} record is damaged. Copy the checkpoint again."
+            raise UnshardError(message) from None
 
 
 def unwrapped(value: Any) -> tuple[str, tuple[Any, ...]]:

@@ -1,20 +1,23 @@
 """PyTorch's distributed checkpoint: a `.metadata` pickle, and files of `torch.save` chunks."""
 
 import os
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
+from unshard.converters.collector import no_collection
 from unshard.converters.coverage import tiling_fault
 from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
 from unshard.converters.files.disk import inside, names_in, opened, read_at
 from unshard.converters.files.torch_file import TorchFile, dtype_of, sizes, well_formed
 from unshard.converters.problems import Problems, about
-from unshard.converters.tensors import LazyTensor, Piece, Shape, zeros
+from unshard.converters.tensors import LazyTensor, Piece, Shape, row_major
 
 METADATA = ".metadata"
 MOST_CHUNKS = 2_000_000
@@ -24,8 +27,7 @@ def is_dcp(names: Sequence[str]) -> bool:
     return METADATA in names or any(name.endswith(".distcp") for name in names)
 
 
-@dataclass(frozen=True, slots=True)
-class _Chunk:
+class _Chunk(NamedTuple):
     key: str
     corner: Shape
     start: int
@@ -42,9 +44,13 @@ class Dcp:
                 f"{folder} has shards but no {METADATA}: the save never finished, or a copy left "
                 "out hidden files. Copy the folder itself, not `*`, or use another save."
             )
-        with opened(folder / METADATA) as (fd, size), well_formed("checkpoint metadata"):
+        with (
+            no_collection(),
+            opened(folder / METADATA) as (fd, size),
+            well_formed("checkpoint metadata"),
+        ):
             pickles.check_size(size)
-            fields = pickles.loads(read_at(fd, 0, size)).fields
+            fields = _metadata_fields(read_at(fd, 0, size))
             entries = fields["state_dict_metadata"]
             if not all(type(key) is str for key in entries):
                 raise ValueError
@@ -131,7 +137,9 @@ class Dcp:
             corner, size = sizes(chunk.fields["offsets"]), sizes(chunk.fields["sizes"])
             if not len(corner) == len(size) == len(shape):
                 raise ValueError
-            pieces += zeros(size, dtype).at(corner, shape).pieces
+            if all(size):
+                box = tuple(map(range, corner, map(add, corner, size)))
+                pieces.append(Piece(box, None, 0, row_major(size)))
         tensor = LazyTensor(shape, dtype, tuple(pieces))
         if fault := tiling_fault(tensor):
             raise UnshardError(f"{fault}. The save is incomplete or damaged; use another.")
@@ -158,6 +166,18 @@ class Dcp:
                 with about(chunk.key):
                     file = TorchFile(Archive(fd, path, chunk.start, chunk.size))
                     found[chunk.key, chunk.corner] = file.tensor(file.root)
+
+
+def _metadata_fields(data: bytes) -> dict[Any, Any]:
+    """Megatron may append every rank's save plan, which is as long again and of no use here."""
+    needed, found, _ = data.partition(pickle.SHORT_BINUNICODE + b"\x0fall_local_plans")
+    if found:
+        with suppress(UnshardError):
+            early = pickles.loads(needed + pickle.SETITEMS + pickle.BUILD + pickle.STOP)
+            if type(early) is pickles.Record and "storage_data" in early.fields:
+                return early.fields
+    fields: dict[Any, Any] = pickles.loads(data).fields
+    return fields
 
 
 def _placed(

@@ -1,12 +1,22 @@
 """Where one rank's DTensor or ShardedTensor lies in the whole, by its saved metadata."""
 
+from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.converters.files.pickles import Record, fields_of
 from unshard.converters.files.torch_file import TorchFile, sizes, unwrapped, well_formed
-from unshard.converters.tensors import LazyTensor, Shape
+from unshard.converters.tensors import Box, LazyTensor, Piece, Shape
+
+
+class _Cut(NamedTuple):
+    """A mesh axis cuts a tensor's `axis` in `parts`, of which this rank has one."""
+
+    axis: int
+    parts: int
+    part: int
+    split_factor: int
 
 
 def local_parts(file: TorchFile, value: Any) -> list[LazyTensor]:
@@ -28,9 +38,8 @@ def _sharded_tensor(file: TorchFile, state: tuple[Any, ...]) -> list[LazyTensor]
     for shard in state[0]:
         local, box = file.tensor(shard.fields["tensor"]), shard.fields["metadata"].fields
         corner = sizes(box["shard_offsets"])
-        if local.shape != sizes(box["shard_sizes"]) or not len(corner) == len(local.shape):
-            raise ValueError
-        if len(corner) != len(shape):
+        fits = len(corner) == len(local.shape) == len(shape)
+        if not fits or local.shape != sizes(box["shard_sizes"]):
             raise ValueError
         parts.append(local.at(corner, shape))
     return parts
@@ -38,39 +47,50 @@ def _sharded_tensor(file: TorchFile, state: tuple[Any, ...]) -> list[LazyTensor]
 
 def _dtensor(file: TorchFile, shape: Shape, state: dict[str, Any]) -> list[LazyTensor]:
     spec = state["_spec"].fields
-    mesh = spec["mesh"].fields
-    if mesh["_coordinate_on_dim"] is None:
+    if type(spec["mesh"]) is not Record:
+        raise ValueError
+    if (seat := _seat(spec["mesh"])) is None:
         return []
-    cuts: dict[int, list[tuple[int, int, int]]] = {}
-    axes = zip(
-        spec["placements"], _mesh_shape(mesh), sizes(mesh["_coordinate_on_dim"]), strict=True
-    )
-    for placement, count, index in axes:
+    cuts = []
+    for placement, (count, index) in zip(spec["placements"], seat, strict=True):
         if placement.kind in ("Shard", "_StridedShard"):
-            factor = placement.fields.get("split_factor", 1)
-            if index >= count or type(factor) is not int:
+            axis, factor = placement.fields["dim"], placement.fields.get("split_factor", 1)
+            if index >= count or type(axis) is not int or type(factor) is not int:
                 raise ValueError
-            axis = range(len(shape))[placement.fields["dim"]]
-            cuts.setdefault(axis, []).append((count, index, factor))
+            cuts.append(_Cut(range(len(shape))[axis], count, index, factor))
         elif placement.kind != "Replicate":
             raise UnshardError(
                 f"its placement is {placement.kind}, so no rank holds the values themselves. "
                 "Redistribute it to Shard or Replicate before saving."
             )
-    box = [range(size) for size in shape]
-    for axis, found in cuts.items():
-        for count, index in _in_cutting_order(found):
-            step = -(-len(box[axis]) // count)
-            box[axis] = box[axis][index * step : (index + 1) * step]
-    local, expected = file.tensor(state["_local_tensor"]), tuple(map(len, box))
-    if not all(expected) and not local.pieces:
+    local, box = file.tensor(state["_local_tensor"]), _box(shape, tuple(cuts))
+    if not all(box) and not local.pieces:
         return [LazyTensor(shape, local.dtype, ())]
-    if local.shape != expected:
+    if local.shape != (expected := tuple(map(len, box))):
         raise UnshardError(
             f"its shard is {list(local.shape)}, but its mesh and placements give this rank "
             f"{list(expected)}. The file is damaged; use another save."
         )
-    return [local.at(tuple(side.start for side in box), shape)]
+    return [LazyTensor(shape, local.dtype, (Piece(box, *local.pieces[0][1:]),))]
+
+
+@lru_cache(maxsize=256)
+def _box(shape: Shape, cuts: tuple[_Cut, ...]) -> Box:
+    box = [range(size) for size in shape]
+    for axis in range(len(shape)):
+        for count, index in _in_cutting_order([cut for cut in cuts if cut.axis == axis]):
+            step = -(-len(box[axis]) // count)
+            box[axis] = box[axis][index * step : (index + 1) * step]
+    return tuple(box)
+
+
+@lru_cache(maxsize=4)
+def _seat(mesh: Record) -> list[tuple[int, int]] | None:
+    """Each mesh axis's size, and this rank's index on it. `None` for a rank outside the mesh."""
+    indexes = mesh.fields["_coordinate_on_dim"]
+    if indexes is None:
+        return None
+    return list(zip(_mesh_shape(mesh.fields), sizes(indexes), strict=True))
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
@@ -84,10 +104,10 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
     return sizes([axis if type(axis) is int else prod(sizes(axis)) for axis in axes])
 
 
-def _in_cutting_order(cuts: list[tuple[int, int, int]]) -> list[tuple[int, int]]:
+def _in_cutting_order(cuts: list[_Cut]) -> list[tuple[int, int]]:
     """Mesh axes cut in turn, but a strided one waits until `split_factor` parts exist."""
     order: list[tuple[int, int]] = []
-    for count, index, factor in reversed(cuts):
+    for _, count, index, factor in reversed(cuts):
         made = [prod(size for size, _ in order[:done]) for done in range(len(order) + 1)]
         if factor not in made:
             raise UnshardError(
