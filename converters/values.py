@@ -25,8 +25,8 @@ def boxes(output: Output) -> Iterator[Box]:
 class Values(Reader):
     """One thread's means to compute blocks."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, open_files: int = 8) -> None:
+        super().__init__(open_files)
         # Every block of a merged matrix needs the adapter's same right-hand factor.
         self._operand = lru_cache(maxsize=3)(self._read_wide)
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 Progress = Callable[[int, int], None]
 """Called with the bytes done so far, and the total."""
 MOST_WORKERS = 256
+_OPEN_FILES = 128  # Sources held open by all threads together, well within `ulimit -n 256`.
 
 
 def worker_count(asked: int | None) -> int:
@@ -65,7 +66,7 @@ def run_queues(
 
     def work() -> None:
         try:
-            with Values() as values:
+            with Values(max(1, _OPEN_FILES // count)) as values:
                 for task in tasks():
                     do(values, task)
         except BaseException:

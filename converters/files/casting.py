@@ -10,7 +10,7 @@ from unshard.converters.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from unshard.converters.files.reader import Array, Reader
 
 _INFINITY = {BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
-_STEP = 1 << 16  # Elements that stay in a core's own cache through several passes.
+_STEP = 1 << 17  # Elements that stay in cache through several passes.
 
 
 def overflow(name: str, dtype: DType) -> UnshardError:

@@ -16,14 +16,14 @@ Array = NDArray[Any]
 R = TypeVar("R", bound="Reader")
 BLOCK = 2 << 20
 """Bytes handled at a time: enough to hide Python's overhead, few enough to stay in cache."""
-_OPEN_FILES = 4
 _WORTH_SKIPPING = 16 << 10
 
 
 class Reader:
     """One thread's open files and buffers."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_files: int = 8) -> None:
+        self._open_files = open_files
         self._fds: dict[str, int] = {}
         self._buffers: dict[str, Array] = {}
 
@@ -39,7 +39,7 @@ class Reader:
     def fd(self, path: str) -> int:
         fd = self._fds.pop(path, None)
         if fd is None:
-            if len(self._fds) >= _OPEN_FILES:
+            if len(self._fds) >= self._open_files:
                 os.close(self._fds.pop(next(iter(self._fds))))
             try:
                 fd = os.open(path, os.O_RDONLY)

@@ -20,7 +20,7 @@ from unshard.converters.live.team import TorchTeam
 from unshard.converters.plan.plan import Output
 from unshard.converters.tensors import Box, slices
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.executor import created, write_at, writing
+from unshard.converters.writers.executor import begun, write_at, writing
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 
 
@@ -111,11 +111,7 @@ def save(
             for shard, owner in zip(folder.shards, owners):
                 if owner == team.rank:
                     check_shared(stage)
-                    fds[shard.name] = files.enter_context(
-                        created(stage / shard.name, destination.fsync)
-                    )
-                    with writing(stage / shard.name):
-                        write_at(fds[shard.name], shard.header, 0)
+                    fds[shard.name] = files.enter_context(begun(stage, shard, destination.fsync))
         sink = _Files(work, fds, stage)
         for bucket in buckets:
             exchange.run(bucket, sink)

@@ -1,10 +1,10 @@
 """The file executor: filling safetensors files from a plan, on threads, through bounded buffers."""
 
+import ctypes
 import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,31 +14,22 @@ from unshard.arch import UnshardError
 from unshard.converters.files.disk import reason
 from unshard.converters.files.reader import BLOCK
 from unshard.converters.plan.plan import Output
-from unshard.converters.tensors import Blob, Box, is_row_major, row_major
+from unshard.converters.tensors import Box
 from unshard.converters.values import Values, boxes
 from unshard.converters.workers import Meter, Progress, run_queues
 from unshard.converters.writers.shards import Shard
 
-_RUN = 32 << 20
 _BATCH = 256
 _FILES_AT_ONCE = 64
-_NO_KERNEL_COPY = errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM
 
 
-class _Run(NamedTuple):
-    """Bytes that are the same in the source and the output."""
+class _Task(NamedTuple):
+    """Blocks that follow each other in a file, from byte `start`."""
 
-    to: int
-    size: int
-    path: str
+    path: Path
+    fd: int
     start: int
-
-
-class _Block(NamedTuple):
-    to: int
-    size: int
-    output: Output
-    box: Box
+    blocks: list[tuple[Output, Box]]
 
 
 @contextmanager
@@ -71,6 +62,19 @@ def created(path: Path, fsync: bool) -> Iterator[int]:
             os.close(fd)
 
 
+@contextmanager
+def begun(folder: Path, shard: Shard, fsync: bool) -> Iterator[int]:
+    """A descriptor of a shard's new file, which has its header."""
+    with created(folder / shard.name, fsync) as fd:
+        # Writing into reserved space is faster. Where that fails, the writes will say why.
+        # os.posix_fallocate would not do: where it is unsupported, it writes every block.
+        if reserve := getattr(ctypes.CDLL(None), "fallocate64", None):
+            reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(shard.size))
+        with writing(folder / shard.name):
+            write_at(fd, shard.header, 0)
+        yield fd
+
+
 def write_at(fd: int, data: bytes | memoryview, start: int) -> None:
     view = memoryview(data)
     while view:
@@ -87,86 +91,33 @@ def write_shards(
     progress: Progress | None,
 ) -> None:
     meter = Meter(sum(output.nbytes for shard in shards for output in shard.outputs), progress)
-    copier = _Copier()
 
-    def write(values: Values, task: tuple[Path, int, list[_Run | _Block]]) -> None:
-        path, fd, steps = task
-        with writing(path):
-            for step in steps:
-                if isinstance(step, _Run):
-                    copier.copy(values, step, fd)
-                else:
-                    block = values.bits(step.output, step.box)
-                    write_at(fd, block.reshape(-1).view(np.uint8).data, step.to)
-        meter.add(sum(step.size for step in steps))
+    def write(values: Values, task: _Task) -> None:
+        at = task.start
+        with writing(task.path):
+            for output, box in task.blocks:
+                data = values.bits(output, box).reshape(-1).view(np.uint8)
+                write_at(task.fd, data.data, at)
+                at += len(data)
+        meter.add(at - task.start)
 
     for first in range(0, len(shards), _FILES_AT_ONCE):
         with ExitStack() as files:
-            queues = []
-            for shard in shards[first : first + _FILES_AT_ONCE]:
-                path = folder / shard.name
-                fd = files.enter_context(created(path, fsync))
-                with writing(path):
-                    write_at(fd, shard.header, 0)
-                queues.append(_batches(path, fd, shard))
+            queues = [
+                _tasks(folder / shard.name, files.enter_context(begun(folder, shard, fsync)), shard)
+                for shard in shards[first : first + _FILES_AT_ONCE]
+            ]
             run_queues(queues, write, workers)
 
 
-def _batches(path: Path, fd: int, shard: Shard) -> Iterator[tuple[Path, int, list[_Run | _Block]]]:
-    """Small steps go together, to spare the threads' lock."""
-    batch: list[_Run | _Block] = []
-    size = 0
+def _tasks(path: Path, fd: int, shard: Shard) -> Iterator[_Task]:
+    """Small blocks go together, to spare the threads' lock."""
+    task = _Task(path, fd, len(shard.header), [])
     for output, start in shard.placed():
-        for step in _steps(output, start):
-            batch.append(step)
-            size += step.size
-            if size >= 4 * BLOCK or len(batch) >= _BATCH:
-                yield path, fd, batch
-                batch, size = [], 0
-    yield path, fd, batch
-
-
-def _steps(output: Output, start: int) -> Iterator[_Run | _Block]:
-    strides, size = row_major(output.shape), output.dtype.size
-
-    verbatim = not output.computed and output.dtype == output.tensor.dtype
-    if verbatim and all(
-        isinstance(piece.store, Blob)
-        and is_row_major(piece.shape, piece.strides)
-        and is_row_major(piece.shape, tuple(s.step * n for s, n in zip(piece.box, strides)))
-        for piece in output.tensor.pieces
-    ):
-        for piece in output.tensor.pieces:
-            assert isinstance(piece.store, Blob)
-            to, source = start + output.offset(piece.box), piece.store.start + piece.offset * size
-            length = prod(piece.shape) * size
-            for done in range(0, length, _RUN):
-                yield _Run(to + done, min(_RUN, length - done), piece.store.path, source + done)
-    else:
         for box in boxes(output):
-            yield _Block(start + output.offset(box), prod(map(len, box)) * size, output, box)
-
-
-class _Copier:
-    """Copies inside the kernel, until that proves impossible between these file systems."""
-
-    def __init__(self) -> None:
-        self._in_kernel = hasattr(os, "copy_file_range")
-
-    def copy(self, values: Values, run: _Run, fd: int) -> None:
-        to, size, path, start = run
-        while size:
-            done = 0
-            if self._in_kernel:
-                try:
-                    done = os.copy_file_range(values.fd(path), fd, size, start, to)
-                except OSError as error:
-                    if error.errno not in _NO_KERNEL_COPY:
-                        raise
-                    self._in_kernel = False
-            if not done:
-                done = min(size, BLOCK)
-                buffer = values.buffer("block", (done,), np.dtype(np.uint8))
-                values.read_into(buffer, path, start)
-                write_at(fd, buffer.data, to)
-            to, size, start = to + done, size - done, start + done
+            at = start + output.offset(box)
+            if at - task.start >= 4 * BLOCK or len(task.blocks) >= _BATCH:
+                yield task
+                task = _Task(path, fd, at, [])
+            task.blocks.append((output, box))
+    yield task
