@@ -91,5 +91,8 @@ SIGMOID_MOE = SOFTMAX_MOE.derive(
         "topk_group": "moe_router_group_topk",
         "num_nextn_predict_layers": "mtp_num_layers",
     },
+    needs={
+        "norm_topk_prob or num_experts_per_tok == 1": "Megatron's sigmoid router normalises",
+    },
 )
 """A biased sigmoid router, shared experts, dense first layers and multi-token prediction."""

@@ -69,7 +69,9 @@ class Job:
         critic = self.plan is not None and self.plan.head != "lm"
         for source in filter(None, (self.source, self.base)):
             for found in disagreements(spec, config, source.settings) if spec else ():
-                if not (critic and found.setting == TIED):
+                if found.customary:
+                    self.notes.append(f"The run routed unlike its config: {found.text}.")
+                elif not (critic and found.setting == TIED):
                     self.mismatch(found.text)
 
     def _read(self, source: Source) -> Weights:

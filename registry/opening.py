@@ -93,9 +93,15 @@ def open_job(source: Source, options: Options) -> Opened:
     _check_lora_options(job, options)
     if derived:
         job.notes.append(
-            "The config is derived from the run's arguments, which hold no token ids: "
-            "set eos_token_id before generating."
+            "The config is derived from the run's arguments, which hold no token ids: set "
+            "eos_token_id before generating. Its max_position_embeddings is the run's "
+            f"{config.get('max_position_embeddings')}."
         )
+        if source.settings.get("tokenizer_type") == "NullTokenizer":
+            job.notes.append(
+                "NullTokenizer may have used the row after vocab_size to end documents; that row "
+                "is trimmed. To keep it, give a config with --hf-config."
+            )
     if spec is None:
         job.notes.append(
             f"{class_of(config) or config.get('model_type')} is not a registered architecture: its "

@@ -279,3 +279,43 @@ def test_nothing_that_affects_the_logits_is_defaulted(refused, bridge, name):
 )
 def test_a_setting_that_the_config_cannot_express_is_refused_by_name(refused, bridge, name, value):
     refused(bridge(**{name: value}), "--arch", "qwen2", "--allow-mismatch", words=name)
+
+
+def test_newer_bridges_nested_settings_are_seen(refused, bridge):
+    source = bridge(transformer={"moe_mlp_glu_interleave_size": 32})
+    refused(source, "--arch", "qwen2", words="moe_mlp_glu_interleave_size")
+
+
+def test_yarn_is_not_derived_without_its_original_length(refused, bridge):
+    source = bridge(position_embedding_type="yarn", yarn_rotary_scaling_factor=4.0)
+    refused(source, "--arch", "qwen2", words="original_max_position_embeddings")
+
+
+def test_a_router_that_the_trainer_set_up_otherwise_is_reported(cli, tmp_path, out):
+    case = "megatron-dist-deepseekv3-ep2"
+    source = copy_case(case, tmp_path) / "ckpt"
+    (source / "transformer_config.json").write_text('{"moe_router_topk_scaling_factor": null}')
+    assert (
+        "scaling_factor is 1.0, but this deepseek_v3 model has 2.5"
+        in cli("convert", source, out).out
+    )
+    assert_converted(out, case)
+
+
+def test_a_sigmoid_router_that_does_not_normalise_has_no_megatron_model(refused, tmp_path):
+    source = copy_case("megatron-dist-deepseekv3-ep2", tmp_path) / "ckpt"
+    edit_json(source / "huggingface" / "config.json", norm_topk_prob=False)
+    refused(source, words="norm_topk_prob")
+
+
+@pytest.mark.slow
+def test_arguments_with_hfs_own_rope_scaling_keep_it(cli, tmp_path, out):
+    import torch
+
+    source = copy_case("megatron-ranks-qwen3-tp4-two-kv-heads", tmp_path) / "ckpt"
+    for path in source.rglob("*.pt"):
+        saved = torch.load(path, map_location="cpu", weights_only=False)
+        saved["args"].rope_scaling, saved["args"].tokenizer_type = LLAMA3, "NullTokenizer"
+        torch.save(saved, path)
+    assert "NullTokenizer" in cli("convert", source, out, "--arch", "qwen3").out
+    assert read_json(out / "config.json")["rope_scaling"] == LLAMA3

@@ -106,6 +106,8 @@ def _model_part(model: Assembly, merged: list[Adapter], request: Request, plan: 
         tensor, shift = model.tensors[name], model.shifts.get(name, 0)
         output = Output(name, tensor, tensor.dtype, shift, tuple(updates.get(name, ())))
         outputs.append(_cast(output, model, request))
+    if model.own.settings.get("rotary_interleaved"):
+        plan.notes.append("The run had rotary_interleaved, so Q and K rows are put in HF's order.")
     if model.shifts:
         plan.notes.append("The run's norms were zero-centred; their scales are written.")
         plan.losses.append("the zero-centred norms are rounded")

@@ -17,6 +17,10 @@ _LAYOUT = (
     *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
     *("num_moe_experts", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
 )
+_ROUTING = (
+    *("moe_router_pre_softmax", "moe_router_topk_scaling_factor"),
+    *("moe_router_num_groups", "moe_router_group_topk"),
+)
 
 
 class Disagreement(NamedTuple):
@@ -27,6 +31,11 @@ class Disagreement(NamedTuple):
     def structural(self) -> bool:
         """It changes which rows go where, not only what the model computes."""
         return self.setting in _LAYOUT
+
+    @property
+    def customary(self) -> bool:
+        """Trainers commonly route a little unlike the config, and still export with that config."""
+        return self.setting in _ROUTING
 
 
 def disagreements(spec: Spec, config: Config, run: Mapping[str, Any]) -> Iterator[Disagreement]:
@@ -91,10 +100,13 @@ def derive_config(spec: Spec, run: Mapping[str, Any]) -> Config:
             config[field] = scope.value(expr)
         except UnshardError as error:
             problems.append(f"{field} is unknown: {error} {way_out}")
+    scaling = scaling_of(config.get("rope_scaling"))
+    if scaling["rope_type"] == "yarn" and "original_max_position_embeddings" not in scaling:
+        problems.append(f"the run does not record original_max_position_embeddings. {way_out}")
     if config.get("hidden_act") not in (None, *_ACTIVATIONS):
         problems.append(f"the run's activation, {config['hidden_act']}, is not one that HF has.")
     problems.refuse()
-    if scaling_of(config.get("rope_scaling"))["rope_type"] == "default":
+    if scaling["rope_type"] == "default":
         config.pop("rope_scaling", None)
     if type(config.get("rope_theta")) is int and config["rope_theta"] < 1 << 64:
         config["rope_theta"] = float(config["rope_theta"])

@@ -35,8 +35,8 @@ _YARN = "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", 
 
 def from_args(args: Any) -> Settings:
     """From Megatron-LM's pickled `args`."""
-    raw = plain(args.fields if type(args) is Record else args if type(args) is dict else {})
-    if not raw:
+    fields = args.fields if type(args) is Record else args if type(args) is dict else {}
+    if not (raw := plain(fields)):
         return {}
     for old, new in _RENAMED.items():
         if raw.get(old) is not None or (old in raw and new not in raw):
@@ -51,7 +51,13 @@ def from_args(args: Any) -> Settings:
         raw["num_query_groups"] = raw.get("num_attention_heads")
     if raw.get("use_rotary_position_embeddings"):
         raw["position_embedding_type"] = "rope"
+    if raw.get("multi_latent_attention") and raw.get("rope_type") is None:
+        raw["rope_type"] = "yarn"  # Latent attention's default.
     raw["rope_scaling"] = bool(raw.get("use_rope_scaling"))
+    # ms-swift keeps HF's own form.
+    own = plain(fields["rope_scaling"]) if type(fields.get("rope_scaling")) is dict else {}
+    if kind := own.get("rope_type") or own.get("type"):
+        return _settled(raw) | {"rope_scaling": own | {"rope_type": kind}}
     return _settled(raw)
 
 

@@ -73,6 +73,8 @@ class Source:
             return {}
         fields = next(map(read_json, self._existing("transformer_config.json")), {})
         model = self._run_config.get("model")
+        if isinstance(model, dict) and isinstance(model.get("transformer"), dict):
+            model = model | model["transformer"]  # Where newer Megatron-Bridge keeps most of them.
         return {
             **(settings.from_fields(fields) if fields else {}),
             **(settings.from_fields(model) if isinstance(model, dict) else {}),
