@@ -1,58 +1,15 @@
 """What `CheckpointManager` does about old checkpoints and remote copies."""
 
-import errno
 import os
 import warnings
 from unittest import mock
 
 import pytest
 
-from support.families import TINY
+from support.managers import CONFIG, FULL, MANIFEST, manager, on_ranks, value_in
 from unshard.arch import UnshardError
 
 pytestmark = pytest.mark.slow
-
-CONFIG = TINY["qwen2"] | {"num_hidden_layers": 1}
-MANIFEST = "unshard_checkpoint.json"
-FULL = OSError(errno.ENOSPC, "No space left on device")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _libraries():
-    """Imported here, so that the ranks inherit them and the quick run does without."""
-    global torch, mcore, run_ranks, CheckpointManager
-    import torch
-
-    from support import megatron as mcore
-    from support.ranks import run_ranks
-    from unshard.tools import CheckpointManager
-
-
-def on_ranks(world, fn, *args):
-    def run():
-        mcore.init_parallel(tp=world)
-        return fn(*args)
-
-    return run_ranks(world, run, timeout=60)
-
-
-def manager(value=0, role="actor", config=CONFIG):
-    """A manager whose model has this value in every weight."""
-    (model,) = mcore.build_model(config, value_head=role == "critic")
-    for parameter in model.parameters():
-        parameter.data.fill_(value)
-    made = CheckpointManager(
-        model=model, hf_config=config, role=role, checkpoint_contents=["model"]
-    )
-    made.model = model
-    return made
-
-
-def value_in(path, *args, **keywords):
-    reader = manager(-1)
-    reader.load_checkpoint(path, *args, **keywords)
-    (value,) = torch.cat([p.flatten() for p in reader.model.parameters()]).unique().tolist()
-    return value
 
 
 def whole(root):
@@ -145,6 +102,8 @@ def test_remote_copies(scheme, tmp_path):
 
 
 def test_a_checkpoint_whose_shards_were_pruned_loads_its_hf_model(tmp_path):
+    from unshard.tools import CheckpointManager
+
     def run():
         parts = ["model", "hf_model"]
         saver = CheckpointManager(

@@ -1,6 +1,5 @@
 """What `CheckpointManager` does about crashes, full disks and damaged checkpoints."""
 
-import errno
 import itertools
 import json
 import os
@@ -11,51 +10,10 @@ from unittest import mock
 import pytest
 
 from support.families import TINY
+from support.managers import CONFIG, FULL, MANIFEST, manager, on_ranks, value_in
 from unshard.arch import UnshardError
 
 pytestmark = pytest.mark.slow
-
-CONFIG = TINY["qwen2"] | {"num_hidden_layers": 1}
-MANIFEST = "unshard_checkpoint.json"
-FULL = OSError(errno.ENOSPC, "No space left on device")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _libraries():
-    """Imported here, so that the ranks inherit them and the quick run does without."""
-    global torch, mcore, run_ranks, CheckpointManager
-    import torch
-
-    from support import megatron as mcore
-    from support.ranks import run_ranks
-    from unshard.tools import CheckpointManager
-
-
-def on_ranks(world, fn, *args):
-    def run():
-        mcore.init_parallel(tp=world)
-        return fn(*args)
-
-    return run_ranks(world, run, timeout=60)
-
-
-def manager(value=0, role="actor", config=CONFIG):
-    """A manager whose model has this value in every weight."""
-    (model,) = mcore.build_model(config, value_head=role == "critic")
-    for parameter in model.parameters():
-        parameter.data.fill_(value)
-    made = CheckpointManager(
-        model=model, hf_config=config, role=role, checkpoint_contents=["model"]
-    )
-    made.model = model
-    return made
-
-
-def value_in(path, *args, **keywords):
-    reader = manager(-1)
-    reader.load_checkpoint(path, *args, **keywords)
-    (value,) = torch.cat([p.flatten() for p in reader.model.parameters()]).unique().tolist()
-    return value
 
 
 def test_a_full_disk_on_one_rank_is_raised_on_all_and_keeps_the_old_checkpoint(tmp_path):
@@ -77,7 +35,7 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_keeps_the_old_checkpoint(t
         manager(1).save_checkpoint(path)
         for rank, owner, name in writes:
             failing = mock.patch.object(owner, name, mock.create_autospec(getattr(owner, name)))
-            if torch.distributed.get_rank() == rank:
+            if int(os.environ["RANK"]) == rank:
                 failing.start().side_effect = FULL
             with pytest.raises(UnshardError, match=r"could not be saved.*No space left"):
                 manager(2).save_checkpoint(path, max_ckpt_to_keep=1)
@@ -94,7 +52,7 @@ def test_one_ranks_mistake_is_raised_on_all(tmp_path):
     (tmp_path / "file").touch()
 
     def run():
-        rank, saver = torch.distributed.get_rank(), manager()
+        rank, saver = int(os.environ["RANK"]), manager()
         for path, cause in [
             (tmp_path / "file", "is a file"),
             (tmp_path / "file" / "actor", "Not a directory"),
