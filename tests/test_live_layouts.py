@@ -191,11 +191,11 @@ def test_save_hf_writes_converts_folder_with_one_writer_for_each_file(live, cli,
     def written():
         models, files = live.load_case(TIED), []
         for name, alone in ("spread", False), ("alone", True):
-            with mock.patch.object(export, "created", wraps=export.created) as created:
+            with mock.patch.object(export, "begun", wraps=export.begun) as begun:
                 options = {"max_shard_size": "8KB", "dtype": "float16", "rank0_only": alone}
                 report = save_hf(models, origin, out / name, **options)
             assert sorted(report.files) == sorted(snapshot(out / name))
-            files.append([call.args[0].name for call in created.call_args_list])
+            files.append([call.args[1].name for call in begun.call_args_list])
         return files
 
     wanted = snapshot(out / "offline")
