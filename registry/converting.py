@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from unshard.arch import Spec, UnshardError
 from unshard.converters import hub
+from unshard.converters.files.disk import names_in
 from unshard.converters.job import Job, write
 from unshard.converters.plan.config import class_of
 from unshard.converters.plan.plan import Plan
@@ -83,7 +84,8 @@ def convert(
         lora=lora,
         lora_alpha=lora_alpha,
         allow_mismatch=allow_mismatch,
-        spare_config=Path(dst),
+        # A model that is about to be replaced may be any model, so its config says nothing.
+        spare_config=None if any(map(hf_files.is_weights, names_in(Path(dst)))) else Path(dst),
     )
     if push:
         hub.check_can_push(push)

@@ -115,6 +115,13 @@ def test_with_no_config_and_no_arguments_it_asks_for_one(refused, cli, verl, tmp
     assert_converted(out, VERL)
 
 
+def test_the_destinations_config_serves_only_while_it_has_no_weights(cli, verl, out):
+    shutil.move(verl / "huggingface", out)
+    cli("convert", verl, out)
+    assert_converted(out, VERL)
+    assert "--hf-config" in cli("convert", verl, out, "--overwrite", status=2).err
+
+
 def test_promised_fp8_scales_that_are_not_there_leave_the_config(cli, verl, config, out):
     edit_json(config, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     assert "quantization_config is removed" in cli("convert", verl, out).out

@@ -5,15 +5,17 @@ import inspect
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from support import families_table
-from support.corpus import assert_converted, read_json
+from support.corpus import CORPUS, assert_converted, case_args, expected, read_json
 from unshard import registry
 from unshard.tools.cli.parser import make_parser
 
 ROOT = Path(__file__).parent.parent
+CASE = "megatron-dist-qwen2-tied-tp2-pp2"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -43,7 +45,7 @@ def test_the_commands_run(cli, clone, page):
 def test_the_readmes_first_command_converts(cli, clone):
     command = blocks(ROOT / "README.md", "sh")[0].split("&&")[-1]
     cli(*shlex.split(command)[1:])
-    assert_converted(clone / "out" / "qwen2", "megatron-dist-qwen2-tied-tp2-pp2")
+    assert_converted(clone / "out" / "qwen2", CASE)
 
 
 def test_the_api_example_runs(clone):
@@ -57,6 +59,55 @@ def test_the_check_spec_example_runs(clone):
     exec(blocks(ROOT / "docs" / "adding-an-architecture.md", "python")[0], names)
     with pytest.raises(registry.UnshardError, match="does not have"):
         registry.check_spec(registry.get_spec("mistral").derive("x", classes="Phi3"), names["tiny"])
+
+
+@pytest.mark.slow
+def test_the_peft_example_loads_the_adapter(cli, clone):
+    import torch
+    from peft import PeftModel
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM
+
+    case = CORPUS / "megatron-lora-dist-tp2"
+    cli("convert", case / "ckpt", "out/lora-adapter", *case_args(case), "--lora", "adapter")
+    names = {"PeftModel": PeftModel, "AutoModelForCausalLM": AutoModelForCausalLM}
+    exec(blocks(ROOT / "docs" / "lora.md", "python")[0], names, found := {"base": case / "base"})
+    probe = load_file(case / "probe.safetensors")
+    logits = found["model"](probe["input_ids"]).logits
+    torch.testing.assert_close(logits, probe["logits"], atol=1e-3, rtol=0)
+
+
+def run_training_examples():
+    import torch
+
+    from support import megatron
+
+    megatron.init_parallel(tp=2)
+    models = megatron.load_case(CASE, dtype=torch.bfloat16)
+    chunks, optimizer, scheduler = megatron.make_optimizer(models)
+    streamed = {}
+    names = dict.fromkeys(("models", "wrapped_models", "chunks"), chunks) | {
+        "torch": torch,
+        "hf_config": megatron.case_config(CASE),
+        "engine": SimpleNamespace(load_weights=streamed.update),
+        "tokenizer": None,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+    }
+    for page in ("README.md", "docs/verl.md", "docs/checkpoint-manager.md"):
+        exec("".join(blocks(ROOT / page, "python")), names)
+    return names["step"], [
+        sorted(found) for found in (names["state_dict"], names["state"], streamed)
+    ]
+
+
+@pytest.mark.slow
+def test_the_training_examples_run(clone):
+    import support.megatron  # noqa: F401
+    from support.ranks import run_ranks
+
+    assert run_ranks(2, run_training_examples)[0] == (20, [sorted(expected(CASE))] * 3)
+    assert_converted(clone / "out" / "model", CASE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
