@@ -9,7 +9,8 @@ from unshard.converters.catalogue import Catalogue, Hints
 from unshard.converters.checks.copies import check_replicas, differing
 from unshard.converters.collector import no_collection
 from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.planner import Request, Weights, make_plan
+from unshard.converters.plan.planner import make_plan
+from unshard.converters.plan.request import Request, Weights
 from unshard.converters.plan.run import cut_tokens, disagreements
 from unshard.converters.problems import Problems
 from unshard.converters.sources.names import EMBEDDING

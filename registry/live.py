@@ -10,7 +10,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.converters.dtypes import target_dtype
 from unshard.converters.live.hf_files import config_dict, config_folder, save_tokenizer
 from unshard.converters.plan.config import normalised, set_tied
-from unshard.converters.plan.planner import Request
+from unshard.converters.plan.request import Request
 from unshard.converters.plan.run import disagreements
 from unshard.converters.problems import Problems
 from unshard.converters.sources.settings import TIED

@@ -14,7 +14,7 @@ from unshard.converters.plan.config import Config, class_of, read_config
 from unshard.converters.plan.heads import head_of_class
 from unshard.converters.plan.lora_settings import LoraSettings, alpha_disagreement
 from unshard.converters.plan.plan import LoraMode
-from unshard.converters.plan.planner import Request
+from unshard.converters.plan.request import Request
 from unshard.converters.plan.run import derive_config
 from unshard.converters.sources.locate import locate
 from unshard.converters.sources.source import Source

@@ -10,7 +10,7 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.files.disk import names_in
-from unshard.converters.plan.config import read_config
+from unshard.converters.plan.config import class_of, read_config
 from unshard.converters.writers.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
 
 TEXT = (
@@ -109,7 +109,7 @@ def _load(folder: Path, dtype: Any, problems: list[str]) -> Any:
     import transformers
 
     config = read_config(folder)[1]
-    kind = model_class(next(iter(config.get("architectures") or ()), None))
+    kind = model_class(class_of(config))
     options = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": dtype}
     if hasattr(kind, "set_experts_implementation"):
         # The grouped kernels refuse widths that are not multiples of 16 bytes.

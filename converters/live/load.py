@@ -15,7 +15,8 @@ from unshard.converters.live.model import LiveModel, say
 from unshard.converters.live.schedule import Delivery, schedule
 from unshard.converters.live.survey import Holders
 from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.planner import Weights, make_plan
+from unshard.converters.plan.planner import make_plan
+from unshard.converters.plan.request import Weights
 from unshard.converters.tensors import Box, Held, LazyTensor, Piece, slices
 from unshard.converters.values import Values, boxes
 

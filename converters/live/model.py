@@ -19,7 +19,8 @@ from unshard.converters.live.survey import Local, Survey, survey
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.plan.lora_settings import LoraSettings
 from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.planner import Request, make_plan
+from unshard.converters.plan.planner import make_plan
+from unshard.converters.plan.request import Request
 from unshard.converters.plan.run import cut_tokens, disagreements
 from unshard.converters.problems import Problems
 from unshard.converters.sources.settings import TIED

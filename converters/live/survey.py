@@ -13,7 +13,7 @@ from unshard.arch import UnshardError
 from unshard.converters.catalogue import Hints
 from unshard.converters.dtypes import DTYPES
 from unshard.converters.live import modules
-from unshard.converters.plan.planner import Weights
+from unshard.converters.plan.request import Weights
 from unshard.converters.sources import names, settings
 from unshard.converters.sources.ranks import Chunk, merge
 from unshard.converters.tensors import Held, LazyTensor, Piece, Store

@@ -21,8 +21,6 @@ from unshard.converters.plan.request import Request, Weights
 from unshard.converters.plan.tying import settle_tying
 from unshard.converters.problems import Problems
 
-__all__ = ["Request", "Weights", "make_plan"]
-
 _LORA_LOSSES = {"merge": "the adapters are merged in", "adapter": "it holds only the adapter"}
 
 

@@ -24,6 +24,7 @@ class Chunk:
     """One model chunk on one rank, with that rank's own layer and expert numbers."""
 
     tensors: dict[str, LazyTensor]
+    """Under their canonical names."""
     tp: int = 0
     pp: int = 0
     vpp: int = 0
@@ -36,7 +37,7 @@ class Chunk:
         return self.vpp, self.pp
 
     def layers(self, stack: str) -> set[int]:
-        found = map(names.LAYER.fullmatch, map(names.canonical, self.tensors))
+        found = map(names.LAYER.fullmatch, self.tensors)
         return {int(layer[2]) for layer in found if layer and layer[1] == stack}
 
 
@@ -64,10 +65,10 @@ def merge(chunks: Sequence[Chunk], hints: Hints, stated: dict[str, int]) -> Cata
     catalogue = Catalogue(naming="hf" if old else "megatron", layout=layout)
     embedding = next((found[0][1] for (name, _), found in held.items() if name in _FIRST), None)
     for (name, _), found in held.items():
-        size = layout["etp" if names.EXPERT.fullmatch(name) else "tp"]
+        expert = names.EXPERT.fullmatch(name)
+        size = layout["etp" if expert else "tp"]
         shards: dict[int, LazyTensor] = {}
         for chunk, tensor in found:
-            expert = chunk.etp is not None and names.EXPERT.fullmatch(name)
             index = chunk.etp if expert and chunk.etp is not None else chunk.tp % size
             if (kept := shards.setdefault(index, tensor)) is not tensor:
                 guessed = size != layout["tp"] and "etp" not in stated
@@ -133,7 +134,7 @@ def _global_names(
     local = hints.experts // ep_size
     parts: list[tuple[str, LazyTensor]] = []
     for raw, tensor in chunk.tensors.items():
-        name = names.canonical(raw)
+        name = raw
         if (layer := names.LAYER.fullmatch(name)) and layer[1] in shifts:
             name = f"{layer[1]}.{int(layer[2]) + shifts[layer[1]]}.{layer[3]}"
         if legacy := _LEGACY_GROUPED.fullmatch(name):

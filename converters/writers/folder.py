@@ -13,7 +13,7 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import opened, read_at
 from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.planner import Request
+from unshard.converters.plan.request import Request
 from unshard.converters.team import Team
 from unshard.converters.writers import hf_files
 from unshard.converters.writers.destination import Destination

@@ -16,9 +16,7 @@ from uuid import uuid4
 from unshard.arch import UnshardError
 from unshard.converters.writers.destination import STAGE, Destination
 from unshard.converters.writers.executor import writing
-from unshard.converters.writers.switch import Stage, sync
-
-__all__ = ["staged", "sync"]
+from unshard.converters.writers.switch import Stage
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.live.hf_files import config_dict, config_folder, save_tokenizer
+from unshard.converters.plan.config import class_of
 from unshard.converters.team import Team
 from unshard.converters.writers.hf_files import CONFIG, side_files, without_tokenizer
 from unshard.registry import get_spec, save_hf
@@ -49,7 +50,7 @@ def _describe(folder: Path, job: Job, head: HeadKind | None) -> None:
         save_tokenizer(job.tokenizer, folder)
     if head:
         # Shapes cannot tell a critic from a reward model, so the config says which.
-        named = re.match(r"(\w+)For[A-Z]", next(iter(config.get("architectures") or ()), ""))
+        named = re.match(r"(\w+)For[A-Z]", class_of(config))
         family = named[1] if named else get_spec(job.arch or config["model_type"]).classes
         config["architectures"] = [family + CLASS_ENDINGS[head]]
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

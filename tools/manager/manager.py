@@ -11,13 +11,12 @@ from unshard.arch.language.errors import listing
 from unshard.converters.live.modules import finish_param_gather, unwrap
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.team import Team
+from unshard.registry.opening import Location
 from unshard.tools.manager import loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.job import Job, contents
 from unshard.tools.manager.remote import Remote
-
-Location = str | os.PathLike[str]
 
 # verl passes these too. The model and the optimizer say the same, and cannot be mistaken.
 _WORKED_OUT = {

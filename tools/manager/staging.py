@@ -13,7 +13,7 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
-from unshard.converters.writers.staging import sync
+from unshard.converters.writers.switch import sync
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, SETTINGS, Manifest
 
