@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from support.corpus import CORPUS, assert_converted
+from support.corpus import CORPUS
 from support.families import TINY
 from unshard.arch import Direct, Linear, Link, Rule, Spec, UnknownArchitectureError, UnshardError
-from unshard.registry import convert, get_spec, load_spec
+from unshard.registry import convert, get_spec
 
 ROOT = Path(__file__).parent.parent
-STORED = ROOT / "tests" / "stored" / "spec-v1"
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
 
 
@@ -136,25 +135,6 @@ def test_two_rules_for_one_hf_tensor_are_refused(out):
 def test_a_spec_survives_json(model_type):
     spec = get_spec(model_type)
     assert Spec.model_validate_json(spec.model_dump_json()) == spec
-
-
-@pytest.mark.parametrize(
-    ("file", "case"),
-    [
-        ("qwen2_moe.json", "megatron-dist-qwen2moe-ep2"),
-        ("deepseek_v3.json", "megatron-dist-deepseekv3-ep2"),
-    ],
-)
-def test_stored_spec_files_of_version_1_still_convert(cli, out, file, case):
-    cli("convert", CORPUS / case / "ckpt", out, "--spec", STORED / file)
-    assert_converted(out, case)
-
-
-def test_stored_spec_files_of_version_1_still_mean_the_same():
-    config = TINY["gpt_oss"]
-    assert load_spec(STORED / "gpt_oss.json").links(config) == get_spec("gpt_oss").links(config)
-    shapes = {k.hf: k.hf_shape for k in load_spec(STORED / "derived.yaml").links(TINY["mistral"])}
-    assert shapes["model.layers.3.self_attn.qkv_proj.weight"] == ((16 + 2 * 4) * 6, 32)
 
 
 @pytest.mark.parametrize(

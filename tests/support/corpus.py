@@ -1,7 +1,14 @@
-"""The checkpoints in tests/corpus, which real trainers wrote, and how to judge an output."""
+"""The checkpoints that real trainers wrote, and how to judge an output.
 
+Those in tests/corpus are folders, which the manual uses too. Those in tests/packed are archives,
+to keep the repository small.
+"""
+
+import functools
 import json
 import shutil
+import tarfile
+import tempfile
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16, for safetensors)
@@ -10,6 +17,23 @@ from safetensors.numpy import load_file
 
 CORPUS = Path(__file__).parent.parent / "corpus"
 CASES = sorted(path.parent.name for path in CORPUS.glob("*/case.json"))
+PACKED = CORPUS.with_name("packed")
+_unpacked = tempfile.TemporaryDirectory(prefix="corpus-")
+
+
+def packed(*patterns):
+    files = (file for pattern in patterns for file in PACKED.glob(f"{pattern}.tar.xz"))
+    return sorted(file.name.removesuffix(".tar.xz") for file in files)
+
+
+@functools.cache
+def folder_of(case):
+    """`case` is a name of either kind, or a copy."""
+    if (CORPUS / case).is_dir():
+        return CORPUS / case
+    with tarfile.open(PACKED / f"{case}.tar.xz") as archive:
+        archive.extractall(_unpacked.name, filter="data")
+    return Path(_unpacked.name, case)
 
 
 def read_json(path):
@@ -23,13 +47,13 @@ def edit_json(path, drop=(), **changes):
 
 def case_args(case):
     """The flags that a case needs, for any working directory. `case` is a name or a copy."""
-    folder = CORPUS / case
+    folder = folder_of(case)
     args = read_json(folder / "case.json")["args"]
     return [str(folder / arg) if (folder / arg).is_dir() else arg for arg in args]
 
 
 def copy_case(case, to):
-    return Path(shutil.copytree(CORPUS / case, Path(to) / case))
+    return Path(shutil.copytree(folder_of(case), Path(to) / case))
 
 
 def load_tensors(folder):
@@ -44,7 +68,7 @@ def load_tensors(folder):
 
 
 def expected(case):
-    return load_tensors(CORPUS / case / "expected")
+    return load_tensors(folder_of(case) / "expected")
 
 
 def assert_same(got, wanted, atol=0):
@@ -60,7 +84,7 @@ def assert_same(got, wanted, atol=0):
 
 
 def assert_converted(folder, case):
-    exact = read_json(CORPUS / case / "case.json")["exact"]
+    exact = read_json(folder_of(case) / "case.json")["exact"]
     assert_same(load_tensors(folder), expected(case), atol=0 if exact else 1e-5)
 
 
