@@ -1,35 +1,37 @@
-"""The spec language. The built-in families are beside it, one module each."""
+"""The spec language. The built-in families are in `families/`, a file for each lineage."""
 
 from unshard.arch.language.errors import UnknownArchitectureError, UnshardError
-from unshard.arch.language.experts import Experts, InterleavedExperts
-from unshard.arch.language.links import Link
-from unshard.arch.language.rules import (
-    Direct,
-    Embedding,
-    FusedQKV,
-    GateUp,
-    Head,
-    Linear,
-    Norm,
-    Rule,
-)
+from unshard.arch.language.experts import Experts, InterleavedExperts, StackedExperts
+from unshard.arch.language.fused import Fused, FusedQKV, GateUp, Module
+from unshard.arch.language.links import Cut, Link
+from unshard.arch.language.parts import Naming, Part
+from unshard.arch.language.rules import Direct, Embedding, Head, Linear, Norm, Rule, Unused
 from unshard.arch.language.scope import Scope
 from unshard.arch.language.spec import Spec
+from unshard.arch.language.stack import Stack
 
 __all__ = [
+    "Cut",
     "Direct",
     "Embedding",
     "Experts",
+    "Fused",
     "FusedQKV",
     "GateUp",
     "Head",
     "InterleavedExperts",
     "Linear",
     "Link",
+    "Module",
+    "Naming",
     "Norm",
+    "Part",
     "Rule",
     "Scope",
     "Spec",
+    "Stack",
+    "StackedExperts",
     "UnknownArchitectureError",
     "UnshardError",
+    "Unused",
 ]

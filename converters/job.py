@@ -1,27 +1,33 @@
-"""One offline conversion: a source and a request, read, checked and planned."""
+"""One offline conversion: a source and a request, read, planned and checked."""
 
-from dataclasses import dataclass, field, replace
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.catalogue import Catalogue, Hints
-from unshard.converters.checks.copies import check_replicas, differing
-from unshard.converters.collector import no_collection
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.checks.copies import check_copies
+from unshard.converters.configs.compare import compare_with_run
+from unshard.converters.files.disk import names_in
+from unshard.converters.files.gc_pause import gc_paused
+from unshard.converters.files.workers import Progress
+from unshard.converters.findings import Findings, Strictness
+from unshard.converters.naming.contents import Stored
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import make_plan
-from unshard.converters.plan.request import Request, Weights
-from unshard.converters.plan.run import cut_tokens, disagreements
-from unshard.converters.problems import Problems
-from unshard.converters.sources.names import EMBEDDING
-from unshard.converters.sources.settings import TIED
+from unshard.converters.plan.request import Equal, Request, unread
+from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.source import Source
-from unshard.converters.team import Team
-from unshard.converters.tensors import Blob
-from unshard.converters.workers import Progress
+from unshard.converters.tensors.computed import blobs_of
+from unshard.converters.tensors.lazy import Blob
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.executor import write_shards
 from unshard.converters.writers.folder import Folder, check_shared, publishing
+from unshard.converters.writers.team import Team
+
+Version = tuple[int, int, int] | None
 
 
 @dataclass(kw_only=True)
@@ -29,117 +35,113 @@ class Job:
     source: Source
     base: Source | None
     request: Request
-    allow_mismatch: bool = False
+    strictness: Strictness = "strict"
     derived: bool = False
     """The config was derived from the run's arguments."""
-    weights: list[Weights] = field(default_factory=list)
-    """The checkpoint's, then its base's, as far as they could be read."""
+    config_folder: Path | None = None
+    side_files: dict[str, Path] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    stored: list[Stored] = field(default_factory=list)
+    """The checkpoint's tensors, then its base's, as far as they could be read."""
     plan: Plan | None = None
-    problems: Problems = field(default_factory=Problems)
-    notes: list[str] = field(default_factory=list)
-    mismatches: list[str] = field(default_factory=list)
-    """Where the config or a flag contradicts the run; problems, unless `allow_mismatch`."""
-    _checked: bool = False
+    _versions: dict[str, Version] = field(default_factory=dict)
 
-    def prepare(self) -> None:
-        """Reads metadata alone. Whatever would stop the conversion is in `problems` afterwards."""
-        with no_collection():
-            with self.problems.noted():
-                self.weights.append(self._read(self.source))
-                self._check_vocabulary(self.weights[0].catalogue)
-                if self.base:
-                    self.weights.append(self._read(self.base))
-                self.plan = self._plan()
-            with self.problems.noted():
-                self._compare_with_run()
+    def prepare(self, equal: Equal) -> None:
+        """Whatever would stop the conversion is among the findings' problems afterwards."""
+        findings = self.findings
+        with gc_paused(), findings.problems.noted():
+            for source in self._sources:
+                self.stored.append(self._read(source))
+            own, base = self.stored[0], next(iter(self.stored[1:]), None)
+            self.plan = make_plan(
+                own, base, self.request, unread if findings.problems else equal, findings
+            )
+            self._note_versions({blob.path for blob in self.blobs()})
+        with findings.problems.noted():
+            self._compare_with_run()
+        findings.settle(self.strictness)
 
-    def _plan(self) -> Plan:
-        own, *base = self.weights
-        return make_plan(own, base[0] if base else None, self.request)
+    def check_copies(self, workers: int | None, thorough: bool = False) -> Plan:
+        """Compares what should be copies; if `thorough`, every byte of it."""
+        check_copies(self.checked().replicas, workers, self.findings, whole=thorough)
+        self.findings.settle(self.strictness)
+        return self.checked()
 
-    def mismatch(self, text: str) -> None:
-        self.mismatches.append(text)
-        if self.allow_mismatch:
-            self.notes.append(f"Going on although {text}.")
-        else:
-            self.problems.append(f"{text}. Correct it, or go on with --allow-mismatch.")
+    def checked(self) -> Plan:
+        self.findings.problems.refuse()
+        assert self.plan is not None
+        return self.plan
+
+    @property
+    def _sources(self) -> list[Source]:
+        return [source for source in (self.source, self.base) if source]
+
+    def _read(self, source: Source) -> Stored:
+        folder = source.checkpoint.path
+        self._note_versions(
+            map(str, (*source.checkpoint.files(), *(folder / n for n in names_in(folder))))
+        )
+        catalogue = source.read(Hints(self.request.spec, self.request.config))
+        self.findings.problems += catalogue.problems
+        return Stored(catalogue, source.settings, source.producer, source.checkpoint.exported)
 
     def _compare_with_run(self) -> None:
         spec, config = self.request.spec, self.request.config
+        if self.plan and self.plan.model:
+            config = config | {k: v for k, v in self.plan.model.config.items() if k == "vocab_size"}
         # A critic's config keeps the tying of the language model that it came from.
-        critic = self.plan is not None and self.plan.head != "lm"
-        for source in filter(None, (self.source, self.base)):
-            for found in disagreements(spec, config, source.settings) if spec else ():
-                if found.customary:
-                    self.notes.append(f"The run routed unlike its config: {found.text}.")
-                elif not (critic and found.setting == TIED):
-                    self.mismatch(found.text)
-
-    def _read(self, source: Source) -> Weights:
-        catalogue = source.read(Hints(self.request.spec, self.request.config))
-        self.problems += catalogue.problems
-        if catalogue.others:
-            self.notes.append(f"Left out, as not the model's: {listing(catalogue.others)}.")
-        return Weights(catalogue, source.settings)
-
-    def _check_vocabulary(self, catalogue: Catalogue) -> None:
-        embedding, config = catalogue.tensors.get(EMBEDDING), self.request.config
-        unknown = self.derived and not self.source.settings.get("vocab_size")
-        if unknown and embedding and embedding.shape:
-            rows = embedding.shape[0]
-            self.request = replace(self.request, config=config | {"vocab_size": rows})
-            self.notes.append(
-                f"The run has no vocab_size, so the vocabulary stays padded to {rows}."
+        critic = self.plan is not None and self.plan.source.head != "lm"
+        for source in self._sources if spec else ():
+            assert spec is not None
+            compare_with_run(
+                spec, config, source.settings, self.findings, but=TIED if critic else ""
             )
-        elif text := cut_tokens(catalogue, config):
-            self.mismatch(text)
 
-    def check_data(self, workers: int | None) -> Plan:
-        """Compares what should be copies, and returns the final plan."""
-        self.problems.refuse()
-        assert self.plan is not None
-        if self._checked:
-            return self.plan
-        self._checked = True
-        replicas = [replica for found in self.weights for replica in found.catalogue.replicas]
-        drifted = check_replicas(replicas, workers)
-        if self.plan.tied_copy and differing([self.plan.tied_copy], workers):
-            self.request = replace(self.request, untie=True)
-            self.plan = self._plan()
-        if drifted:
-            self.notes.append(
-                f"The ranks' copies of {listing(drifted, 4)} have drifted apart; the first is used."
+    def _note_versions(self, paths: Iterable[str]) -> None:
+        self._versions |= {path: _version(path) for path in paths if path not in self._versions}
+
+    def require_unchanged(self) -> None:
+        """A trainer may save over a checkpoint, and the output would then mix two saves."""
+        paths = sorted({blob.path for blob in self.blobs()})
+        if changed := [path for path in paths if _version(path) != self._versions[path]]:
+            raise UnshardError(
+                f"{listing(changed, 2)} changed while it was read, so nothing is written or "
+                "deleted. Wait for whatever is saving there, and run again."
             )
-        if left_out := [*drifted, *self.weights[0].catalogue.others]:
-            self.plan.losses.append(f"other values of {listing(left_out, 2)} are left out")
-        return self.plan
 
     def blobs(self) -> set[Blob]:
         """The byte ranges that the plan reads."""
-        outputs = self.plan.outputs if self.plan else []
-        tensors = [output.tensor for output in outputs]
-        tensors += (t for output in outputs for update in output.updates for t in update.operands)
-        return {p.store for tensor in tensors for p in tensor.pieces if isinstance(p.store, Blob)}
+        return blobs_of(tensor for _, tensor in self.plan.tensors) if self.plan else set()
 
     def inputs(self) -> tuple[Path, ...]:
         """The files and folders that writing must not touch."""
-        sources = [source for source in (self.source, self.base) if source]
-        folders = [c.path for s in sources for c in (s.checkpoint, s.adapters) if c]
+        folders = [c.path for s in self._sources for c in (s.checkpoint, s.adapters) if c]
         files = {*(blob.path for blob in self.blobs()), *map(str, self.source.checkpoint.files())}
         return (*folders, *map(Path, sorted(files)))
 
+    def write(
+        self,
+        folder: Folder,
+        destination: Destination,
+        team: Team,
+        workers: int | None,
+        progress: Progress | None,
+    ) -> None:
+        if len(set(team.gather((folder.fingerprint, destination.name)))) > 1:
+            raise UnshardError(
+                "the ranks see different checkpoints, options or destinations. Give all the same."
+            )
+        owners = folder.owners(team.size)
+        own = [shard for shard, owner in zip(folder.shards, owners) if owner == team.rank]
+        with publishing(folder, destination, team) as stage, team.together():
+            check_shared(stage)
+            write_shards(stage, own, workers=workers, fsync=destination.fsync, progress=progress)
+            self.require_unchanged()
 
-def write(
-    folder: Folder,
-    destination: Destination,
-    team: Team,
-    workers: int | None,
-    progress: Progress | None,
-) -> None:
-    if len(set(team.gather(folder.fingerprint))) > 1:
-        raise UnshardError("the ranks see different checkpoints or options. Give all the same.")
-    owners = folder.owners(team.size)
-    own = [shard for shard, owner in zip(folder.shards, owners) if owner == team.rank]
-    with publishing(folder, destination, team) as stage, team.together():
-        check_shared(stage)
-        write_shards(stage, own, workers=workers, fsync=destination.fsync, progress=progress)
+
+def _version(path: str) -> Version:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

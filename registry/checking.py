@@ -1,16 +1,23 @@
 """`check_spec`: a spec against the two things that it claims to connect."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from unshard.arch import Spec, UnshardError
+from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.converters.checks.logits import model_class, quiet_transformers
-from unshard.converters.live.hf_files import config_dict
-from unshard.converters.plan.config import Config, finish, normalised
-from unshard.converters.plan.routes import Routes
-from unshard.converters.problems import Problems
+from unshard.converters.configs.hf import Config, finished, normalised, with_language
+from unshard.converters.findings import Problems
+from unshard.converters.live.hf_objects import config_dict
+from unshard.converters.naming.cuts import needs_a_cut
+from unshard.converters.naming.hub import HubNames
+from unshard.converters.naming.linked import whole_links
+from unshard.converters.naming.routes import Routes
+from unshard.converters.tensors.dtypes import FLOAT32
+from unshard.converters.tensors.lazy import LazyTensor, zeros
 from unshard.registry.live import iter_hf_weights
 from unshard.registry.lookup import get_spec
 
@@ -24,8 +31,9 @@ def check_spec(
     pipeline stage, transformers must also reproduce that model's logits from the exported weights;
     their largest difference is returned. The model has random weights while this runs.
     """
-    spec, fields = get_spec(spec), normalised(config_dict(config))
-    finish(fields, spec, None)
+    spec = get_spec(spec)
+    fields = finished(normalised(config_dict(config)), spec, None)
+    _check_cuts(spec, fields)
     with quiet_transformers("check_spec"):
         kind = model_class(spec.hf_class())
         own = {k: v for k, v in fields.items() if k not in ("model_type", "dtype", "torch_dtype")}
@@ -41,18 +49,29 @@ def check_spec(
     return gap
 
 
+def _check_cuts(spec: Spec, config: Config) -> None:
+    """Whether the spec can join the shards of two TP ranks. Only the model shows what is cut."""
+    uses = Counter(link.megatron for link in linking.sample(spec, config))
+    links = (link for link in linking.sample(spec, config) if link.cut is None)
+    if undeclared := dict.fromkeys(
+        k.megatron for k in links if needs_a_cut(k, uses[k.megatron] > 1)
+    ):
+        raise UnshardError(
+            f"the spec regroups the rows of {listing(undeclared, 2)}, but declares no cut for it, "
+            "so it would be refused at TP=2. Give those links a `cut`, or use the `fused` rule."
+        )
+
+
+def _lazy(state: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    return {name: zeros(tuple(tensor.shape), FLOAT32) for name, tensor in state.items()}
+
+
 def _check_tensors(spec: Spec, config: Config, model: Any) -> None:
-    import transformers
-
-    state = model.state_dict()
-    # transformers 5 holds experts in memory in another form than it stores them.
-    if not transformers.__version__.startswith("4."):
-        from transformers.core_model_loading import revert_weight_conversion
-
-        state = revert_weight_conversion(model, state)
-    wanted = {name: tuple(tensor.shape) for name, tensor in state.items()}
-    links = Routes(spec.links(config | {"num_nextn_predict_layers": 0}), {}).links
-    made = {link.hf: link.hf_shape for link in links}
+    state = HubNames.of(spec, config).tensors(_lazy(model.state_dict()), True, {}, [])
+    wanted = {name: tensor.shape for name, tensor in state.items()}
+    links = spec.links(with_language(config, spec, **{spec.language.mtp_count: 0}))
+    links += whole_links(spec, config, wanted)
+    made = {name: own[0].hf_shape for name, own in Routes(spec, links, {}).by_hf.items()}
     name, problems = type(model).__name__, Problems()
     if absent := [key for key in wanted if key not in made]:
         problems.append(f"{name} has {listing(absent)}, which the spec does not make.")
@@ -74,7 +93,7 @@ def _logit_gap(spec: Spec, config: Config, model: Any, kind: Any, hf_config: Any
     chunk, *others = unwrap(model)
     if others or position(chunk)["pp"][1] > 1:
         raise UnshardError("check_spec runs the model itself, so build it with one pipeline stage.")
-    length, vocab = 12, config["vocab_size"]
+    length, vocab = 12, spec.scope(config).size("vocab_size")
     tokens = torch.randint(vocab, (2, length), generator=torch.Generator().manual_seed(0))
     device = next(chunk.parameters()).device
     with torch.no_grad(), _randomised(chunk):

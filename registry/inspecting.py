@@ -1,104 +1,196 @@
 """`inspect`: what a checkpoint holds and would become, from its metadata alone."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from os import fspath
+from typing import Any, Literal
 
-from unshard.converters.catalogue import Catalogue, Hints
+from unshard.arch import Spec
+from unshard.arch.megatron.settings import PARALLEL_SIZES, SIZES
+from unshard.converters.configs.hf import class_of
 from unshard.converters.files.disk import opened
+from unshard.converters.findings import Problems
 from unshard.converters.job import Job
-from unshard.converters.plan.config import class_of
-from unshard.converters.plan.plan import Output
-from unshard.converters.problems import Problems
-from unshard.converters.sources.hf_folder import HfFolder
+from unshard.converters.plan.request import unread
+from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.source import Source
-from unshard.converters.tensors import Blob, LazyTensor
-from unshard.registry.converting import open_checkpoint
-from unshard.registry.opening import Location, Options, open_job, open_source
+from unshard.converters.storage.places import Location
+from unshard.converters.tensors.computed import Computed, window
+from unshard.converters.tensors.lazy import Blob, LazyTensor
+from unshard.registry.guessing import fitting_families
+from unshard.registry.opening import HeadChoice, Options, open_job, open_source, strictness
 
-_UNKNOWN = "format", "iteration", "architecture", "class", "head", "adapters", "tensors", "size"
+_UNKNOWN = (
+    *("format", "iteration", "producer", "base_model", "architecture", "class", "head"),
+    *("adapters", "tensors", "size", "command"),
+)
 
 
-def inspect(path: Location, options: Options, pieces: str | None) -> dict[str, Any]:
-    """Plain data. `pieces` is a glob of the output tensors whose sources are to be listed."""
-    facts: dict[str, Any] = {
-        "path": str(path),
-        **dict.fromkeys(_UNKNOWN),
-        "layout": {},
-        "dtypes": {},
-    }
-    problems, notes = Problems(), []
+def inspect(
+    src: Location,
+    *,
+    arch: str | Spec | None = None,
+    hf_config: Location | None = None,
+    producer: str | None = None,
+    dtype: object = "keep",
+    head: HeadChoice = "auto",
+    base: Location | None = None,
+    lora: Literal["merge", "adapter"] | None = None,
+    lora_alpha: float | None = None,
+    allow_mismatch: bool = False,
+    pieces: str | None = None,
+) -> dict[str, Any]:
+    """What `unshard inspect --json` prints. Faults are among its `problems`, and are not raised.
+
+    `pieces` is a glob of the output tensors whose sources are to be listed.
+    """
+    options = Options(
+        arch=arch,
+        hf_config=hf_config,
+        producer=producer,
+        dtype=dtype,
+        head=head,
+        base=base,
+        lora=lora,
+        lora_alpha=lora_alpha,
+        strictness=strictness(allow_mismatch),
+    )
+    facts: dict[str, Any] = {"path": fspath(src), **dict.fromkeys(_UNKNOWN)}
+    facts |= {"layout": {}, "sizes": {}, "dtypes": {}, "families": [], "notes": [], "losses": []}
+    problems = Problems()
     with problems.noted():
-        source = open_source(path)
-        checkpoint = source.checkpoint
-        facts |= {
-            "path": str(checkpoint.path),
-            "format": checkpoint.format,
-            "iteration": source.iteration,
-        }
+        source = open_source(src)
+        facts |= {"path": str(source.checkpoint.path), "format": source.checkpoint.format}
+        facts |= _of_run(source)
         job = None
-        if type(checkpoint) is HfFolder:
-            with problems.noted():
-                open_checkpoint(path, options)  # For its word on a folder that needs no converting.
         with problems.noted():
-            planned = open_job(source, options)
-            job = planned.job
-            problems += job.problems
-            notes = [*job.notes, *(job.plan.notes if job.plan else [])]
+            job = _job(source, options, facts)
+        if job:
+            problems += job.findings.problems
             facts |= _of_job(job, pieces)
-            for side_file in planned.copies.values():
+            for side_file in job.side_files.values():
                 with problems.noted(), opened(side_file):
                     pass
-        read = job.weights[0].catalogue if job and job.weights else None
-        if catalogue := read if job else _without_config(source, problems):
-            counts = Counter(tensor.dtype.name for tensor in catalogue.tensors.values())
-            facts |= {"layout": catalogue.layout, "dtypes": dict(counts.most_common())}
-    return facts | {"notes": notes, "problems": list(dict.fromkeys(problems))}
+        if catalogue := _catalogue(source, job, problems):
+            facts |= _of_catalogue(catalogue, facts["layout"])
+        if job and not problems:
+            facts["command"] = _command(src, options, job)
+    return facts | {"problems": list(dict.fromkeys(problems))}
 
 
-def _without_config(source: Source, problems: Problems) -> Catalogue | None:
-    """Damage shows without a config too, in the formats that store whole tensors."""
-    with (Problems() if source.checkpoint.format.startswith("mp_rank") else problems).noted():
+def _job(source: Source, options: Options, facts: dict[str, Any]) -> Job:
+    """A run with no config is shown as the family that fits it best."""
+    if (
+        options.arch is None
+        and options.hf_config is None
+        and options.base is None
+        and not source.config_folder
+    ):
+        fitting = fitting_families(source)
+        facts["families"] = [spec.name for spec in fitting]
+        options = replace(options, arch=next(iter(fitting), None))
+    return open_job(source, options, unread)
+
+
+def _of_run(source: Source) -> dict[str, Any]:
+    run = source.settings
+    sizes = {axis: run[name] for axis, name in PARALLEL_SIZES.items() if type(run.get(name)) is int}
+    return {
+        "iteration": source.iteration,
+        "producer": source.producer,
+        "base_model": source.base_model,
+        "layout": sizes,
+        "sizes": {name: run[name] for name in SIZES if type(run.get(name)) is int and run[name]},
+    }
+
+
+def _catalogue(source: Source, job: Job | None, problems: Problems) -> Catalogue | None:
+    if job:
+        return (
+            job.plan.source.own.catalogue
+            if job.plan
+            else job.stored[0].catalogue
+            if job.stored
+            else None
+        )
+    with problems.noted():
         catalogue = source.read(Hints(None, {}))
         problems += catalogue.problems
         return catalogue
     return None
 
 
+def _of_catalogue(catalogue: Catalogue, recorded: dict[str, int]) -> dict[str, Any]:
+    held = (catalogue.tensors, *(chunk.tensors for chunk in catalogue.chunks))
+    counts = Counter(tensor.dtype.name for tensors in held for tensor in tensors.values())
+    return {"layout": recorded | catalogue.layout, "dtypes": dict(counts.most_common())}
+
+
 def _of_job(job: Job, pieces: str | None) -> dict[str, Any]:
     spec, plan = job.request.spec, job.plan
     facts: dict[str, Any] = {
-        "architecture": spec.name if spec else job.request.config.get("model_type")
+        "architecture": spec.name if spec else job.request.config.get("model_type"),
+        "notes": job.findings.remarks,
+        "losses": job.findings.lost,
     }
     if plan:
         facts |= {
             "class": (plan.model and class_of(plan.model.config)) or None,
-            "head": plan.head,
+            "producer": _producer(job, plan.producers),
+            "head": plan.source.head,
             "adapters": plan.adapters,
-            "tensors": len(plan.outputs),
-            "size": sum(output.nbytes for output in plan.outputs),
+            "tensors": len(plan.tensors),
+            "size": plan.size,
         }
     if plan and pieces:
-        chosen = (output for output in plan.outputs if fnmatchcase(output.name, pieces))
-        facts["pieces"] = {output.name: list(_pieces(output)) for output in chosen}
+        chosen = ((name, tensor) for name, tensor in plan.tensors if fnmatchcase(name, pieces))
+        facts["pieces"] = {name: list(_sources("values", tensor)) for name, tensor in chosen}
     return facts
 
 
-def _pieces(output: Output) -> Iterator[dict[str, Any]]:
-    yield from _sources("values", output.tensor)
-    for update in output.updates:
-        for role, operand in zip(("lora_left", "lora_right", "dora_magnitude"), update.operands):
-            yield from _sources(role, operand)
+def _producer(job: Job, fitting: tuple[str, ...]) -> str | None:
+    """Where the names fit several, the run's files may still say which."""
+    if (named := job.request.producer or job.source.producer) in fitting:
+        return named
+    return " or ".join(fitting) if 0 < len(fitting) < 4 else None
+
+
+def _command(src: Location, options: Options, job: Job) -> str:
+    flags = {
+        "--arch": job.request.spec.name
+        if job.request.spec and (job.derived or isinstance(options.arch, str))
+        else None,
+        "--hf-config": options.hf_config,
+        "--producer": options.producer,
+        "--base": options.base,
+        "--lora": options.lora,
+        "--lora-alpha": options.lora_alpha,
+        "--dtype": None if options.dtype == "keep" else options.dtype,
+        "--head": None if options.head == "auto" else options.head,
+    }
+    if isinstance(options.arch, Spec):
+        flags |= {"--arch": None, "--spec": "FILE"}
+    words = [
+        str(word) for flag, value in flags.items() if value is not None for word in (flag, value)
+    ]
+    words += ["--allow-mismatch"] * (options.strictness == "allowing")
+    return shlex.join(["unshard", "convert", fspath(src), "DST", *words])
 
 
 def _sources(role: str, tensor: LazyTensor) -> Iterator[dict[str, Any]]:
-    for box, store, offset, strides in tensor.pieces:
-        stored = isinstance(store, Blob)
+    for piece in tensor.pieces:
+        box, store, offset, strides = piece
+        if isinstance(store, Computed):
+            for inner, each in zip((role, *store.roles), store.inputs(window(piece)[0])):
+                yield from _sources(inner, each)
+            continue
         yield {
             "role": role,
             "box": [[side.start, side.stop, side.step] for side in box],
             "file": store.path if isinstance(store, Blob) else None,
             "byte": store.start + offset * tensor.dtype.size if isinstance(store, Blob) else None,
-            "strides": list(strides) if stored else None,
+            "strides": list(strides) if store else None,
         }

@@ -7,28 +7,22 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from unshard.arch import Spec, UnshardError
-from unshard.converters.dtypes import target_dtype
-from unshard.converters.live.hf_files import config_dict, config_folder, save_tokenizer
-from unshard.converters.plan.config import normalised, set_tied
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.configs.compare import disagreements
+from unshard.converters.configs.hf import normalised, with_tying
+from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
+from unshard.converters.lora import LoraSettings
+from unshard.converters.naming.producers import producer_named
 from unshard.converters.plan.request import Request
-from unshard.converters.plan.run import disagreements
-from unshard.converters.problems import Problems
-from unshard.converters.sources.settings import TIED
-from unshard.converters.writers import hf_files
+from unshard.converters.sources import hf_files
+from unshard.converters.storage.places import Location, place
+from unshard.converters.tensors.dtypes import target_dtype
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.folder import hf_folder, record
+from unshard.converters.writers.report import Report, report_of
 from unshard.converters.writers.shards import parse_size
-from unshard.registry.converting import Report, report_of
 from unshard.registry.lookup import get_spec, spec_for
-from unshard.registry.opening import (
-    HeadChoice,
-    Location,
-    Options,
-    head_asked,
-    one_of,
-    open_job,
-    open_source,
-)
+from unshard.registry.opening import HeadChoice, Options, head_asked, one_of, open_job, open_source
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,7 +56,7 @@ class WeightLoader(Protocol):
     ) -> None: ...
 
 
-def get_weight_saver(arch: str | Spec) -> WeightSaver:
+def get_weight_saver(arch: str | Spec, *, producer: str | None = None) -> WeightSaver:
     """verl's saver: CPU tensors under HF's names on global rank 0, and `{}` elsewhere."""
     get_spec(arch)
 
@@ -77,14 +71,14 @@ def get_weight_saver(arch: str | Spec) -> WeightSaver:
 
         from unshard.converters.live.export import stream
 
-        model = _open(wrapped_models, config, arch, dtype, tied=tie_word_embeddings)
+        model = _open(wrapped_models, config, arch, producer, dtype, tied=tie_word_embeddings)
         _check_flags(model, is_value_model, tie_word_embeddings)
         return dict(stream(model, (0,), BUCKET_SIZE, torch.device("cpu")))
 
     return saver
 
 
-def get_weight_loader(arch: str | Spec) -> WeightLoader:
+def get_weight_loader(arch: str | Spec, *, producer: str | None = None) -> WeightLoader:
     """verl's loader: fills the model from an HF state dict that only rank 0 needs to hold.
 
     Values take each parameter's own dtype, so `params_dtype` is only checked.
@@ -101,7 +95,9 @@ def get_weight_loader(arch: str | Spec) -> WeightLoader:
     ) -> None:
         from unshard.converters.live.load import from_rank_zero
 
-        model = _open(wrapped_models, config, arch, None, None, "base", tie_word_embeddings)
+        model = _open(
+            wrapped_models, config, arch, producer, None, None, "base", tie_word_embeddings
+        )
         with model.team.together():
             target_dtype(params_dtype)
         _check_flags(model, is_value_model, tie_word_embeddings)
@@ -115,6 +111,7 @@ def iter_hf_weights(
     config: Any,
     *,
     arch: str | Spec | None = None,
+    producer: str | None = None,
     dtype: Any = None,
     head: HeadChoice = "auto",
     lora: LiveLora = "merge",
@@ -127,7 +124,7 @@ def iter_hf_weights(
     """
     from unshard.converters.live.export import receivers, stream
 
-    model = _open(models, config, arch, dtype, head, lora)
+    model = _open(models, config, arch, producer, dtype, head, lora)
     with model.team.together():
         to, size = receivers(ranks, model.team.size), parse_size(bucket_size)
     return stream(model, to, size)
@@ -139,6 +136,7 @@ def save_hf(
     path: Location,
     *,
     arch: str | Spec | None = None,
+    producer: str | None = None,
     dtype: Any = None,
     head: HeadChoice = "auto",
     lora: LiveLora = "merge",
@@ -152,9 +150,8 @@ def save_hf(
     """Writes the folder that `convert` would, and returns on every rank once it is whole."""
     from unshard.converters.live.export import save
 
-    model = _open(models, config, arch, dtype, head, lora)
-    team, plan, request = model.team, model.planned.plan, model.planned.request
-    assert request.spec is not None
+    model = _open(models, config, arch, producer, dtype, head, lora)
+    team, plan, request = model.team, model.plan, model.prepared.request
     with ExitStack() as stack:
         with team.together():
             origin = config_folder(config)
@@ -166,47 +163,45 @@ def save_hf(
             made = record(plan, request, source_format="live")
             folder = hf_folder(plan, copies, made, parse_size(max_shard_size))
             destination = Destination(
-                path=Path(path), overwrite=overwrite, fsync=fsync, config_folder=origin
+                path=place(path), overwrite=overwrite, fsync=fsync, config_folder=origin
             )
             size = parse_size(bucket_size)
         save(model, folder, destination, 1 if rank0_only else team.size, size)
-    return team.first(report_of(plan, folder, destination, None, "live", []))
+    return team.first(report_of(plan, model.prepared.findings, folder, destination, None))
 
 
-def load_hf(models: Any, config: Any, path: Location, *, arch: str | Spec | None = None) -> None:
+def load_hf(
+    models: Any,
+    config: Any,
+    path: Location,
+    *,
+    arch: str | Spec | None = None,
+    producer: str | None = None,
+) -> None:
     """Fills the model from an HF folder, or from any checkpoint that `convert` reads."""
+    from unshard.converters.live.fills import apart
     from unshard.converters.live.load import from_files
 
-    model = _open(models, config, arch, None, None, "base")
-    request = model.planned.request
+    model = _open(models, config, arch, producer, None, None, "base")
+    request = model.prepared.request
     assert request.spec is not None
     with model.team.together():
-        # The config describes the model, whose head may not be the source's.
-        spare = request.config | {"architectures": None}
-        options = Options(arch=request.spec, spare_config=spare, allow_mismatch=True)
-        job = open_job(open_source(path), options).job
-        found = [
-            difference
-            for run in (model.planned.survey.weights.settings, job.source.settings)
-            for difference in disagreements(request.spec, job.request.config, run)
-        ]
-        Problems(
-            f"{path}: {d.text}. Give this model's weights." for d in found if d.structural
-        ).refuse()
-        job.problems.refuse()
-        # Comparing the source's copies reads whole tensors, so one rank does it for all.
-        checked = job.check_data(None) if model.team.rank == 0 else None
-    untied = model.team.first(job.request.untie)
-    with model.team.together():
-        source = checked or (job.check_data(None) if untied else job.plan)
-    assert source is not None
-    from_files(model, source)
+        options = Options(
+            arch=request.spec, fallback_config=request.config, any_head=True, strictness="live"
+        )
+        job = open_job(open_source(path), options, apart)
+        found = disagreements(request.spec, job.request.config, model.plan.source.own.settings)
+        job.findings.problems += (
+            f"{path}: {m.text}. Give this model's weights." for m in found if m.moves_rows
+        )
+    from_files(model, job)
 
 
 def _open(
     models: Any,
     config: Any,
     arch: str | Spec | None,
+    producer: str | None,
     dtype: Any,
     head: HeadChoice | None = "auto",
     lora: LiveLora = "merge",
@@ -220,10 +215,13 @@ def _open(
         fields = normalised(config_dict(config))
         spec = spec_for(fields) if arch is None else get_spec(arch)
         if tied and run_fields(unwrap(models)[0]).get(TIED) is not False:
-            set_tied(fields, True)
+            fields = with_tying(fields, spec, True)
         return Request(
             spec=spec,
-            config=fields if head else fields | {"architectures": None},
+            config=fields,
+            producer=producer_named(producer),
+            any_head=head is None,
+            lora_settings=LoraSettings(base_name=fields.get("_name_or_path") or None),
             dtype=target_dtype(dtype),
             head=head_asked(head, arch) if head else None,
             lora=one_of("lora", lora, ("merge", "base", "adapter")),
@@ -233,11 +231,11 @@ def _open(
 
 
 def _check_flags(model: "LiveModel", is_value_model: bool, tie_word_embeddings: bool) -> None:
-    language = model.planned.plan.head == "lm"
+    language = model.plan.source.head == "lm"
     with model.team.together():
         if is_value_model and language:
             raise UnshardError("is_value_model is set, but the model has no value head.")
-        untied = model.planned.survey.weights.settings.get(TIED) is False
+        untied = model.plan.source.own.settings.get(TIED) is False
         if tie_word_embeddings and language and untied:
             raise UnshardError(
                 "tie_word_embeddings is set, but the model has a head of its own. Leave it unset."

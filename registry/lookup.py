@@ -6,24 +6,32 @@ from difflib import get_close_matches
 from typing import Any
 
 from unshard.arch import Spec, UnknownArchitectureError, UnshardError
+from unshard.arch.families import built_in
 from unshard.arch.language.spec import CLASS_ENDINGS
-from unshard.converters.plan.config import class_of
-from unshard.registry.plugins import Provided, registry
+from unshard.converters.configs.hf import class_of
+from unshard.registry.plugins import BUILT_IN, Provided, registry
 
 
 def get_spec(arch: str | Spec) -> Spec:
     """The spec for a short name, a `model_type` or an HF class name, in any letter case."""
     spec = arch if isinstance(arch, Spec) else find_spec(arch)
     if spec is None:
-        known = {_key(name): name for found in registry().specs for name in names_of(found.spec)}
-        near = [known[key] for key in get_close_matches(_key(str(arch))[:100], known)]
-        short = sorted({found.spec.name for found in registry().specs})
+        known = {
+            _key(name): found.spec.name for found in all_specs() for name in names_of(found.spec)
+        }
+        near = dict.fromkeys(
+            known[key] for key in get_close_matches(_key(str(arch))[:100], known, 6)
+        )
         raise UnknownArchitectureError(
             f"no architecture is called {arch!r}. "
-            + (f"Did you mean {' or '.join(near)}? " if near else "")
-            + f"Known: {', '.join(short)}. A plugin or a --spec file adds another."
+            + (f"Did you mean {' or '.join(list(near)[:3])}? " if near else "")
+            + "`unshard archs` lists them all, and a plugin or a --spec file adds another."
         )
     return spec
+
+
+def all_specs() -> list[Provided]:
+    return [*(Provided(spec, BUILT_IN) for spec in built_in()), *registry().specs]
 
 
 def find_spec(name: object) -> Spec | None:
@@ -38,9 +46,15 @@ def find_spec(name: object) -> Spec | None:
 
 
 def claims_on(name: str) -> list[Provided]:
-    """The specs that answer to a name: one, unless plugins conflict."""
-    claims = [found for found in registry().specs if _key(name) in map(_key, names_of(found.spec))]
-    return [claim for claim in claims if claim.spec.overrides] or claims
+    """The specs that answer to a name: one, unless plugins conflict.
+
+    A plugin outranks a built-in family, which a later release may have added.
+    """
+    key = _key(name)
+    if claims := [found for found in registry().specs if key in map(_key, names_of(found.spec))]:
+        return [claim for claim in claims if claim.spec.overrides] or claims
+    own = next((spec for spec in built_in(key) if key in map(_key, names_of(spec))), None)
+    return [Provided(own, BUILT_IN)] if own else []
 
 
 def names_of(spec: Spec) -> list[str]:

@@ -1,28 +1,30 @@
-"""From the paths and names that a user gives to a prepared job."""
+"""From the paths and names that a user gives to a job."""
 
-from dataclasses import dataclass, field
-from os import PathLike, fspath
+from dataclasses import dataclass, replace
+from os import fspath
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
-from unshard.converters import hub
-from unshard.converters.dtypes import target_dtype
+from unshard.converters.configs.derive import derive_config
+from unshard.converters.configs.hf import Config, class_of, head_of_class, read_config
+from unshard.converters.findings import Findings, Mismatch, Strictness
 from unshard.converters.job import Job
-from unshard.converters.plan.config import Config, class_of, read_config
-from unshard.converters.plan.heads import head_of_class
-from unshard.converters.plan.lora_settings import LoraSettings, alpha_disagreement
-from unshard.converters.plan.plan import LoraMode
-from unshard.converters.plan.request import Request
-from unshard.converters.plan.run import derive_config
+from unshard.converters.lora.settings import LoraMode, LoraSettings, alpha_disagreement
+from unshard.converters.naming.producers import producer_named
+from unshard.converters.plan.request import Equal, Request
+from unshard.converters.sources import HfFolder, hf_files, hub
 from unshard.converters.sources.locate import locate
 from unshard.converters.sources.source import Source
-from unshard.converters.writers import hf_files
+from unshard.converters.sources.tokenizer import Tokenizer
+from unshard.converters.storage.places import Location, place
+from unshard.converters.tensors.dtypes import target_dtype
+from unshard.converters.writers.side_files import side_files
+from unshard.registry.guessing import suggestion
 from unshard.registry.lookup import find_spec, find_spec_for, get_spec, spec_for
 from unshard.registry.plugins import registry
 
-Location = str | PathLike[str]
 HeadChoice = Literal["auto", "lm", "token", "sequence"]
 T = TypeVar("T")
 
@@ -33,86 +35,88 @@ class Options:
 
     arch: str | Spec | None = None
     hf_config: Location | None = None
+    producer: str | None = None
     dtype: object = "keep"
     head: HeadChoice = "auto"
     base: Location | None = None
     lora: LoraMode | None = None
     lora_alpha: float | None = None
-    allow_mismatch: bool = False
-    spare_config: Path | Config | None = None
+    strictness: Strictness = "strict"
+    fallback_config: Path | Config | None = None
     """A config, or a folder that may have one, for a checkpoint that has none."""
+    any_head: bool = False
+    use_spec: bool = True
+    hub_names: bool = True
+    """Those two repeat a conversion that was made before its family or naming was known."""
 
 
-@dataclass
-class Opened:
-    job: Job
-    config_folder: Path | None
-    copies: dict[str, Path] = field(default_factory=dict)
+def strictness(allow_mismatch: bool) -> Strictness:
+    return "allowing" if allow_mismatch else "strict"
 
 
 def open_source(path: Location) -> Source:
-    return locate(Path(path), registry().formats)
+    return locate(place(path), registry().formats)
 
 
-def open_job(source: Source, options: Options) -> Opened:
-    """Plans from metadata. Only what prevents planning at all is raised here."""
+def open_job(source: Source, options: Options, equal: Equal) -> Job:
+    """Plans the conversion. Only what prevents planning at all is raised here."""
+    model, findings = source.checkpoint.path, Findings()
+    if type(source.checkpoint) is HfFolder and (model / hf_files.ADAPTER_FOLDER).is_dir():
+        # What `merge` leaves after a LoRA run: the base weights, with the adapter among them.
+        source = open_source(model / hf_files.ADAPTER_FOLDER)
+        options = replace(options, base=options.base or model)
     base = None
     if options.base is not None:
         base = open_source(hub.local_path(options.base, "--base", weights=True))
     folder, config = _find_config(source, base, options)
-    spec = _find_spec(
-        config, options, source.checkpoint.needs_spec or bool(base and base.checkpoint.needs_spec)
-    )
-    derived = config is None
+    spec = _find_spec(config, options, any(s.checkpoint.needs_spec for s in (source, base) if s))
+    given = options.hf_config is not None and folder != (base and base.config_folder)
+    files = side_files(folder, given, source, base, findings)
+    tokenizer, derived = Tokenizer(files), config is None
+    run = {**(base.settings if base else {}), **source.settings}
     if config is None:
         assert spec is not None
-        config = derive_config(spec, {**(base.settings if base else {}), **source.settings})
-    if other_family := _other_family(spec, config):
-        # If the user goes on, the class has to be the one whose tensors are written.
-        config = config | {"model_type": None, "architectures": None}
+        config = derive_config(spec, run, findings) | tokenizer.special_ids()
+        _report_derived(config, source, findings)
+    config = _as_this_family(config, spec, findings)
+    if text := alpha_disagreement(source.lora_records, options.lora_alpha):
+        findings.mismatches.append(Mismatch(text))
+    base_name = fspath(options.base) if options.base and hub.is_hub_id(options.base) else None
     request = Request(
         spec=spec,
         config=config,
+        producer=producer_named(options.producer),
         dtype=target_dtype(options.dtype),
         head=head_asked(options.head, options.arch),
+        any_head=options.any_head and folder is None,
         lora=one_of("lora", options.lora or "merge", get_args(LoraMode)),
-        lora_settings=LoraSettings.of(source.lora_records, options.lora_alpha),
-        base_name=fspath(options.base) if options.base and hub.is_hub_id(options.base) else None,
+        lora_settings=LoraSettings.of(
+            source.lora_records, options.lora_alpha, base_name or source.base_model
+        ),
+        tokens=tokenizer.size,
+        vocab_known=not derived or bool(run.get("vocab_size")),
+        hub_names=options.hub_names,
     )
     job = Job(
         source=source,
         base=base,
         request=request,
-        allow_mismatch=options.allow_mismatch,
+        strictness=options.strictness,
         derived=derived,
+        config_folder=folder,
+        side_files=files,
+        findings=findings,
     )
-    other_alpha = alpha_disagreement(source.lora_records, options.lora_alpha)
-    for text in filter(None, (other_family, other_alpha)):
-        job.mismatch(text)
-    job.prepare()
+    job.prepare(equal)
     _check_lora_options(job, options)
-    if derived:
-        job.notes.append(
-            "The config is derived from the run's arguments, which hold no token ids: set "
-            "eos_token_id before generating. Its max_position_embeddings is the run's "
-            f"{config.get('max_position_embeddings')}."
-        )
-        if source.settings.get("tokenizer_type") == "NullTokenizer":
-            job.notes.append(
-                "NullTokenizer may have used the row after vocab_size to end documents; that row "
-                "is trimmed. To keep it, give a config with --hf-config."
-            )
-    if spec is None:
-        job.notes.append(
-            f"{class_of(config) or config.get('model_type')} is not a registered architecture: its "
-            "tensors keep their names, and nothing proves that all are there."
-        )
-    return Opened(job, folder, _copies(folder, source, base))
+    return job
 
 
 def one_of(name: str, value: T, choices: tuple[Any, ...]) -> T:
     if value not in choices:
-        raise UnshardError(f"{name} is {value!r}; it must be one of {', '.join(choices)}.")
+        raise UnshardError(
+            f"{name} is {value!r}; it must be one of {', '.join(filter(None, choices))}."
+        )
     return value
 
 
@@ -125,11 +129,37 @@ def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:
     return None if named == "lm" else named
 
 
-def _other_family(spec: Spec | None, config: Config) -> str | None:
+def _report_derived(config: Config, source: Source, findings: Findings) -> None:
+    ids = ", and its token ids from the run's tokenizer."
+    if config.get("eos_token_id") is None:
+        ids = ", which hold no token ids: set eos_token_id before generating."
+    length = config.get("max_position_embeddings") or config.get("n_positions")
+    findings.notes.append(
+        f"The config is derived from the run's arguments{ids} Its max_position_embeddings is the "
+        f"run's {length}."
+    )
+    if source.base_model:
+        findings.notes.append(
+            f"The run names {source.base_model} as its base; `--hf-config {source.base_model}` "
+            "would use that model's config and tokenizer."
+        )
+    if source.settings.get("tokenizer_type") == "NullTokenizer":
+        findings.notes.append(
+            "An older NullTokenizer used the row after vocab_size to end documents; that row "
+            "is trimmed. To keep it, give a config with --hf-config."
+        )
+
+
+def _as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Config:
     stated = find_spec(config.get("model_type")) if spec else None
-    if spec and stated and stated.classes != spec.classes:
-        return f"the architecture is {spec.name}, but the config's model_type is {stated.name}"
-    return None
+    if not (spec and stated and stated.hf_class() != spec.hf_class()):
+        return config
+    text = f"the architecture is {spec.name}, but the config's model_type is {stated.name}"
+    findings.mismatches.append(Mismatch(text))
+    # If the user goes on, the class has to be the one whose tensors are written.
+    return {
+        name: value for name, value in config.items() if name not in ("model_type", "architectures")
+    }
 
 
 def _find_config(
@@ -139,19 +169,13 @@ def _find_config(
         return read_config(hub.local_path(options.hf_config, "--hf-config", weights=False))
     if folder := source.config_folder or (base and base.config_folder):
         return read_config(folder)
-    if isinstance(spare := options.spare_config, dict):
-        return None, spare
-    if spare and (spare / hf_files.CONFIG).is_file():
-        return read_config(spare)
+    if isinstance(fallback := options.fallback_config, dict):
+        return None, fallback
+    if fallback and (fallback / hf_files.CONFIG).is_file():
+        return read_config(fallback)
     if options.arch is None:
-        other = (
-            ", or derive it from the run's arguments with --arch"
-            if source.settings
-            else " (for a LoRA adapter, --base also has it)"
-        )
         raise UnshardError(
-            f"{source.checkpoint.path} has no config.json with it. Give the model's config with "
-            f"--hf-config{other}."
+            f"{source.checkpoint.path} has no config.json with it. {suggestion(source)}"
         )
     return None, None
 
@@ -163,28 +187,24 @@ def _find_spec(config: Config | None, options: Options, needed: bool) -> Spec | 
     if needed:
         return spec_for(config)
     # Under HF's own names any class converts, so a spec applies only to the classes it describes.
-    spec, stated = find_spec_for(config), class_of(config)
+    spec, stated = find_spec_for(config) if options.use_spec else None, class_of(config)
     return spec if spec and stated in ("", *map(spec.hf_class, CLASS_ENDINGS)) else None
 
 
 def _check_lora_options(job: Job, options: Options) -> None:
-    given = {"--base": options.base, "--lora-alpha": options.lora_alpha}
-    given["--lora"] = options.lora if options.lora in ("merge", "adapter") else None
-    flags = [flag for flag, value in given.items() if value is not None]
-    if flags and job.plan and not job.plan.adapters:
-        job.problems.append(
+    if not job.plan or job.plan.adapters:
+        return
+    given = {
+        "--lora-alpha": options.lora_alpha,
+        "--lora": options.lora in ("merge", "adapter") or None,
+    }
+    if flags := [flag for flag, value in given.items() if value is not None]:
+        job.findings.problems.append(
             f"{' and '.join(flags)} is for LoRA, but {job.source.checkpoint.path} holds no "
             "adapters. Leave it out, or give the checkpoint that has them."
         )
-
-
-def _copies(folder: Path | None, source: Source, base: Source | None) -> dict[str, Path]:
-    """The config folder's side files, with a tokenizer from nearby if it has none."""
-    copies = hf_files.side_files(folder)
-    own = source.checkpoint.path if source.checkpoint.exported else None
-    from_base = base.config_folder if base else None
-    for other in (own, source.config_folder, source.tokenizer_folder, from_base):
-        found = hf_files.side_files(other)
-        if any(map(hf_files.is_tokenizer, found)) and not any(map(hf_files.is_tokenizer, copies)):
-            copies = found | copies
-    return copies
+    model = job.plan.source
+    if job.base and not any(model.tensors.get(n) is t for n, t in (model.from_base or {}).items()):
+        job.findings.notes.append(
+            "The checkpoint holds no adapters and is whole, so it takes no weights from --base."
+        )

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import pluggy
 
 from unshard.arch import Spec
-from unshard.converters.sources import Checkpoint
-from unshard.registry import builtins
+from unshard.converters.sources import FORMATS, Checkpoint
 from unshard.registry.hooks import GROUP, Hooks
 
 BUILT_IN = "unshard"
@@ -24,7 +23,8 @@ class Provided(NamedTuple):
 @dataclass
 class Registry:
     specs: list[Provided] = field(default_factory=list)
-    formats: list[type[Checkpoint]] = field(default_factory=list)
+    """The plugins'. The built-in ones load when they are asked for."""
+    formats: list[type[Checkpoint]] = field(default_factory=lambda: list(FORMATS))
 
     def add(self, plugin: object, provider: str) -> None:
         """Takes all that the plugin provides, or nothing."""
@@ -62,7 +62,6 @@ def registry() -> Registry:
 
 
 def _load(found: Registry) -> None:
-    found.add(builtins, BUILT_IN)
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         provider = entry.dist.name if entry.dist else entry.name
         try:

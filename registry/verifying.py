@@ -1,46 +1,43 @@
 """`verify`: a converted model beside its checkpoint, or beside another model."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.converters.catalogue import Hints
-from unshard.converters.checks.compare import (
-    Comparison,
-    Tolerance,
-    as_outputs,
-    compare,
-    failed_checksums,
-)
-from unshard.converters.checks.logits import LogitCheck
-from unshard.converters.dtypes import DType
-from unshard.converters.files.disk import names_in, opened, parse_json, read_at, read_json
+from unshard.arch import Spec, UnshardError
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.checks import folders
+from unshard.converters.checks.compare import Comparison, Tolerance, compare, failed_checksums
+from unshard.converters.checks.copies import equal
+from unshard.converters.checks.folders import BESIDE, Tensors, planned_tensors, stored_tensors
+from unshard.converters.checks.logits import LogitCheck, check_logits
+from unshard.converters.configs.hf import class_of, head_of_class, read_config
+from unshard.converters.files.disk import names_in, read_json
+from unshard.converters.files.workers import Progress
 from unshard.converters.job import Job
-from unshard.converters.plan.config import Config, class_of, read_config, scaling_of
-from unshard.converters.plan.heads import head_of_class
-from unshard.converters.plan.plan import LoraMode, Output, Plan
+from unshard.converters.lora import LoraMode, Update
+from unshard.converters.sources import hf_files
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
-from unshard.converters.tensors import Blob
-from unshard.converters.workers import Progress
-from unshard.converters.writers import hf_files
-from unshard.converters.writers.folder import FREE_FIELDS, config_digest
+from unshard.converters.storage.places import Location, place
+from unshard.converters.tensors.computed import cast, operations
+from unshard.converters.writers.folder import RECORD_VERSION, config_digest
 from unshard.registry.lookup import find_spec
-from unshard.registry.opening import Location, Options, open_job, open_source
-
-_BESIDE = f"{hf_files.ADAPTER_FOLDER}/"
+from unshard.registry.opening import Options, open_job, open_source, strictness
 
 
 @dataclass
 class Verification:
+    """What `unshard verify --json` prints."""
+
     tensors: Comparison | None = None
     problems: list[str] = field(default_factory=list)
     """Differences other than in tensors: configs, and the source's checksums."""
     logits: LogitCheck | None = None
     losses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unproven: list[str] = field(default_factory=list)
+    """What could be wrong although it passes."""
 
     @property
     def ok(self) -> bool:
@@ -48,44 +45,87 @@ class Verification:
         return not failed and (self.tensors is None or self.tensors.ok)
 
 
-def stored_outputs(folder: Path, dtype: DType | None = None) -> dict[str, Output]:
-    """The tensors of a model, of an adapter, or of a model with `lora_adapter/` in it."""
-    if not folder.is_dir():
-        raise UnshardError(f"{folder} is not a folder. Give a Hugging Face model's folder.")
-    outputs: dict[str, Output] = {}
-    for prefix, kind in ("", HfFolder), ("", PeftFolder), (_BESIDE, PeftFolder):
-        if kind.detect(folder / prefix, names_in(folder / prefix)):
-            tensors = kind(folder / prefix).read(Hints(None, {})).tensors
-            outputs |= as_outputs(
-                [Output(n, t, t.dtype) for n, t in tensors.items()], prefix, dtype
-            )
-    if not outputs:
-        raise UnshardError(f"{folder} holds no weights. Give a Hugging Face model's folder.")
-    return outputs
+def verify(
+    model: Location,
+    *,
+    source: Location | None = None,
+    against: Location | None = None,
+    logits: bool = False,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    logits_atol: float = 1e-3,
+    arch: str | Spec | None = None,
+    hf_config: Location | None = None,
+    producer: str | None = None,
+    base: Location | None = None,
+    lora_alpha: float | None = None,
+    allow_mismatch: bool = False,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Verification:
+    """The keywords are `unshard verify`'s flags. A difference is returned, not raised."""
+    if not (source or against or logits):
+        raise UnshardError(
+            "there is nothing to verify it by. Give --source, --against or --logits."
+        )
+    if source and against:
+        raise UnshardError("give --source or --against, not both.")
+    options = Options(
+        arch=arch,
+        hf_config=hf_config,
+        producer=producer,
+        base=base,
+        lora_alpha=lora_alpha,
+        strictness=strictness(allow_mismatch),
+    )
+    folder, reference, tolerance = (
+        place(model),
+        place(against) if against else None,
+        Tolerance(atol, rtol),
+    )
+    if source:
+        result, _ = against_source(folder, source, options, tolerance, workers, progress)
+    elif reference:
+        result = _against_model(folder, reference, options, tolerance, workers, progress)
+    else:
+        result = Verification(
+            unproven=[f"Its {len(stored_tensors(folder))} tensors were compared with nothing."]
+        )
+    if logits:
+        result.logits = check_logits(folder, reference, logits_atol)
+    elif source:
+        result.unproven.append(
+            "That transformers runs it as the trainer did: --logits shows its loss."
+        )
+    return result
 
 
-def planned_outputs(plan: Plan, dtype: DType | None = None) -> dict[str, Output]:
-    outputs = as_outputs(plan.model.outputs if plan.model else [], "", dtype)
-    inside = _BESIDE if plan.model else ""
-    return outputs | as_outputs(plan.adapter.outputs if plan.adapter else [], inside, dtype)
-
-
-def against_model(
+def _against_model(
     model: Path,
     reference: Path,
+    options: Options,
     tolerance: Tolerance,
     workers: int | None,
     progress: Progress | None,
 ) -> Verification:
-    tensors = compare(
-        stored_outputs(model),
-        stored_outputs(reference),
-        same_dtypes=False,
-        tolerance=tolerance,
-        workers=workers,
-        progress=progress,
+    result = Verification()
+    got, wanted = (
+        _tensors_of(one, other, options, workers)
+        for one, other in ((model, reference), (reference, model))
     )
-    return Verification(tensors)
+    result.tensors = compare(
+        got, wanted, same_dtypes=False, tolerance=tolerance, workers=workers, progress=progress
+    )
+    return result
+
+
+def _tensors_of(folder: Path, other: Path, options: Options, workers: int | None) -> Tensors:
+    """A model's own, or what converting a checkpoint would give."""
+    if any(kind.detect(folder, names_in(folder)) for kind in (HfFolder, PeftFolder)):
+        return stored_tensors(folder)
+    options = replace(options, fallback_config=other, any_head=True)
+    job = open_job(open_source(folder), options, partial(equal, workers=workers))
+    return planned_tensors(job.check_copies(workers))
 
 
 def against_source(
@@ -97,129 +137,112 @@ def against_source(
     progress: Progress | None,
 ) -> tuple[Verification, Job]:
     """Plans the conversion again, as the model's own files say that it was made."""
-    stored, made, origin = stored_outputs(model), _record(model), open_source(source)
+    stored, made, origin = stored_tensors(model), _record(model), open_source(source)
     if origin.checkpoint.exported and origin.checkpoint.path.samefile(model):
         raise UnshardError(
             f"{source} holds no weights but those of {model} itself, so there is nothing to "
             "compare them with. Give a checkpoint that has its shards."
         )
-    planned = open_job(origin, _as_made(model, stored, made, options))
-    job, plan = planned.job, planned.job.check_data(workers)
-    expected, result = planned_outputs(plan), Verification(losses=list(plan.losses))
+    job = open_job(origin, _as_made(model, stored, made, options), partial(equal, workers=workers))
+    expected, findings = planned_tensors(job.check_copies(workers, thorough=True)), job.findings
     if "dtype" not in made:
-        # Another tool's output: each tensor may be in any floating dtype.
-        for name, output in expected.items():
-            if name in stored and output.dtype.castable and stored[name].dtype.castable:
-                expected[name] = replace(output, dtype=stored[name].dtype)
-    narrowed = any(not output.dtype.holds(output.tensor.dtype) for output in expected.values())
-    if narrowed and not any("cast" in loss for loss in result.losses):
-        result.losses.append("it is cast to a narrower dtype")
+        expected = _in_dtypes_of(stored, expected, job)
+    result = Verification(losses=findings.lost, unproven=list(findings.unproven))
     result.tensors = compare(
         stored, expected, same_dtypes=True, tolerance=tolerance, workers=workers, progress=progress
     )
-    if not (made.get("allow_mismatch") or options.allow_mismatch):
+    if not (made.get("allow_mismatch") or options.strictness == "allowing"):
         # A drifted head was untied on purpose, and its values were compared above.
-        result.problems += (text for text in job.mismatches if "tie_word_embeddings" not in text)
-    result.problems += _config_differences(model, job, plan, ours="dtype" in made)
-    # A config that is compared with itself has only the record for a witness.
-    folder, digest = planned.config_folder, made["config_sha256"]
-    alone = not options.hf_config and folder and folder.samefile(model)
-    if alone and digest and digest != config_digest(read_json(model / hf_files.CONFIG)):
-        result.problems.append(
-            f"{hf_files.CONFIG} has been edited since the conversion; give the config that it "
-            "should agree with as --hf-config"
-        )
-    result.problems += _file_faults(model, stored)
+        result.problems += (found.text for found in findings.mismatches if found.setting != TIED)
+    _check_config(model, made, job, options, result)
+    result.problems += folders.file_faults(model, stored)
+    blobs = job.blobs()
     result.problems += (
         f"{blob.path}: {blob.size:,} bytes from byte {blob.start:,} fail their checksum, so the "
         "checkpoint itself is damaged"
-        for blob in failed_checksums(job.blobs(), workers)
+        for blob in failed_checksums(blobs, workers)
     )
-    if any(expected[found.name].updates for found in result.tensors.findings if found.differing):
+    if not all(blob.crc for blob in blobs):
+        result.unproven.append(
+            "That the source's bytes are as they were saved: it has no checksums."
+        )
+    if job.source.checkpoint.needs_spec and not job.source.settings:
+        result.unproven.append("That the config is the run's: the checkpoint records no settings.")
+    differing = (expected[found.name] for found in result.tensors.findings if found.differing)
+    if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):
         result.notes.append(
             "A LoRA merge may round its last bit differently on another CPU or on a GPU; "
             "--rtol and --atol allow for that."
         )
+    job.require_unchanged()
     return result, job
+
+
+def _in_dtypes_of(stored: Tensors, expected: Tensors, job: Job) -> Tensors:
+    """Another tool's output: each tensor may be in any floating dtype."""
+    both = [
+        n
+        for n, t in expected.items()
+        if n in stored and t.dtype.castable and stored[n].dtype.castable
+    ]
+    if not all(stored[name].dtype.holds(expected[name].dtype) for name in both):
+        job.findings.lose("It is cast to a narrower dtype.")
+    return expected | {name: cast(name, expected[name], stored[name].dtype) for name in both}
+
+
+def _check_config(
+    model: Path, made: dict[str, Any], job: Job, options: Options, result: Verification
+) -> None:
+    differences = list(folders.config_differences(model, job.checked(), ours="dtype" in made))
+    digest = made["config_sha256"]
+    edited = digest and digest != config_digest(read_json(model / hf_files.CONFIG))
+    if made["format_version"] == 1 and digest and not edited and not options.hf_config:
+        result.notes += (f"An earlier release wrote it, and {text}." for text in differences)
+    else:
+        result.problems += differences
+    # A config that is compared with itself has only the record for a witness.
+    if edited and not options.hf_config and job.config_folder and job.config_folder.samefile(model):
+        result.problems.append(
+            f"{hf_files.CONFIG} has been edited since the conversion; give the config that it "
+            "should agree with as --hf-config"
+        )
 
 
 def _record(model: Path) -> dict[str, Any]:
     record = read_json(model / hf_files.RECORD) if (model / hf_files.RECORD).exists() else {}
-    options = record.get("options")
+    options, version = record.get("options"), record.get("format_version")
+    if type(version) is int and version > RECORD_VERSION:
+        raise UnshardError(
+            f"{model / hf_files.RECORD} has format_version {version}, and this unshard reads up "
+            f"to {RECORD_VERSION}. Upgrade unshard."
+        )
     return {
-        **{name: record.get(name) for name in ("architecture", "config_sha256")},
+        **{name: record.get(name) for name in ("format_version", "architecture", "config_sha256")},
         **(options if isinstance(options, dict) else {}),
     }
 
 
-def _as_made(
-    model: Path, stored: dict[str, Output], made: dict[str, Any], given: Options
-) -> Options:
+def _as_made(model: Path, stored: Tensors, made: dict[str, Any], given: Options) -> Options:
     config = read_config(model)[1] if (model / hf_files.CONFIG).exists() else {}
     lora: LoraMode | None = None
     if PeftFolder.detect(model, names_in(model)):
         lora = "adapter"
-    elif any(name.startswith(_BESIDE) for name in stored):
+    elif any(name.startswith(BESIDE) for name in stored):
         lora = "beside"
     alpha = made.get("lora_alpha") if isinstance(made.get("lora_alpha"), int | float) else None
     own_config = config and made.get("config") in ("given", "derived")
+    unregistered = bool(made["format_version"]) and made["architecture"] is None and not given.arch
     return replace(
         given,
         arch=given.arch or find_spec(made["architecture"]),
         hf_config=given.hf_config or (model if own_config else None),
+        producer=given.producer or made.get("producer"),
         dtype=made.get("dtype", "keep"),
         head=made.get("head") or head_of_class(class_of(config)) or "auto",
         lora=lora,
         lora_alpha=given.lora_alpha or alpha,
-        allow_mismatch=True,
-        spare_config=model,
+        strictness="allowing",
+        fallback_config=model,
+        use_spec=not unregistered,
+        hub_names=not (unregistered and made["format_version"] == 1),
     )
-
-
-def _config_differences(model: Path, job: Job, plan: Plan, ours: bool) -> Iterator[str]:
-    """The right bytes under the wrong config are a wrong model."""
-    if plan.model:
-        defaults = job.request.spec.defaults if job.request.spec else {}
-        actual = read_config(model)[1]
-        yield from _unlike(hf_files.CONFIG, actual, plan.model.config, defaults, ours)
-    if plan.adapter:
-        name = (_BESIDE if plan.model else "") + hf_files.ADAPTER_CONFIG
-        actual, wanted = read_json(model / name), dict(plan.adapter.config)
-        if not ours:
-            del wanted["target_modules"]  # Each tool spells them its own way.
-        yield from _unlike(name, actual, wanted, {}, ours)
-
-
-def _unlike(
-    name: str, actual: Config, wanted: Config, defaults: Mapping[str, Any], ours: bool
-) -> Iterator[str]:
-    """Another tool may add or drop a field whose default we do not know; we never do."""
-    for key in sorted({*wanted, *defaults, "rope_scaling"} - {*FREE_FIELDS}):
-        got, value = (config.get(key, defaults.get(key)) for config in (actual, wanted))
-        unknown = not (key in actual and key in wanted) and None in (got, value)
-        if unknown and not ours and not key.startswith("rope"):
-            continue
-        if key == "rope_scaling":
-            got, value = scaling_of(got), scaling_of(value)
-        elif key == "rope_parameters" and wanted.get("rope_theta"):
-            continue  # Its contents are compared under their older names.
-        if isinstance(got, dict) and isinstance(value, dict) and key.endswith("_config"):
-            yield from _unlike(f"{name}'s {key}", got, value, {}, ours)
-        elif got != value and (got or value):
-            yield f"{name} has {key} = {got!r}, but the source implies {value!r}"
-
-
-def _file_faults(model: Path, stored: dict[str, Output]) -> Iterator[str]:
-    """What would stop or mislead a loader, though every tensor is right."""
-    stores = (piece.store for output in stored.values() for piece in output.tensor.pieces)
-    files = {Path(store.path) for store in stores if isinstance(store, Blob)}
-    for file in sorted(file for file in files if file.suffix == ".safetensors"):
-        with opened(file) as (fd, _):
-            header = parse_json(read_at(fd, 8, int.from_bytes(read_at(fd, 0, 8), "little")))
-        if (about := header.get("__metadata__")) is not None and (
-            not isinstance(about, dict) or about.get("format") != "pt"
-        ):
-            yield f"{file.name} is not marked as PyTorch's format, which transformers requires"
-    read = {file.name for file in files}
-    if strays := sorted({file.name for file in model.glob("model*.safetensors")} - read):
-        yield f"{listing(strays, 4)} is no part of the model, but some loaders would read it"

@@ -1,23 +1,23 @@
-"""The rule kinds of dense models."""
+"""What a rule is, and the kinds that map one tensor or module whole."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from unshard.arch.language.errors import UnshardError
+from unshard.arch.language.data import Data
 from unshard.arch.language.expr import Expr
-from unshard.arch.language.links import Link, Shape
-from unshard.arch.language.scope import Scope
+from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
+from unshard.arch.language.scope import ZERO_CENTERED, Scope
+from unshard.arch.megatron.modules import cut_of
 
-MOST_HEADS = 1 << 12
+Parallel = Literal["column", "row", "replicated"]
+"""Megatron's words for a module whose outputs are cut over TP ranks, its inputs, or nothing."""
 
 
-class Rule(BaseModel):
+class Rule(Data):
     """How one Megatron module or tensor appears in an HF model. Subclass it for a new kind."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     kind: str
     megatron: str
@@ -28,9 +28,48 @@ class Rule(BaseModel):
         """The rule's links, named relative to the layer if the rule belongs to one."""
 
 
-def parameters(columns: int, bias: bool) -> list[tuple[str, Shape]]:
+def _kinds(parent: Any) -> Iterator[type[Rule]]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _kinds(child)
+
+
+def _rule(data: Any) -> Any:
+    """A rule given as plain data becomes the class that its `kind` names."""
+    if not isinstance(data, Mapping):
+        return data
+    kinds: dict[str, type[Rule]] = {}
+    # A plugin's kind outranks a built-in one, which a later release may have added.
+    for kind in sorted(_kinds(Rule), key=lambda kind: kind.__module__.startswith("unshard.arch.")):
+        if "kind" in kind.__annotations__:
+            kinds.setdefault(str(kind.model_fields["kind"].default), kind)
+    if (name := str(data.get("kind"))) not in kinds:
+        raise ValueError(f"a rule's `kind` is one of {', '.join(sorted(kinds))}; got {name}")
+    return kinds[name].model_validate(data)
+
+
+Rules = tuple[Annotated[SerializeAsAny[Rule], BeforeValidator(_rule)], ...]
+
+
+def apply(rules: Iterable[Rule], scope: Scope) -> Iterator[Link]:
+    """The links of the rules that hold here. Megatron's own modules need not declare a cut."""
+    links = [link for rule in rules if scope.value(rule.when) for link in rule.links(scope)]
+    shapes = {link.megatron: link.megatron_shape for link in links}
+    for link in links:
+        if link.cut is None and (cut := cut_of(link, shapes)):
+            link = link._replace(cut=cut)
+        yield link._replace(hf=scope.text(link.hf)) if "{" in link.hf else link
+
+
+def parameters(columns: Shape, bias: bool) -> list[tuple[str, Shape]]:
     """A linear layer's tensors, each with its shape after the rows."""
-    return [("weight", (columns,)), ("bias", ())] if bias else [("weight", (columns,))]
+    return [("weight", columns), ("bias", ())] if bias else [("weight", columns)]
+
+
+def _cut(parallel: Parallel | None, shape: Shape) -> Cut | None:
+    if parallel == "row":
+        return ROW if len(shape) > 1 else REPLICATED
+    return parallel and (COLUMN if parallel == "column" else REPLICATED)
 
 
 class Direct(Rule):
@@ -40,10 +79,34 @@ class Direct(Rule):
     hf: str
     shape: tuple[Expr, ...] = Field(min_length=1)
     keep_dtype: bool = False
+    cut: Parallel | None = None
+    transposed: bool = False
+    unsqueezed: bool = False
+    """HF gives it a first axis of length one."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = tuple(map(scope.size, self.shape))
-        yield Link.whole(self.megatron, self.hf, shape, keep_dtype=self.keep_dtype)
+        link = Link.whole(
+            self.megatron,
+            self.hf,
+            shape,
+            keep_dtype=self.keep_dtype,
+            cut=_cut(self.cut, shape),
+            transposed=self.transposed,
+        )
+        yield link._replace(hf_shape=(1, *link.hf_shape), slot=0) if self.unsqueezed else link
+
+
+class Unused(Rule):
+    """A tensor that Megatron's model has but never reads, and that HF's lacks."""
+
+    kind: str = "unused"
+    shape: tuple[Expr, ...] = Field(min_length=1)
+    filler: float = 0.0
+
+    def links(self, scope: Scope) -> Iterator[Link]:
+        shape = tuple(map(scope.size, self.shape))
+        yield Link.whole(self.megatron, "", shape, filler=self.filler, cut=REPLICATED)
 
 
 class Linear(Rule):
@@ -53,15 +116,27 @@ class Linear(Rule):
     hf: str
     shape: tuple[Expr, Expr]
     bias: Expr = False
+    cut: Parallel | None = None
+    transposed: bool = False
+    swapped_inputs: Expr = False
+    """HF's module takes the two halves of its input in the other order."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
-        rows, columns = map(scope.size, self.shape)
-        for name, rest in parameters(columns, scope.value(self.bias)):
-            yield Link.whole(f"{self.megatron}.{name}", f"{self.hf}.{name}", (rows, *rest))
+        rows, width = map(scope.size, self.shape)
+        halves = range(width // 2, width), range(width // 2)
+        for name, rest in parameters((width,), scope.value(self.bias)):
+            yield Link.whole(
+                f"{self.megatron}.{name}",
+                f"{self.hf}.{name}",
+                (rows, *rest),
+                cut=_cut(self.cut, (rows, *rest)),
+                transposed=self.transposed and bool(rest),
+                columns=halves if rest and scope.value(self.swapped_inputs) else (),
+            )
 
 
 class Norm(Rule):
-    """A norm's scale. `per_head` norms act on Q or K, so they follow the rotary order."""
+    """A norm's scale and bias. `per_head` norms act on Q or K, so they follow the rotary order."""
 
     kind: str = "norm"
     hf: str
@@ -69,86 +144,24 @@ class Norm(Rule):
     per_head: bool = False
     zero_centered: bool = False
     """HF stores the scale minus one."""
-
-    def links(self, scope: Scope) -> Iterator[Link]:
-        yield Link.whole(
-            f"{self.megatron}.weight",
-            f"{self.hf}.weight",
-            (scope.size(self.width),),
-            norm_offset=int(self.zero_centered),
-            rotary=(scope.size("head_dim"), scope.size("rotary_dim")) if self.per_head else None,
-        )
-
-
-class FusedQKV(Rule):
-    """Megatron's QKV matrix: for each KV head, its query heads, then its K, then its V.
-
-    Give `q`, `k` and `v` one name if HF holds all Q, all K and all V in one matrix.
-    """
-
-    kind: str = "fused_qkv"
-    q: str
-    k: str
-    v: str
+    like_others: bool = True
+    """The spec's own `zero_centered` holds for it too."""
     bias: Expr = False
+    cut: Parallel | None = None
 
     def links(self, scope: Scope) -> Iterator[Link]:
-        heads = scope.size("num_attention_heads", MOST_HEADS)
-        groups = scope.size("num_key_value_heads", MOST_HEADS)
-        if heads % groups:
-            raise UnshardError(
-                f"the config's num_attention_heads ({heads}) is not a multiple of its "
-                f"num_key_value_heads ({groups}). Correct the config."
+        shape = (scope.size(self.width),)
+        rotary = (scope.size("head_dim"), scope.size("rotary_dim")) if self.per_head else None
+        centred = self.like_others and ZERO_CENTERED in scope
+        for name, _ in parameters((), scope.value(self.bias)):
+            yield Link.whole(
+                f"{self.megatron}.{name}",
+                f"{self.hf}.{name}",
+                shape,
+                norm_offset=int(self.zero_centered or centred) if name == "weight" else None,
+                rotary=rotary,
+                cut=_cut(self.cut or "replicated", shape),
             )
-        d = scope.size("head_dim")
-        q = heads // groups * d
-        group = q + 2 * d
-        rotary = d, scope.size("rotary_dim")
-        fused = self.q == self.k == self.v
-        parts: tuple[tuple[Literal["q", "k", "v"], str, int, int], ...]
-        parts = ("q", self.q, 0, q), ("k", self.k, q, d), ("v", self.v, q + d, d)
-        for name, rest in parameters(scope.size("hidden_size"), scope.value(self.bias)):
-            for part, module, start, size in parts:
-                first = start * groups if fused else 0
-                yield Link(
-                    megatron=f"{self.megatron}.{name}",
-                    megatron_shape=(groups * group, *rest),
-                    take=tuple(range(at, at + size) for at in range(start, groups * group, group)),
-                    hf=f"{module}.{name}",
-                    hf_shape=(groups * (group if fused else size), *rest),
-                    put=range(first, first + groups * size),
-                    part=part,
-                    rotary=None if part == "v" else rotary,
-                )
-
-
-class GateUp(Rule):
-    """A gated MLP's first matrix: all gate rows, then all up rows.
-
-    Give `gate` and `up` one name if HF keeps them in one matrix too.
-    """
-
-    kind: str = "gate_up"
-    gate: str
-    up: str
-    width: Expr = "intermediate_size"
-    bias: Expr = False
-
-    def links(self, scope: Scope) -> Iterator[Link]:
-        width = scope.size(self.width)
-        fused = self.gate == self.up
-        for name, rest in parameters(scope.size("hidden_size"), scope.value(self.bias)):
-            for half, module in enumerate((self.gate, self.up)):
-                rows = range(half * width, (half + 1) * width)
-                yield Link(
-                    megatron=f"{self.megatron}.{name}",
-                    megatron_shape=(2 * width, *rest),
-                    take=(rows,),
-                    hf=f"{module}.{name}",
-                    hf_shape=(2 * width if fused else width, *rest),
-                    put=rows if fused else range(width),
-                    part="up" if half else "gate",
-                )
 
 
 class Embedding(Rule):
@@ -159,7 +172,8 @@ class Embedding(Rule):
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = scope.size("vocab_size"), scope.size("hidden_size")
-        yield Link.whole(f"{self.megatron}.weight", f"{self.hf}.weight", shape, role="embedding")
+        names = f"{self.megatron}.weight", f"{self.hf}.weight"
+        yield Link.whole(*names, shape, role="embedding", cut=COLUMN)
 
 
 class Head(Rule):
@@ -173,10 +187,10 @@ class Head(Rule):
         weight, hidden = f"{self.megatron}.weight", scope.size("hidden_size")
         if scope["head"] == "lm":
             shape = scope.size("vocab_size"), hidden
-            yield Link.whole(weight, f"{self.hf}.weight", shape, role="lm_head")
+            yield Link.whole(weight, f"{self.hf}.weight", shape, role="lm_head", cut=COLUMN)
             return
-        labels = scope.size("num_labels")
-        yield Link.whole(weight, f"{self.score}.weight", (labels, hidden), role="score")
+        shape = scope.size("num_labels"), hidden
+        yield Link.whole(weight, f"{self.score}.weight", shape, role="score", cut=REPLICATED)
         if scope["head"] == "token":
-            bias = f"{self.megatron}.bias"
-            yield Link.whole(bias, f"{self.score}.bias", (labels,), role="score_bias")
+            names = f"{self.megatron}.bias", f"{self.score}.bias"
+            yield Link.whole(*names, shape[:1], role="score_bias", cut=REPLICATED)

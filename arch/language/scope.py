@@ -1,10 +1,18 @@
 """What the names in a spec's expressions stand for."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from unshard.arch.language.errors import UnshardError
-from unshard.arch.language.expr import Expr, evaluate
+from unshard.arch.language.expr import Expr, Lookup, evaluate
+
+MOST_EXPERTS = 1 << 13
+SAMPLE = "(sample)"
+"""Set in a scope, it lets the first expert stand for all. No config has a field of this name."""
+ZERO_CENTERED = "(zero-centred)"
+_MOST_LOOKUPS = 1_000_000
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
 class Scope:
@@ -17,12 +25,19 @@ class Scope:
         self._values = values
         self._origin = origin
         self._open: set[str] = set()
+        self._lookups = [0]  # Shared with the scopes of comprehensions, to bound their work too.
 
     def at(self, **fields: Any) -> "Scope":
         """This scope with more names, such as `layer`."""
         return Scope({**self._fields, **fields}, self._values, self._origin)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._values or name in self._fields
+
     def __getitem__(self, name: str) -> Any:
+        self._lookups[0] += 1
+        if self._lookups[0] > _MOST_LOOKUPS:
+            raise UnshardError(f"the spec's expressions take over {_MOST_LOOKUPS:,} steps.")
         # Inside its own definition, a value's name means the config's field.
         if name in self._values and name not in self._open:
             self._open.add(name)
@@ -36,7 +51,7 @@ class Scope:
 
     def value(self, expr: Expr) -> Any:
         try:
-            return evaluate(expr, self.__getitem__)
+            return evaluate(expr, self.__getitem__, self._bound)
         except UnshardError:
             raise
         except (ArithmeticError, TypeError, ValueError) as error:
@@ -53,3 +68,17 @@ class Scope:
                 f"from 1 to {most}."
             )
         return value
+
+    def text(self, template: str) -> str:
+        """A name, with each `{expression}` in it worked out."""
+        return _PLACEHOLDER.sub(lambda found: str(self.value(found[1])), template)
+
+    def experts(self) -> range:
+        """The experts to make links for."""
+        count = self.size("num_experts", MOST_EXPERTS)
+        return range(1 if self._fields.get(SAMPLE) else count)
+
+    def _bound(self, name: str, value: Any) -> Lookup:
+        inner = self.at(**{name: value})
+        inner._open, inner._lookups = self._open, self._lookups
+        return inner.__getitem__

@@ -3,18 +3,16 @@
 import threading
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
 
-from unshard.converters.dtypes import DType
-from unshard.converters.files.casting import all_finite
-from unshard.converters.files.reader import BLOCK, Array
-from unshard.converters.plan.plan import Output
-from unshard.converters.tensors import Blob, Box
-from unshard.converters.values import Values, boxes
-from unshard.converters.workers import Meter, Progress, run_queues
+from unshard.converters.files.numpy_math import Array, all_finite
+from unshard.converters.files.reader import BLOCK, Reader, boxes
+from unshard.converters.files.workers import Meter, Progress, run_queues
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import Blob, Box, LazyTensor
 
 _STEP = 1 << 16
 
@@ -28,7 +26,7 @@ class Tolerance:
 
 
 @dataclass
-class Finding:
+class Difference:
     """What is notable about one tensor's values."""
 
     name: str
@@ -48,7 +46,7 @@ class Comparison:
     extra: list[str] = field(default_factory=list)
     mismatched: list[str] = field(default_factory=list)
     """Tensors of another shape or dtype."""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Difference] = field(default_factory=list)
     """The worst first."""
 
     @property
@@ -58,8 +56,8 @@ class Comparison:
 
 
 def compare(
-    model: Mapping[str, Output],
-    reference: Mapping[str, Output],
+    model: Mapping[str, LazyTensor],
+    reference: Mapping[str, LazyTensor],
     *,
     same_dtypes: bool,
     tolerance: Tolerance,
@@ -78,26 +76,24 @@ def compare(
                 f"{name} is {got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}"
             )
         else:
-            pairs.append((got, wanted))
-    findings: dict[str, Finding] = {}
-    lock, meter = threading.Lock(), Meter(sum(got.nbytes for got, _ in pairs), progress)
+            pairs.append((name, got, wanted))
+    findings: dict[str, Difference] = {}
+    lock, meter = threading.Lock(), Meter(sum(got.nbytes for _, got, _ in pairs), progress)
 
-    def check(values: Values, task: tuple[Output, Output, Box]) -> None:
-        got, wanted, box = task
-        block = values.block(wanted, box)
-        expected = values.buffer("expected", block.shape, block.dtype)
-        expected[...] = block
-        actual = values.block(got, box)
-        for part in _findings(got.name, actual, expected, got.dtype, tolerance):
+    def check(reader: Reader, task: tuple[str, LazyTensor, LazyTensor, Box]) -> None:
+        name, got, wanted, box = task
+        expected = reader.block(wanted.crop(box)).view(wanted.dtype.numpy)
+        actual = reader.next_block(got.crop(box)).view(got.dtype.numpy)
+        for part in _findings(name, actual, expected, got.dtype, tolerance):
             with lock:
-                found = findings.setdefault(got.name, Finding(got.name, prod(got.shape)))
+                found = findings.setdefault(name, Difference(name, prod(got.shape)))
                 found.differing += part.differing
                 found.max_abs_diff = max(found.max_abs_diff, part.max_abs_diff)
                 found.nan += part.nan
                 found.inf += part.inf
         meter.add(actual.nbytes)
 
-    tasks = ((got, wanted, box) for got, wanted in pairs for box in boxes(wanted))
+    tasks = ((name, got, wanted, box) for name, got, wanted in pairs for box in boxes(wanted))
     run_queues([tasks], check, workers)
     result.compared = len(pairs)
     result.findings = sorted(
@@ -108,7 +104,7 @@ def compare(
 
 def _findings(
     name: str, actual: Array, expected: Array, dtype: DType, tolerance: Tolerance
-) -> Iterator[Finding]:
+) -> Iterator[Difference]:
     actual, expected = actual.reshape(-1), expected.reshape(-1)
     alike, bits = actual.dtype == expected.dtype, f"u{dtype.size}"
     if alike and (actual.view(bits) == expected.view(bits)).all() and all_finite(actual, dtype):
@@ -127,30 +123,18 @@ def _findings(
         nan, inf = (int((test(a) | test(b)).sum()) for test in (np.isnan, np.isinf))
         counts = int(beyond.sum()), largest, nan, inf
         if any(counts):
-            yield Finding(name, len(got), *counts)
-
-
-def as_outputs(
-    outputs: Collection[Output], prefix: str = "", dtype: DType | None = None
-) -> dict[str, Output]:
-    """By name, under a folder's `prefix`, and with floating tensors cast to `dtype` if given."""
-    return {
-        prefix + o.name: replace(
-            o, name=prefix + o.name, dtype=dtype if dtype and o.dtype.castable else o.dtype
-        )
-        for o in outputs
-    }
+            yield Difference(name, len(got), *counts)
 
 
 def failed_checksums(blobs: Collection[Blob], workers: int | None) -> list[Blob]:
     """The source's byte ranges that no longer have the CRC that their archive recorded."""
     failed = []
 
-    def check(values: Values, blob: Blob) -> None:
+    def check(reader: Reader, blob: Blob) -> None:
         crc = 0
         for done in range(0, blob.size, BLOCK):
-            data = values.buffer("block", (min(BLOCK, blob.size - done),), np.dtype(np.uint8))
-            values.read_into(data, blob.path, blob.start + done)
+            data = reader.math.scratch("checksum", min(BLOCK, blob.size - done))
+            reader.read_into(data, blob.path, blob.start + done)
             crc = zlib.crc32(data.data, crc)
         if crc != blob.crc:
             failed.append(blob)

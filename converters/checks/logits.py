@@ -9,9 +9,9 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
+from unshard.converters.configs.hf import class_of, read_config
 from unshard.converters.files.disk import names_in
-from unshard.converters.plan.config import class_of, read_config
-from unshard.converters.writers.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
+from unshard.converters.sources.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
 
 TEXT = (
     "The river rose all night, and by morning the water had reached the old stone bridge. "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import read_at
 from unshard.converters.files.pickles import MOST_ITEMS, check_size
-from unshard.converters.tensors import Blob
+from unshard.converters.tensors.lazy import Blob
 
 MOST_DIRECTORY_BYTES = 256 << 20
 _END = struct.Struct("<4s6xHII2x")

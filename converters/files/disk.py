@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from unshard.arch import UnshardError
-from unshard.converters.problems import about
+from unshard.converters.findings import about
 
 MOST_TEXT_BYTES = 128 << 20
 MOST_YAML_BYTES = 4 << 20
@@ -58,16 +58,22 @@ def read_at(fd: int, start: int, size: int) -> bytes:
     return data
 
 
-def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
+    """Of a text file. The JSON and YAML libraries work out its encoding."""
     with opened(path) as (fd, size):
         if size > most:
             raise UnshardError(f"it has {size:,} bytes; the limit for such a file is {most:,}.")
-        data = read_at(fd, 0, size)
-        try:
-            # PowerShell's `>` writes UTF-16.
-            return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            raise UnshardError("this is not UTF-8 text. Save it as UTF-8.") from None
+        return read_at(fd, 0, size)
+
+
+def read_word(path: Path) -> str:
+    """All that a file such as a run's tracker holds."""
+    try:
+        return str(yaml.load(read_bytes(path, most=1024), yaml.BaseLoader) or "")
+    except yaml.YAMLError:
+        raise UnshardError(
+            f"{path}: this is not the name or number of a save. Repair it."
+        ) from None
 
 
 def parse_json(text: str | bytes) -> dict[str, Any]:
@@ -88,7 +94,7 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_bytes(path)
     with about(path):
         return parse_json(text)
 
@@ -115,7 +121,7 @@ _InertLoader.yaml_constructors = {
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, most=MOST_YAML_BYTES)
+    text = read_bytes(path, most=MOST_YAML_BYTES)
     try:
         value = yaml.load(text, _InertLoader)
     except Exception as error:  # A bad value under a known tag can raise nearly anything.

@@ -10,7 +10,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.converters.collector import no_collection
+from unshard.converters.files.gc_pause import gc_paused
 
 MOST_BYTES = 512 << 20
 MOST_STEPS = 100_000_000
@@ -74,7 +74,7 @@ def loads(data: bytes) -> Any:
     if data.startswith((b"}q", b"]q", b"(dp", b"(lp", b"ccollections\n")):
         raise UnshardError("its pickle is of protocol 0 or 1. Load it and `torch.save` it again.")
     try:
-        with no_collection():
+        with gc_paused():
             return _run(data)
     except UnshardError:
         raise

@@ -1,22 +1,40 @@
-"""Reading lazy tensors from files into numpy arrays, through small buffers that are reused."""
+"""Reading lazy tensors from files into numpy arrays, through small buffers that are reused.
+
+Values travel as unsigned integers of their width, since numpy has no bfloat16 of its own.
+"""
 
 import os
-from math import prod
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import reason
-from unshard.converters.tensors import Blob, LazyTensor, Shape, is_row_major
+from unshard.converters.files.numpy_math import Array, NumpyMath
+from unshard.converters.tensors.computed import Computed, blocks_of, stored_pieces, window
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, is_row_major
 
-Array = NDArray[Any]
 R = TypeVar("R", bound="Reader")
 BLOCK = 2 << 20
 """Bytes handled at a time: enough to hide Python's overhead, few enough to stay in cache."""
 _WORTH_SKIPPING = 16 << 10
+
+
+def boxes(tensor: LazyTensor) -> Iterator[Box]:
+    """The blocks to read a tensor in, in the order of its bytes."""
+    # A transposed block draws on every row of its source, so small ones would read it many times.
+    turned = any(
+        len(piece.strides) > 1 and piece.strides[-1] > piece.strides[-2] > 0
+        for piece in (*tensor.pieces[:1], *islice(stored_pieces(tensor), 1))
+    )
+    computed = any(isinstance(piece.store, Computed) for piece in tensor.pieces)
+    size = max(4, tensor.dtype.size) if computed else tensor.dtype.size
+    return blocks_of(tensor, BLOCK * (8 if turned else 1) // size)
 
 
 class Reader:
@@ -25,7 +43,9 @@ class Reader:
     def __init__(self, open_files: int = 8) -> None:
         self._open_files = open_files
         self._fds: dict[str, int] = {}
-        self._buffers: dict[str, Array] = {}
+        self.math = NumpyMath()
+        # Every block of a merged matrix needs the adapter's same right-hand factor.
+        self._operand = lru_cache(maxsize=3)(self._read_operand)
 
     def __enter__(self: R) -> R:
         return self
@@ -48,26 +68,43 @@ class Reader:
         self._fds[path] = fd
         return fd
 
-    def buffer(self, purpose: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """An array that is valid until the next call with this purpose."""
-        size = prod(shape) * dtype.itemsize
-        if purpose not in self._buffers or len(self._buffers[purpose]) < size:
-            self._buffers[purpose] = np.empty(size, np.uint8)
-        return self._buffers[purpose][:size].view(dtype).reshape(shape)
+    def read(self, tensor: LazyTensor) -> Array:
+        """The tensor's bits, in a new array."""
+        return self.block(tensor).copy()
 
-    def read(self, tensor: LazyTensor, purpose: str | None = None) -> Array:
-        """The tensor's bits, in a new array or in the buffer named `purpose`."""
-        bits = tensor.dtype.bits
-        out = self.buffer(purpose, tensor.shape, bits) if purpose else np.empty(tensor.shape, bits)
+    def block(self, tensor: LazyTensor) -> Array:
+        """The tensor's bits, valid until the next call."""
+        self.math.release(0)
+        return self.next_block(tensor)
+
+    def next_block(self, tensor: LazyTensor) -> Array:
+        """As `block`, but what earlier calls returned stays valid too."""
+        if len(tensor.pieces) == 1 and isinstance(tensor.pieces[0].store, Computed):
+            return np.ascontiguousarray(self._computed(tensor.pieces[0], tensor.dtype))
+        out = self.math.empty(tensor.shape, tensor.dtype.bits)
+        in_use = self.math.in_use
         for piece in tensor.pieces:
             target = out[piece.slices] if out.ndim else out
-            if piece.store is None:
-                target[...] = 0
-            else:
-                assert isinstance(piece.store, Blob)
-                start = piece.store.start + piece.offset * bits.itemsize
+            if isinstance(piece.store, Blob):
+                start = piece.store.start + piece.offset * out.itemsize
                 self._fill(target, piece.store.path, start, piece.strides)
+            else:
+                target[...] = self._computed(piece, tensor.dtype) if piece.store else 0
+            self.math.release(in_use)
         return out
+
+    def _computed(self, piece: Piece, dtype: DType) -> Array:
+        assert isinstance(piece.store, Computed)
+        box, view = window(piece)
+        main, *others = piece.store.inputs(box)
+        blocks = [self.next_block(main), *map(self._operand, others)]
+        with np.errstate(all="ignore"):
+            made = np.ascontiguousarray(piece.store.compute(self.math, blocks, box, dtype))
+        steps = [stride * made.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, made.dtype, made.data, view.offset * made.itemsize, steps)
+
+    def _read_operand(self, tensor: LazyTensor) -> Array:
+        return self.next_block(tensor).copy()
 
     def read_into(self, out: Array, path: str, start: int) -> None:
         view, fd = out.reshape(-1).view(np.uint8).data, self.fd(path)
@@ -89,7 +126,7 @@ class Reader:
         count, step = out.shape[axis], steps[axis]
         sparse = count > 1 and step - (span - (count - 1) * step) >= _WORTH_SKIPPING
         if span <= BLOCK and not sparse:
-            raw = self.buffer("span", (span,), np.dtype(np.uint8))
+            raw = self.math.scratch("span", span)
             self.read_into(raw, path, start)
             out[...] = np.ndarray(out.shape, out.dtype, raw.data, strides=steps)
             return None

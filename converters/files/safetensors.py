@@ -4,23 +4,33 @@ import json
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.dtypes import DTYPES, DType
 from unshard.converters.files.disk import opened, parse_json, read_at
 from unshard.converters.files.torch_file import sizes, well_formed
-from unshard.converters.tensors import LazyTensor, Shape
+from unshard.converters.tensors.dtypes import DTYPES, DType
+from unshard.converters.tensors.lazy import LazyTensor, Shape
 
 MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 
 
+def _header(fd: int) -> tuple[dict[str, Any], int]:
+    length = int.from_bytes(read_at(fd, 0, 8), "little")
+    if length > MOST_HEADER_BYTES:
+        raise UnshardError("this is not a safetensors file, or it is damaged. Copy it again.")
+    return parse_json(read_at(fd, 8, length)), length
+
+
+def read_metadata(path: Path) -> Any:
+    with opened(path) as (fd, _):
+        return _header(fd)[0].get("__metadata__")
+
+
 def read_header(path: Path) -> dict[str, LazyTensor]:
     with opened(path) as (fd, size):
-        length = int.from_bytes(read_at(fd, 0, 8), "little")
-        if length > MOST_HEADER_BYTES:
-            raise UnshardError("this is not a safetensors file, or it is damaged. Copy it again.")
-        header = parse_json(read_at(fd, 8, length))
+        header, length = _header(fd)
         header.pop("__metadata__", None)
         tensors, end = {}, 0
         with well_formed("header"):

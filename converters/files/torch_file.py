@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.dtypes import DTYPES, DType
 from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
 from unshard.converters.files.disk import opened
 from unshard.converters.files.pickles import Global, Record
-from unshard.converters.tensors import LazyTensor, Shape
+from unshard.converters.findings import about
+from unshard.converters.tensors.dtypes import DTYPES, DType
+from unshard.converters.tensors.lazy import LazyTensor, Shape
 
 MOST_AXES = 8
 _BY_STORAGE = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
@@ -70,6 +71,18 @@ class TorchFile:
 def open_torch(path: Path) -> Iterator[TorchFile]:
     with opened(path) as (fd, size):
         yield TorchFile(Archive(fd, str(path), 0, size))
+
+
+def state_dict(file: TorchFile, saved: Any) -> dict[str, LazyTensor]:
+    """A dict of plain tensors in the file."""
+    if type(saved) is not dict or not all(type(name) is str for name in saved):
+        raise UnshardError("it is not a state dict of named tensors. Use the model's weights.")
+    tensors = {}
+    for name, value in saved.items():
+        if not name.endswith("_extra_state"):
+            with about(name):
+                tensors[name] = file.tensor(value)
+    return tensors
 
 
 class well_formed:

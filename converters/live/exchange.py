@@ -1,21 +1,30 @@
-"""The live executor: running one bucket with point-to-point messages, which NCCL and gloo share."""
+"""The live executor: running one bucket with the calls that NCCL, HCCL and gloo all have."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
-from unshard.converters.files.casting import overflow
+from unshard.converters.live.holders import Holders
 from unshard.converters.live.modules import torch_dtype
-from unshard.converters.live.schedule import ALIGNMENT, Bucket, Delivery, Message, Move, Step
+from unshard.converters.live.schedule import ALIGNMENT, EVERYONE, Bucket, Message, Move
 from unshard.converters.live.team import TorchTeam
-from unshard.converters.plan.plan import Output
-from unshard.converters.tensors import Box, Piece
+from unshard.converters.live.torch_math import TorchMath
+from unshard.converters.tensors.computed import Computed, window
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import Box, LazyTensor, Piece
 
 _EXCHANGING = 1
 """The step at which ranks meet around a bucket."""
+Items = dict[int, torch.Tensor]
+
+
+class Tensors(Protocol):
+    def __getitem__(self, number: int, /) -> torch.Tensor: ...
 
 
 class Sink(Protocol):
@@ -36,8 +45,8 @@ def view(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
 @dataclass
 class Exchange:
     team: TorchTeam
-    deliveries: Sequence[Delivery]
-    tensors: Sequence[torch.Tensor]
+    holders: Holders
+    tensors: Tensors
     """What this rank sends from."""
     device: torch.device
     """Where blocks are assembled."""
@@ -48,71 +57,63 @@ class Exchange:
 
         That agreement also satisfies NCCL, whose first call on a group needs every rank.
         """
+        messages = list(bucket.messages.values())
         with self.team.together(_EXCHANGING):
             items = self._allocate(bucket, sink)
-            posts, arrivals = self._posts(bucket, items)
-        for request in dist.batch_isend_irecv(posts) if posts else ():
-            request.wait()
+            data, arrivals = self._pack(messages, items)
+        self._send(messages, data)
         with self.team.together(_EXCHANGING):
-            self._assemble(bucket, items, arrivals)
-            del posts, arrivals  # They would keep every item alive.
+            for move in bucket.own:
+                _part(items, move).copy_(self._local(move.piece, move.dtype))
+            while arrivals:
+                torch.Tensor.copy_(*arrivals.pop())
+            del data  # It would keep every item alive.
             for step in bucket.steps:
-                sink.take(step.delivery, step.box, self._finished(step, bucket, items))
+                sink.take(step.delivery, step.box, self._finished(step.item, bucket, items))
 
-    def _allocate(self, bucket: Bucket, sink: Sink) -> dict[int, torch.Tensor]:
-        items = {}
-        for step in bucket.steps:
-            output = self.deliveries[step.delivery].output
-            if not output.computed and output.dtype == output.tensor.dtype:
-                place = sink.place(step.delivery, step.box)
-                if place is not None and place.device == self.device:
-                    items[step.items[0]] = place
-        for number, item in enumerate(bucket.items):
-            if number not in items:
-                dtype = torch_dtype(item.dtype)
-                items[number] = torch.empty(item.shape, dtype=dtype, device=self.device)
-        return items
+    def _allocate(self, bucket: Bucket, sink: Sink) -> Items:
+        places = {step.item: sink.place(step.delivery, step.box) for step in bucket.steps}
+        return {
+            number: place
+            if (place := places.get(number)) is not None and place.device == self.device
+            else self._empty(item.tensor)
+            for number, item in enumerate(bucket.items)
+        }
 
-    def _posts(
-        self, bucket: Bucket, items: dict[int, torch.Tensor]
-    ) -> tuple[list[dist.P2POp], list[tuple[torch.Tensor, torch.Tensor]]]:
-        """The messages to post, and the pieces to copy out of them once they have arrived."""
-        incoming = [
-            (
-                dist.irecv,
-                message,
-                [items[move.item][move.piece.slices] for move, _ in message.moves],
-            )
-            for message in bucket.receives.values()
-        ]
-        outgoing = [
-            (dist.isend, message, [self._held(move) for move, _ in message.moves])
-            for message in bucket.sends.values()
-        ]
-        messages = [*incoming, *outgoing]
-        sizes = [0 if self._is_direct(parts) else _room(message) for _, message, parts in messages]
-        posts: list[dist.P2POp] = []
-        arrivals = []
-        for (post, message, parts), data in zip(messages, self._rooms(sizes)):
-            if self._is_direct(parts):
-                data = parts[0].as_strided((parts[0].numel(),), (1,)).view(torch.uint8)
-            else:
-                data = data[: message.nbytes]
-                for part, (move, start) in zip(parts, message.moves):
-                    packed = data[start : start + move.nbytes].view(part.dtype).view(part.shape)
-                    if post is dist.isend:
-                        packed.copy_(part)
-                    else:
-                        arrivals.append((part, packed))
-            posts += (dist.P2POp(post, data, peer) for peer in message.peers)
-        return posts, arrivals
+    def _empty(self, tensor: LazyTensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device=self.device)
 
-    def _held(self, move: Move) -> torch.Tensor:
-        return view(self.tensors[move.number], move.piece)
+    def _pack(
+        self, messages: Sequence[Message], items: Items
+    ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
+        """Each message's bytes, and what to copy out of them once they have arrived."""
+        direct = [self._direct(message, items) for message in messages]
+        sizes = [0 if own is not None else _room(m) for m, own in zip(messages, direct)]
+        data, arrivals = [], []
+        for message, own, room in zip(messages, direct, self._rooms(sizes)):
+            data.append(room[: message.nbytes] if own is None else own)
+            sending = message.sender == self.team.rank
+            for move, start in message.moves if own is None or sending else ():
+                packed = data[-1][start : start + move.nbytes]
+                packed = packed.view(torch_dtype(move.dtype)).view(move.piece.shape)
+                if sending and own is None:
+                    packed.copy_(self._local(move.piece, move.dtype))
+                if move.item is not None and message.receiver in (EVERYONE, self.team.rank):
+                    arrivals.append((_part(items, move), packed))
+        return data, arrivals
 
-    def _is_direct(self, parts: list[torch.Tensor]) -> bool:
-        """Whether the backend can use the tensor's own memory."""
-        return len(parts) == 1 and parts[0].is_contiguous() and parts[0].device == self.team.device
+    def _direct(self, message: Message, items: Items) -> torch.Tensor | None:
+        """The bytes of a tensor that the backend can use as the message."""
+        (move, _), *others = message.moves
+        if others or isinstance(move.piece.store, Computed):
+            return None
+        if message.sender != self.team.rank:
+            own = None if move.item is None else _part(items, move)
+        else:
+            own = self._local(move.piece, move.dtype)
+        if own is None or not own.is_contiguous() or own.device != self.team.device:
+            return None
+        return own.as_strided((own.numel(),), (1,)).view(torch.uint8)
 
     def _rooms(self, sizes: list[int]) -> Sequence[torch.Tensor]:
         """Stretches of the one buffer that serves every bucket."""
@@ -121,39 +122,54 @@ class Exchange:
             self._scratch = torch.empty(sum(sizes), dtype=torch.uint8, device=self.team.device)
         return self._scratch[: sum(sizes)].split_with_sizes(sizes)
 
-    def _assemble(
-        self,
-        bucket: Bucket,
-        items: dict[int, torch.Tensor],
-        arrivals: list[tuple[torch.Tensor, torch.Tensor]],
-    ) -> None:
-        for move in bucket.own:
-            target = items[move.item][move.piece.slices]
-            if move.piece.store is None:
-                target.zero_()
+    def _send(self, messages: Sequence[Message], data: Sequence[torch.Tensor]) -> None:
+        broadcasts, by_way = [], defaultdict(list)
+        for message, own in zip(messages, data):
+            sender, receiver = message.sender, message.receiver
+            if receiver == EVERYONE:
+                broadcasts.append(dist.broadcast(own, sender, async_op=True))
+            elif sender == self.team.rank:
+                by_way[sender, receiver].append(dist.P2POp(dist.isend, own, receiver))
             else:
-                target.copy_(self._held(move))
-        for target, packed in arrivals:
-            target.copy_(packed)
+                by_way[sender, receiver].append(dist.P2POp(dist.irecv, own, sender))
+        for request in broadcasts:
+            request.wait()
+        # HCCL takes one message to and one from each peer in a batch.
+        for batch in zip_longest(*by_way.values()):
+            for request in dist.batch_isend_irecv(list(filter(None, batch))):
+                request.wait()
 
-    def _finished(self, step: Step, bucket: Bucket, items: dict[int, torch.Tensor]) -> torch.Tensor:
-        output, block = self.deliveries[step.delivery].output, items.pop(step.items[0])
-        if output.computed:
-            operands = {bucket.items[number]: items.pop(number) for number in step.items[1:]}
-            block = block.float()
-            with torch.autocast(block.device.type, enabled=False):
-                output.adjust(block, step.box, lambda operand: operands[operand].float())
-        return _cast(block, output)
+    def _local(self, piece: Piece, dtype: DType) -> torch.Tensor:
+        """A piece that this rank holds, or holds all the inputs of."""
+        if piece.store is None:
+            return torch.zeros((), dtype=torch_dtype(dtype), device=self.device)
+        if not isinstance(piece.store, Computed):
+            return view(self.tensors[self.holders.on(self.team.rank, piece)[0]], piece)
+        blocks = []
+        for tensor in piece.store.inputs(window(piece)[0]):
+            blocks.append(self._empty(tensor))
+            for part in tensor.pieces:
+                blocks[-1][part.slices].copy_(self._local(part, tensor.dtype))
+        return _computed(piece, blocks, dtype)
+
+    def _finished(self, number: int, bucket: Bucket, items: Items) -> torch.Tensor:
+        block, (tensor, sums) = items.pop(number), bucket.items[number]
+        for piece, inputs in sums:
+            blocks = [self._finished(each, bucket, items) for each in inputs]
+            block[piece.slices].copy_(_computed(piece, blocks, tensor.dtype))
+        return block
+
+
+def _computed(piece: Piece, blocks: list[torch.Tensor], dtype: DType) -> torch.Tensor:
+    assert isinstance(piece.store, Computed)
+    box, within = window(piece)
+    return view(piece.store.compute(TorchMath(), blocks, box, dtype).contiguous(), within)
+
+
+def _part(items: Items, move: Move) -> torch.Tensor:
+    assert move.item is not None
+    return items[move.item][move.piece.slices]
 
 
 def _room(message: Message) -> int:
     return message.nbytes + -message.nbytes % ALIGNMENT
-
-
-def _cast(block: torch.Tensor, output: Output) -> torch.Tensor:
-    cast = block.to(torch_dtype(output.dtype))
-    narrowed = cast is not block and cast.element_size() <= block.element_size() and cast.numel()
-    suspect = narrowed and not torch.stack(torch.aminmax(cast)).isfinite().all()
-    if suspect and (cast.isinf() & block.isfinite()).any():
-        raise overflow(output.name, output.dtype)
-    return cast

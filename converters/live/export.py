@@ -13,31 +13,30 @@ import torch.distributed as dist
 
 from unshard.arch import UnshardError
 from unshard.converters.live.exchange import Exchange
+from unshard.converters.live.holders import Ranks
 from unshard.converters.live.model import LiveModel
 from unshard.converters.live.modules import torch_dtype
-from unshard.converters.live.schedule import Bucket, Delivery, Ranks, schedule
+from unshard.converters.live.schedule import Bucket, Delivery, schedule
 from unshard.converters.live.team import TorchTeam
-from unshard.converters.plan.plan import Output
-from unshard.converters.tensors import Box, slices
+from unshard.converters.tensors.lazy import Box, offset_of, slices
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.executor import begun, write_at, writing
 from unshard.converters.writers.folder import Folder, check_shared, publishing
+from unshard.converters.writers.shards import Named
 
 
 def stream(
-    model: LiveModel, to: Ranks, bucket_size: int, device: torch.device | None = None
+    model: LiveModel, to: tuple[int, ...], bucket_size: int, device: torch.device | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Collective: every rank must run the iterator to its end, whether it receives or not."""
     model.agree_on((to, bucket_size))
-    planned, team = model.planned, model.team
-    deliveries = [Delivery(output, to) for output in planned.plan.outputs]
-    if (key := (to, bucket_size)) not in planned.schedules:
-        planned.schedules[key] = schedule(
-            deliveries, planned.survey.holders, team.rank, bucket_size
-        )
-    exchange = Exchange(team, deliveries, model.local.tensors, model.device)
-    sink = _Tensors(planned.plan.outputs, device or model.device)
-    weights = _drained(exchange, planned.schedules[key], sink)
+    prepared, team, tensors = model.prepared, model.team, model.plan.tensors
+    if (key := (to, bucket_size)) not in prepared.schedules:
+        ranks = Ranks(to)
+        deliveries = (Delivery(tensor, ranks) for _, tensor in tensors)
+        prepared.schedules[key] = schedule(deliveries, prepared.holders, team.rank, bucket_size)
+    exchange = Exchange(team, prepared.holders, model.local, model.device)
+    weights = _drained(exchange, prepared.schedules[key], _Tensors(tensors, device or model.device))
     next(weights)  # A generator that has not started would not notice being dropped.
     return cast(Iterator[tuple[str, torch.Tensor]], weights)
 
@@ -70,41 +69,43 @@ def _awaited(team: TorchTeam, more: bool) -> Iterator[None]:
 class _Tensors:
     """Each output in memory of its own, which is handed over once it is whole."""
 
-    def __init__(self, outputs: Sequence[Output], device: torch.device) -> None:
-        self._outputs, self._device = outputs, device
+    def __init__(self, tensors: Sequence[Named], device: torch.device) -> None:
+        self._tensors, self._device = tensors, device
         self._open: dict[int, torch.Tensor] = {}
         self.whole: deque[tuple[str, torch.Tensor]] = deque()
 
     def place(self, delivery: int, box: Box) -> torch.Tensor:
         if delivery not in self._open:
-            output = self._outputs[delivery]
-            dtype = torch_dtype(output.dtype)
-            self._open[delivery] = torch.empty(output.shape, dtype=dtype, device=self._device)
+            _, tensor = self._tensors[delivery]
+            dtype = torch_dtype(tensor.dtype)
+            self._open[delivery] = torch.empty(tensor.shape, dtype=dtype, device=self._device)
         return self._open[delivery][slices(box)]
 
     def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
-        place, output = self.place(delivery, box), self._outputs[delivery]
+        place, (name, tensor) = self.place(delivery, box), self._tensors[delivery]
         if place.data_ptr() != block.data_ptr():
             place.copy_(block)
-        if all(side.stop == size for side, size in zip(box, output.shape)):
-            self.whole.append((output.name, self._open.pop(delivery)))
+        if all(side.stop == size for side, size in zip(box, tensor.shape)):
+            self.whole.append((name, self._open.pop(delivery)))
 
 
 def save(
     model: LiveModel, folder: Folder, destination: Destination, writers: int, bucket_size: int
 ) -> None:
     """Collective. Each file is written by one of the first `writers` ranks, a block at a time."""
-    team, owners = model.team, folder.owners(writers)
-    model.agree_on((folder.fingerprint, owners, bucket_size))
+    team, owners, holders = model.team, folder.owners(writers), model.prepared.holders
+    model.agree_on((folder.fingerprint, owners, bucket_size, destination.name))
     queues: dict[int, list[tuple[Delivery, str, int]]] = {owner: [] for owner in owners}
+    ranks = {owner: Ranks([owner]) for owner in owners}
     for shard, owner in zip(folder.shards, owners):
-        queues[owner] += ((Delivery(o, (owner,)), shard.name, start) for o, start in shard.placed())
+        queues[owner] += (
+            (Delivery(t, ranks[owner]), shard.name, at) for _, t, at in shard.placed()
+        )
     # In turns, so that all writers are busy in every bucket.
     work = [entry for turn in zip_longest(*queues.values()) for entry in turn if entry]
-    deliveries = [delivery for delivery, _, _ in work]
     # A writer holds its blocks, the messages that bring them, and its messages to other writers.
-    buckets = schedule(deliveries, model.planned.survey.holders, team.rank, bucket_size * 2 // 3)
-    exchange = Exchange(team, deliveries, model.local.tensors, model.device)
+    buckets = schedule((entry[0] for entry in work), holders, team.rank, bucket_size * 2 // 3)
+    exchange = Exchange(team, holders, model.local, model.device)
     with publishing(folder, destination, team) as stage, ExitStack() as files:
         fds = {}
         with team.together():
@@ -129,13 +130,13 @@ class _Files:
         return None
 
     def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
-        (output, _), name, start = self._work[delivery]
+        (tensor, _), name, start = self._work[delivery]
         data = block.cpu().reshape(-1).view(torch.uint8).numpy()
         with writing(self._stage / name):
-            write_at(self._fds[name], data.data, start + output.offset(box))
+            write_at(self._fds[name], data.data, start + offset_of(tensor, box))
 
 
-def receivers(ranks: int | Sequence[int] | None, size: int) -> Ranks:
+def receivers(ranks: int | Sequence[int] | None, size: int) -> tuple[int, ...]:
     chosen = range(size) if ranks is None else [ranks] if isinstance(ranks, int) else list(ranks)
     if not chosen or not all(rank in range(size) for rank in chosen):
         raise UnshardError(f"ranks is {ranks}; give one or more global ranks below {size}.")

@@ -1,100 +1,111 @@
 """Which of a source's values go into each piece of a running model."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.live.model import Planned
-from unshard.converters.plan.contents import sort_contents
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.findings import Findings
+from unshard.converters.naming.model import Model
 from unshard.converters.plan.plan import Output, Plan
-from unshard.converters.plan.planner import make_plan
-from unshard.converters.plan.promises import mtp_copies
-from unshard.converters.problems import Problems
-from unshard.converters.sources.names import EMBEDDING
-from unshard.converters.sources.settings import TIED
-from unshard.converters.tensors import Piece, zeros
+from unshard.converters.plan.request import unread
+from unshard.converters.plan.reverse import megatron_tensors
+from unshard.converters.tensors.computed import cast
+from unshard.converters.tensors.lazy import LazyTensor, Piece, concat, zeros
 
 
 class Fill(NamedTuple):
-    values: Output
+    values: LazyTensor
     piece: Piece
 
 
-def find_fills(planned: Planned, source: Plan) -> tuple[list[Fill], list[str]]:
-    """The fills, and notes for the user. Refuses before any parameter changes."""
-    live, spec = _plan_for(planned, source), planned.request.spec
-    assert live.model and source.model and spec
-    if source.adapters:
-        raise UnshardError(
-            "the source holds LoRA adapters. Merge them with `unshard convert` first."
-        )
-    names = spec.role_names(live.model.config)
-    embedding, head, score, bias = (
-        names[r] for r in ("embedding", "lm_head", "score", "score_bias")
-    )
-    given = {output.name: output for output in source.outputs}
-    copies = {*mtp_copies(live.model.config, spec), *mtp_copies(source.model.config, spec)}
-    targets = [output for output in live.outputs if output.name not in copies]
-    shares = planned.survey.weights.settings.get(TIED) or all(t.name != head for t in targets)
-    if live.head == "lm" and shares and head in given:
-        raise UnshardError(
-            "the model ties its head to its embedding, but the source has a head of its own. "
-            "Build the model untied."
-        )
-    if live.tied_copy:
-        targets.append(Output(embedding, live.tied_copy.copy, live.tied_copy.copy.dtype))
-    notes = []
-    if source.head == "lm":
-        given.setdefault(head, given[embedding])
-        if planned.plan.head != "lm":
-            targets = [target for target in targets if target.name not in (score, bias)]
-            notes.append("The source has no value head, so the model's is left as initialised.")
-    else:
-        dtype = given[score].dtype
-        given.setdefault(bias, Output(bias, zeros(given[score].shape[:1], dtype), dtype))
-    Problems([*filter(None, (_misfit(t, given.get(t.name)) for t in targets))][:8]).refuse()
-    used = {head, *copies, *(target.name for target in targets if _is_stored(target))}
-    if unused := [o.name for o in source.outputs if o.name not in used and _is_stored(o)]:
-        notes.append(f"The model has no place for the source's {listing(unused, 4)}.")
-    fills = [fill for target in targets for fill in _pieces(given[target.name], target)]
-    return [*fills, *_padding(planned, given[embedding].shape[0])], notes
+def apart(a: LazyTensor, b: LazyTensor) -> bool:
+    """Plans a source with every head that it stores. `tied_pair` says when that matters."""
+    return False
 
 
-def _plan_for(planned: Planned, source: Plan) -> Plan:
-    """A model with both kinds of head exports its value head, but can load either."""
-    weights, request = planned.survey.weights, planned.request
-    other_kind = source.head == "lm" and planned.plan.head != "lm"
-    if other_kind and "lm_head" in sort_contents(weights.catalogue, request.config).heads:
-        return make_plan(weights, None, replace(request, head="lm"))
-    return planned.plan
+def tied_pair(live: Model, source: Plan) -> tuple[LazyTensor, LazyTensor] | None:
+    """The source's embedding and head, if the model has one tensor for both."""
+    assert source.model is not None
+    shares = live.own.settings.get(TIED) or "lm_head" not in live.own.heads.tensors
+    pair = [
+        source.model.tensors.get(source.source.roles.get(r, "")) for r in ("embedding", "lm_head")
+    ]
+    return (pair[0], pair[1]) if live.head == "lm" and shares and pair[0] and pair[1] else None
 
 
-def _is_stored(output: Output) -> bool:
-    return any(piece.store for piece in output.tensor.pieces)
-
-
-def _misfit(target: Output, found: Output | None) -> str | None:
-    if found and found.shape == target.shape:
-        return None
-    has = f"has it as {list(found.shape)}" if found else "lacks it"
-    return (
-        f"the model's {target.name} is {list(target.shape)}, but the source {has}. Check the path."
+def head_of_its_own() -> UnshardError:
+    return UnshardError(
+        "the model ties its head to its embedding, but the source has a head of its own. "
+        "Build the model untied."
     )
 
 
-def _pieces(found: Output, target: Output) -> Iterator[Fill]:
-    for piece in target.tensor.pieces:
-        if piece.store:
-            values, shift = found.tensor.crop(piece.box), found.shift - target.shift
-            yield Fill(Output(target.name, values, target.tensor.dtype, shift), piece)
+def find_fills(live: Model, source: Plan, findings: Findings) -> list[Fill]:
+    """Refuses before any parameter changes."""
+    assert live.routes and source.model
+    heads = _heads(live, source, findings)
+    # A model with both kinds of head exports one, but can load either.
+    spare = (
+        {source.source.roles.get(role) for role in ("score", "score_bias")}
+        if "score" in heads
+        else ()
+    )
+    body = {n: t for n, t in source.model.tensors.items() if n not in spare}
+    values = megatron_tensors(Output(body, source.model.config), live.routes, unread, findings)
+    if absent := [name for name in live.own.body if name not in values]:
+        wanted = dict.fromkeys(k.hf for n in absent for k in live.routes.by_megatron[n] if k.hf)
+        raise UnshardError(
+            f"the model has {listing(wanted, 4)}, but the source lacks it. Check the path."
+        )
+    pairs = [(name, values[name], tensor) for name, tensor in live.own.body.items()]
+    pairs += [(role, heads[role], t) for role, t in live.own.heads.tensors.items() if role in heads]
+    if "reward" in live.own.heads.tensors and "score" in heads:
+        pairs = [p for p in pairs if p[0] not in ("score", "score_bias") or live.head == "token"]
+        pairs += [("reward", heads["score"], live.own.heads.tensors["reward"])] * (
+            live.head != "token"
+        )
+    return [fill for pair in pairs for fill in _pieces(*pair)]
 
 
-def _padding(planned: Planned, vocab: int) -> Iterator[Fill]:
-    tensors = planned.survey.weights.catalogue.tensors
-    for name in (EMBEDDING, "output_layer.weight"):
-        if name in tensors and tensors[name].shape[0] > vocab:
-            padding = tensors[name].take(0, range(vocab, tensors[name].shape[0]))
-            nothing = Output(name, zeros(padding.shape, padding.dtype), padding.dtype)
-            yield from _pieces(nothing, Output(name, padding, padding.dtype))
+def _heads(live: Model, source: Plan, findings: Findings) -> dict[str, LazyTensor]:
+    """The source's heads that the model has a place for, by role."""
+    assert source.model is not None
+    tensors, own = source.model.tensors, live.own.heads.tensors
+    given = {role: tensors[name] for role, name in source.source.roles.items() if name in tensors}
+    embedding = given.pop("embedding")
+    if source.source.head == "lm":
+        if live.head != "lm":
+            findings.notes.append(
+                "The source has no value head, so the model's is left as initialised."
+            )
+        return {"lm_head": given.get("lm_head", embedding)}
+    if live.head == "lm" and "lm_head" in own and not live.own.settings.get(TIED):
+        raise UnshardError(
+            "the model has a language head, but the source lacks it. Check the path."
+        )
+    if live.head == "lm":
+        return {"lm_head": embedding}
+    score = given["score"]
+    if "score_bias" not in own and any(
+        p.store for p in given.get("score_bias", zeros((), score.dtype)).pieces
+    ):
+        findings.lose(
+            f"The model has no place for the source's {source.source.roles['score_bias']}."
+        )
+    return {"score_bias": zeros(score.shape[:1], score.dtype)} | given
+
+
+def _pieces(name: str, values: LazyTensor, target: LazyTensor) -> Iterator[Fill]:
+    is_value = name in ("score", "score_bias", "reward")
+    if values.shape[1:] != target.shape[1:] or (is_value and values.shape != target.shape):
+        raise UnshardError(
+            f"the model's {name} is {list(target.shape)}, but the source has it as "
+            f"{list(values.shape)}. Check the path."
+        )
+    if values.shape != target.shape:  # Megatron pads the vocabulary.
+        padding = target.shape[0] - values.shape[0], *values.shape[1:]
+        values = concat([values, zeros(padding, values.dtype)])
+    values = cast(name, values, target.dtype) if values.dtype.castable else values
+    return (Fill(values.crop(piece.box), piece) for piece in target.pieces if piece.store)

@@ -1,4 +1,4 @@
-"""Filling a running model: its export plan, read from right to left."""
+"""Filling a running model, from files or from a state dict."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,70 +7,88 @@ import numpy as np
 import torch
 
 from unshard.arch import UnshardError
-from unshard.converters.catalogue import Catalogue
+from unshard.converters.checks.copies import equal
+from unshard.converters.files.reader import Reader, boxes
+from unshard.converters.findings import Findings
+from unshard.converters.job import Job
 from unshard.converters.live import modules
 from unshard.converters.live.exchange import Exchange, view
-from unshard.converters.live.fills import Fill, find_fills
+from unshard.converters.live.fills import Fill, apart, find_fills, head_of_its_own, tied_pair
+from unshard.converters.live.holders import Holders
 from unshard.converters.live.model import LiveModel, say
 from unshard.converters.live.schedule import Delivery, schedule
-from unshard.converters.live.survey import Holders
-from unshard.converters.plan.plan import Plan
+from unshard.converters.naming.contents import Stored
 from unshard.converters.plan.planner import make_plan
-from unshard.converters.plan.request import Weights
-from unshard.converters.tensors import Box, Held, LazyTensor, Piece, slices
-from unshard.converters.values import Values, boxes
+from unshard.converters.sources.catalogue import Catalogue
+from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
 
 
-def from_files(model: LiveModel, source: Plan) -> None:
+def from_files(model: LiveModel, job: Job) -> None:
     """Collective. Each rank reads the pieces that it holds, and no others."""
-    with model.team.together():
-        fills, notes = find_fills(model.planned, source)
+    team, live, findings = model.team, model.plan.source, Findings()
+    with team.together():
+        _check_writable(model)
+        source = job.checked()
+        # Comparing the source's copies reads whole tensors, so one rank does it for all.
+        if team.rank == 0:
+            job.check_copies(None)
+            if (pair := tied_pair(live, source)) and not equal(*pair):
+                raise head_of_its_own()
+        fills = find_fills(live, source, findings)
     sink = _Parameters(model, fills)
-    with model.team.together(), Values() as values:
-        for number, (output, piece) in enumerate(fills):
-            for box in boxes(output) if sink.views(piece) else ():
-                block = torch.from_numpy(values.bits(output, box).view(np.uint8))
-                sink.take(number, box, block.view(modules.torch_dtype(output.dtype)))
-    say(model.team, notes)
+    with team.together(), Reader() as reader:
+        for number, (values, piece) in enumerate(fills):
+            for box in boxes(values) if sink.views(piece) else ():
+                bits = reader.block(values.crop(box))
+                block = torch.from_numpy(bits.reshape(-1).view(np.uint8))
+                sink.take(
+                    number, box, block.view(modules.torch_dtype(values.dtype)).view(bits.shape)
+                )
+        job.require_unchanged()
+    say(team, [*source.reading_notes, *findings.remarks])
 
 
 def from_rank_zero(
     model: LiveModel, state: Mapping[str, torch.Tensor] | None, bucket_size: int
 ) -> None:
     """Collective. Rank 0 sends each rank the pieces that it holds."""
-    team, source, tensors = model.team, None, []
+    team, live, findings = model.team, model.plan.source, Findings()
+    views, tensors = {}, []
     with team.together():
+        _check_writable(model)
         if team.rank == 0:
             if not state:
                 raise UnshardError("the state dict is empty on rank 0, which must hold all of it.")
-            source, tensors = _plan_of(model, state), [t.detach() for t in state.values()]
-    source = team.first(source)
+            views, tensors = _views(state), [tensor.detach() for tensor in state.values()]
+    stored = Stored(Catalogue(naming="hf", tensors=team.first(views)), exported=True)
     with team.together():
-        assert source is not None
-        fills, notes = find_fills(model.planned, source)
-    holders = model.planned.survey.holders
-    deliveries = [Delivery(output, tuple(sorted(holders(piece)))) for output, piece in fills]
-    exchange = Exchange(team, deliveries, tensors, model.device)
-    for bucket in schedule(deliveries, Holders([[0]]), team.rank, bucket_size):
-        exchange.run(bucket, _Parameters(model, fills))
-    say(team, notes)
+        request = replace(model.prepared.request, head=None, any_head=True, lora="merge")
+        source = make_plan(stored, None, request, apart, Findings())
+        if team.rank == 0 and (pair := tied_pair(live, source)):
+            by_view = dict(zip(views.values(), tensors))
+            if not torch.equal(by_view[pair[0]], by_view[pair[1]]):
+                raise head_of_its_own()
+        fills = find_fills(live, source, findings)
+    deliveries = [Delivery(values, model.prepared.holders(piece)) for values, piece in fills]
+    holders = Holders([[0]])
+    exchange, sink = Exchange(team, holders, tensors, model.device), _Parameters(model, fills)
+    for bucket in schedule(deliveries, holders, team.rank, bucket_size):
+        exchange.run(bucket, sink)
+    say(team, findings.remarks)
 
 
-def _plan_of(model: LiveModel, state: Mapping[str, torch.Tensor]) -> Plan:
-    catalogue = Catalogue(naming="hf")
+def _check_writable(model: LiveModel) -> None:
+    for name, tensor in zip(model.local.names, model.local.tensors):
+        modules.check_usable(name, tensor, writing=True)
+
+
+def _views(state: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
+    views = {}
     for number, (name, tensor) in enumerate(state.items()):
-        modules.check_usable(name, tensor)
+        modules.check_usable(name, tensor, writing=True)
         shape, dtype = tuple(tensor.shape), modules.dtype_of(tensor)
-        catalogue.add(name, LazyTensor.view(Held(0, number), shape, dtype, 0, tensor.stride()))
-    # The config describes the model, whose head may not be the state dict's.
-    config = model.planned.request.config | {"architectures": None}
-    request = replace(model.planned.request, config=config, head=None, lora="merge", untie=False)
-    plan = make_plan(Weights(catalogue), None, request)
-    if twin := plan.tied_copy:
-        by_view = dict(zip(catalogue.tensors.values(), state.values()))
-        if not torch.equal(by_view[twin.kept], by_view[twin.copy]):
-            return make_plan(Weights(catalogue), None, replace(request, untie=True))
-    return plan
+        views[name] = LazyTensor.view(Held(0, number), shape, dtype, 0, tensor.stride())
+    return views
 
 
 class _Parameters:
@@ -86,5 +104,5 @@ class _Parameters:
 
     def views(self, piece: Piece) -> list[torch.Tensor]:
         """Wherever this rank holds the piece."""
-        numbers = self._model.planned.survey.holders.on(self._model.team.rank, piece)
+        numbers = self._model.prepared.holders.on(self._model.team.rank, piece)
         return [view(self._model.local.tensors[number], piece) for number in numbers]

@@ -3,7 +3,7 @@
 import json
 import warnings
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,40 +11,47 @@ from weakref import WeakKeyDictionary
 import torch
 
 from unshard.arch import UnshardError
-from unshard.converters.catalogue import Hints
-from unshard.converters.collector import no_collection
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.configs.compare import compare_with_run
+from unshard.converters.files.gc_pause import gc_paused
+from unshard.converters.findings import Findings
 from unshard.converters.live import modules
+from unshard.converters.live.holders import Holders
 from unshard.converters.live.schedule import Bucket
-from unshard.converters.live.survey import Local, Survey, survey
+from unshard.converters.live.survey import Local, Place, share, survey
 from unshard.converters.live.team import TorchTeam
-from unshard.converters.plan.lora_settings import LoraSettings
+from unshard.converters.lora import LoraSettings
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import make_plan
-from unshard.converters.plan.request import Request
-from unshard.converters.plan.run import cut_tokens, disagreements
-from unshard.converters.problems import Problems
-from unshard.converters.sources.settings import TIED
+from unshard.converters.plan.request import Request, unread
 
 _MOST_PLANS = 8
 
 
 @dataclass
-class Planned:
+class Prepared:
+    """What lasts from one call to the next."""
+
     request: Request
-    survey: Survey
     plan: Plan
+    findings: Findings
+    holders: Holders
     fingerprint: int
     schedules: dict[Hashable, list[Bucket]] = field(default_factory=dict)
 
 
-_plans: WeakKeyDictionary[Any, dict[Hashable, Planned]] = WeakKeyDictionary()
+_prepared: WeakKeyDictionary[Any, dict[Hashable, Prepared]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class LiveModel:
     team: TorchTeam
     local: Local
-    planned: Planned
+    prepared: Prepared
+
+    @property
+    def plan(self) -> Plan:
+        return self.prepared.plan
 
     @property
     def device(self) -> torch.device:
@@ -55,11 +62,11 @@ class LiveModel:
         least, greatest = self.team.bounds(zlib.crc32(repr(choices).encode()))
         if least != greatest:
             raise UnshardError(
-                "the ranks were given different arguments or configs. Give all the same."
+                "the ranks were given different arguments, paths or configs. Give all the same."
             )
 
 
-@no_collection()
+@gc_paused()
 def open_model(models: Any, make_request: Callable[[], Request]) -> LiveModel:
     """Collective. `make_request` runs where its errors reach every rank."""
     team = TorchTeam()
@@ -68,21 +75,23 @@ def open_model(models: Any, make_request: Callable[[], Request]) -> LiveModel:
         local = Local.of(models, adapters_only=request.lora == "adapter")
         fields = modules.run_fields(local.chunks[0])
         config = json.dumps([request.config, fields], sort_keys=True)
-        key = local.description, config, request.spec, request.dtype, request.head, request.lora
-        plans = _plans.setdefault(local.chunks[0], {})
+        options = tuple(v for k, v in vars(request).items() if k not in ("config", "lora_settings"))
+        key = local.description, local.place, config, options
+        known = _prepared.setdefault(local.chunks[0], {})
+        modules.check_param_gather(models)
     modules.finish_param_gather(models)
-    least, greatest = team.bounds(plans[key].fingerprint if key in plans else -1)
+    least, greatest = team.bounds(known[key].fingerprint if key in known else -1)
     if least == greatest != -1:
-        return LiveModel(team, local, plans[key])
-    descriptions = team.gather(local.description)
+        return LiveModel(team, local, known[key])
+    ranks = share(team, local)
     with team.together():
-        planned = _plan(descriptions, fields, request)
-    model = LiveModel(team, local, planned)
-    model.agree_on(planned.fingerprint)
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    plans[key] = planned
-    say(team, planned.plan.notes)
+        prepared = prepare(ranks, fields, request)
+    model = LiveModel(team, local, prepared)
+    model.agree_on(prepared.fingerprint)
+    if len(known) >= _MOST_PLANS:
+        known.clear()
+    known[key] = prepared
+    say(team, [] if request.any_head else prepared.findings.remarks)
     return model
 
 
@@ -93,22 +102,23 @@ def say(team: TorchTeam, notes: list[str]) -> None:
             warnings.warn(note, stacklevel=2)
 
 
-def _plan(descriptions: list[bytes], fields: dict[str, Any], request: Request) -> Planned:
+def prepare(
+    ranks: Sequence[tuple[Place, bytes]], fields: dict[str, Any], request: Request
+) -> Prepared:
     assert request.spec is not None
-    found = survey(descriptions, fields, Hints(request.spec, request.config))
-    run = found.weights.settings
-    differences = [d for d in disagreements(request.spec, request.config, run) if d.setting != TIED]
-    Problems(f"{d.text}. Give this model's config." for d in differences if d.structural).refuse()
-    if text := cut_tokens(found.weights.catalogue, request.config):
-        raise UnshardError(f"{text}. Give this model's config.")
-    request = replace(
-        request, untie=run.get(TIED) is False, lora_settings=LoraSettings(alphas=found.alphas)
-    )
-    plan = make_plan(found.weights, None, request)
+    found, findings = survey(ranks, fields), Findings()
+    compare_with_run(request.spec, request.config, found.stored.settings, findings, but=TIED)
+    findings.settle("live")
+    findings.problems.refuse()
+    lora = LoraSettings(alphas=found.alphas, base_name=request.lora_settings.base_name)
+    request = replace(request, lora_settings=lora)
+    plan = make_plan(found.stored, None, request, unread, findings)
+    findings.settle("live")
+    findings.problems.refuse()
     if request.lora == "adapter" and not plan.adapter:
         raise UnshardError("lora='adapter' was asked for, but the model has no LoRA adapters.")
-    plan.notes += [f"The model and its config differ: {found.text}." for found in differences]
-    outputs = [(o.name, o.shape, o.dtype.name, o.shift, len(o.updates)) for o in plan.outputs]
+    tensors = [(name, t.shape, t.dtype.name, len(t.pieces)) for name, t in plan.tensors]
     config = json.dumps(plan.model and plan.model.config, sort_keys=True)
-    fingerprint = zlib.crc32(repr((outputs, config, descriptions)).encode())
-    return Planned(request, found, plan, fingerprint)
+    texts = sorted({zlib.crc32(text) for text in {text for _, text in ranks}})
+    fingerprint = zlib.crc32(repr((tensors, config, texts, plan.producers)).encode())
+    return Prepared(request, plan, findings, Holders(found.groups, plan.replicas), fingerprint)

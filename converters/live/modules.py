@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 
 from unshard.arch import UnshardError
-from unshard.converters.dtypes import DTYPES, DType
-from unshard.converters.sources.names import is_bookkeeping
-from unshard.converters.sources.settings import TIED, plain
+from unshard.arch.megatron.modules import is_bookkeeping
+from unshard.arch.megatron.settings import TIED
+from unshard.arch.namings.adapters import factor_of
+from unshard.converters.sources.settings import plain
+from unshard.converters.tensors.dtypes import DTYPES, DType
 
 _GROUPS = {
     "tp": ("tp", "get_tensor_model_parallel_group"),
@@ -17,6 +19,8 @@ _GROUPS = {
     "ep": ("ep", "get_expert_model_parallel_group"),
     "etp": ("expt_tp", "get_expert_tensor_parallel_group"),
 }
+_WEIGHT_SHARDS = "gtp_weight_remat_size", "expert_gtp_weight_remat_size"
+_QUANTISED = "float8", "fp8", "fp4", "quantized"
 _ON_THE_MODEL = "rotary_base", "rotary_percent", "position_embedding_type", TIED
 
 
@@ -41,33 +45,71 @@ def unwrap(models: Any) -> list[Any]:
     return sorted(chunks, key=lambda chunk: getattr(chunk, "vp_stage", None) or 0)
 
 
-def finish_param_gather(models: Any) -> None:
+def _overlapping(models: Any) -> list[Any]:
     """With `overlap_param_gather`, new values reach other ranks only in the next forward."""
-    for model in _listed(models):
-        for layer in _layers_of(model):
-            settings = getattr(layer, "ddp_config", None)
-            if getattr(settings, "overlap_param_gather", False) and hasattr(
-                layer, "start_param_sync"
-            ):
-                with torch.no_grad():
-                    layer.start_param_sync(force_sync=True)
+    layers = (layer for model in _listed(models) for layer in _layers_of(model))
+    ddps = (layer for layer in layers if hasattr(layer, "start_param_sync"))
+    return [
+        d for d in ddps if getattr(getattr(d, "ddp_config", None), "overlap_param_gather", False)
+    ]
+
+
+def _gathers_in_gradients(models: Any) -> bool:
+    """Under MXFP8 the gather's buffer may be the gradients', which the optimizer must refill."""
+    flag = "reuse_grad_buf_for_mxfp8_param_ag"
+    return any(getattr(ddp.ddp_config, flag, False) for ddp in _overlapping(models))
+
+
+def check_param_gather(models: Any, optimizer: Any = None) -> None:
+    if _gathers_in_gradients(models) and not hasattr(
+        optimizer, "prepare_model_params_for_param_sync"
+    ):
+        raise UnshardError(
+            "with reuse_grad_buf_for_mxfp8_param_ag and overlap_param_gather, only the optimizer "
+            "can bring the weights up to date. Turn overlap_param_gather off, or save with "
+            "CheckpointManager and an optimizer that has prepare_model_params_for_param_sync."
+        )
+
+
+@torch.no_grad()
+def finish_param_gather(models: Any, optimizer: Any = None) -> None:
+    """Collective, and only after `check_param_gather` has passed on every rank."""
+    if _gathers_in_gradients(models):
+        optimizer.prepare_model_params_for_param_sync()
+    for ddp in _overlapping(models):
+        ddp.start_param_sync(force_sync=True)
 
 
 def run_fields(chunk: Any) -> dict[str, Any]:
     """The model's settings as plain data. verl's old modules have next to none."""
     config = getattr(chunk, "config", None)
     own = vars(config) if hasattr(config, "tensor_model_parallel_size") else {}
-    attributes = {name: getattr(chunk, name, None) for name in _ON_THE_MODEL}
+    language = next((m for m in chunk.modules() if hasattr(m, "position_embedding_type")), chunk)
+    attributes = {name: getattr(language, name, None) for name in _ON_THE_MODEL}
     fields = plain({**own, **{name: v for name, v in attributes.items() if v is not None}})
-    if own.get("multi_latent_attention") and "rotary_base" in own:
+    if "rotary_base" in own and (
+        own.get("multi_latent_attention") or type(own["rotary_base"]) is tuple
+    ):
         fields["rotary_base"] = own["rotary_base"]
     activation = getattr(own.get("activation_func"), "__name__", None)
     return fields | ({"activation_func": activation} if activation else {})
 
 
+def packages(chunks: list[Any]) -> list[str]:
+    """The Python modules that the model's classes come from, which show who built it."""
+    objects = (o for chunk in chunks for o in (getattr(chunk, "config", None), *chunk.modules()))
+    return sorted({".".join(kind.__module__.split(".")[:2]) for kind in set(map(type, objects))})
+
+
 def position(chunk: Any) -> dict[str, tuple[int, int]]:
     """This rank's index in each of its process groups, and the group's size."""
     found = dict.fromkeys(_GROUPS, (0, 1))
+    for name in _WEIGHT_SHARDS:
+        if (getattr(getattr(chunk, "config", None), name, None) or 1) > 1:
+            raise UnshardError(
+                f"the model has {name} above 1 (tensor_parallel_num_weight_shards), which cuts "
+                "its weights further than TP does. Save a checkpoint and convert that."
+            )
     # megatron-core 0.12 keeps no groups on the model, and the next releases differ on the name.
     own = getattr(chunk, "pg_collection", None) or getattr(chunk, "model_comm_pgs", None)
     sparse = getattr(getattr(chunk, "config", None), "num_moe_experts", None)
@@ -84,6 +126,9 @@ def position(chunk: Any) -> dict[str, tuple[int, int]]:
 def named_tensors(chunk: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters and saved buffers."""
     for prefix, module in chunk.named_modules(remove_duplicate=False):
+        # Float16Module casts a router's bias too, until the router's next forward pass.
+        if hasattr(module, "_maintain_float32_expert_bias"):
+            module._maintain_float32_expert_bias()
         unsaved = module._non_persistent_buffers_set
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             name = f"{prefix}.{key}" if prefix else key
@@ -93,16 +138,27 @@ def named_tensors(chunk: Any) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, tensor
 
 
-def check_usable(name: str, tensor: torch.Tensor) -> None:
-    """Refuses a tensor whose values are not plainly there."""
+def is_quantised(tensor: torch.Tensor) -> bool:
+    """TransformerEngine's FP8 and FP4 parameters, whose `dtype` is that of their plain values."""
     kinds = " ".join(kind.__name__ for kind in type(tensor).__mro__).lower()
-    if any(word in f"{kinds} {tensor.dtype}" for word in ("float8", "fp8", "fp4", "quantized")):
+    return any(word in kinds for word in _QUANTISED)
+
+
+def check_usable(name: str, tensor: torch.Tensor, writing: bool = False) -> None:
+    """Refuses a tensor whose values are not plainly there."""
+    kind: Any = type(tensor)
+    if is_quantised(tensor) and not writing and kind.dequantize is not torch.Tensor.dequantize:
+        return
+    if is_quantised(tensor) or "float8" in str(tensor.dtype):
         raise UnshardError(
-            f"{name} is an FP8 or other quantised parameter. Train with unquantised parameters "
-            "(without fp8_param_gather), or save a checkpoint and convert that."
+            f"{name} is an FP8 or other quantised parameter. Build the model with unquantised "
+            "parameters (without fp8_param_gather), or go through a checkpoint."
         )
-    if "dtensor" in kinds:
-        raise UnshardError(f"{name} is a DTensor. Save a checkpoint and convert that.")
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnshardError(
+            f"{name} is a {kind.__name__}, which keeps its values where unshard cannot reach "
+            "them. Save a checkpoint and convert that."
+        )
     if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().nbytes()):
         raise UnshardError(
             f"{name} is offloaded: its storage is empty. Load the model back to its device first."
@@ -110,9 +166,13 @@ def check_usable(name: str, tensor: torch.Tensor) -> None:
 
 
 def adapter_alpha(chunk: Any, name: str) -> float | None:
-    if not name.endswith(".linear_in.weight"):
+    """If `name` is an adapter's A."""
+    factor = factor_of(name, megatron=True)
+    if not factor or factor.side not in ("A", "embedding_A"):
         return None
-    return getattr(chunk.get_submodule(name.removesuffix(".linear_in.weight")), "alpha", None)
+    if factor.peft:
+        return getattr(chunk.get_submodule(factor.module), "lora_alpha", {}).get(factor.adapter)
+    return getattr(chunk.get_submodule(name.rsplit(".", 2)[0]), "alpha", None)
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:

@@ -1,49 +1,67 @@
-"""Who sends which piece to whom, in buckets of bounded size. A schedule holds no tensors."""
+"""Who sends which piece to whom, in buckets of bounded size. A schedule holds no tensors.
+
+A piece that one rank lacks is sent to it. One that several lack is broadcast, which costs its
+sender the same however many there are, and connects no pairs of ranks.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from unshard.converters.collector import no_collection
-from unshard.converters.plan.plan import Output
-from unshard.converters.tensors import Box, Held, LazyTensor, Piece
+from unshard.converters.files.gc_pause import gc_paused
+from unshard.converters.live.holders import Holders, Ranks
+from unshard.converters.tensors.computed import Computed, blocks_of, window
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import Box, LazyTensor, Piece
 
-Ranks = tuple[int, ...]
 ALIGNMENT = 16
+EVERYONE = -1
 _SMALL = 256 << 10
 """Pieces under this size share a message with others that go the same way."""
 
 
 class Delivery(NamedTuple):
-    output: Output
+    tensor: LazyTensor
     to: Ranks
 
 
+class Item(NamedTuple):
+    """A block that a receiver assembles."""
+
+    tensor: LazyTensor
+    sums: list[tuple[Piece, list[int]]]
+    """Its pieces that no rank can compute alone, each with the items that are its inputs."""
+
+
 class Step(NamedTuple):
-    """One block of the delivery numbered `delivery`; `items` are its values, then its operands."""
+    """The bucket's item `item` is a block of the delivery numbered `delivery`."""
 
     delivery: int
     box: Box
-    items: tuple[int, ...]
+    item: int
 
 
 class Move(NamedTuple):
-    """A piece of the bucket's item `item`, which its holder has as tensor `number`."""
+    """A piece that goes into the bucket's item `item`, or into none on this rank."""
 
-    item: int
+    item: int | None
     piece: Piece
-    number: int
-    nbytes: int
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.piece.shape) * self.dtype.size
 
 
 @dataclass
 class Message:
     """Pieces that travel as one run of bytes, each with the byte that it starts at."""
 
-    peers: list[int]
+    sender: int
+    receiver: int
     moves: list[tuple[Move, int]] = field(default_factory=list)
     nbytes: int = 0
 
@@ -55,87 +73,103 @@ class Message:
 
 @dataclass
 class Bucket:
-    """One round of messages, as this rank sees it. Both ends list theirs in the same order."""
+    """One round of messages, as this rank sees it. All ranks list theirs in the same order."""
 
-    items: list[LazyTensor] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     own: list[Move] = field(default_factory=list)
-    sends: dict[Hashable, Message] = field(default_factory=dict)
-    receives: dict[Hashable, Message] = field(default_factory=dict)
+    messages: dict[Hashable, Message] = field(default_factory=dict)
 
 
-@no_collection()
+@gc_paused()
 def schedule(
-    deliveries: Iterable[Delivery],
-    holders: Callable[[Piece], Mapping[int, int]],
-    rank: int,
-    bucket_size: int,
+    deliveries: Iterable[Delivery], holders: Holders, rank: int, bucket_size: int
 ) -> list[Bucket]:
-    """Every rank gets the same number of buckets, and matching sends and receives in each."""
-    buckets = [Bucket()]
-    loads: Counter[int | Ranks] = Counter()
-    for number, (output, to) in enumerate(deliveries):
-        for box, items in _steps(output, bucket_size):
-            load = _load(items, output, to)
+    """Every rank gets the same number of buckets, and matching messages in each."""
+    router = _Router(holders, rank)
+    loads: Counter[Hashable] = Counter()
+    for number, (tensor, to) in enumerate(deliveries):
+        for box in _boxes(tensor, bucket_size):
+            block = tensor.crop(box)
+            load = router.load(block, to)
             if loads and any(loads[who] + size > bucket_size for who, size in load.items()):
-                buckets.append(Bucket())
+                router.begin_bucket()
                 loads.clear()
             loads += load
-            bucket = buckets[-1]
-            first = len(bucket.items)
-            for item in items:
-                _route(bucket, item, to, holders, rank)
-            if rank in to:
-                bucket.steps.append(Step(number, box, tuple(range(first, len(bucket.items)))))
-    return buckets
+            if (item := router.route(block, to)) is not None:
+                router.buckets[-1].steps.append(Step(number, box, item))
+    return router.buckets
 
 
-def _steps(output: Output, bucket_size: int) -> Iterator[tuple[Box, list[LazyTensor]]]:
-    # Arithmetic needs two fp32 copies of its block, and a cast needs a second one.
-    size = output.tensor.dtype.size
-    cost = 32 if output.computed else size if output.dtype == output.tensor.dtype else 16
-    elements = max([bucket_size // cost, *output.shape[-1:]])
-    for box in output.boxes(elements) if output.nbytes else [()]:
-        operands = (item for update in output.updates_of(box) for item in update.operands)
-        yield box, [output.tensor.crop(box), *operands]
+def _boxes(tensor: LazyTensor, bucket_size: int) -> Iterable[Box]:
+    # Arithmetic needs several fp32 copies of its block.
+    computed = any(isinstance(piece.store, Computed) for piece in tensor.pieces)
+    elements = max([bucket_size // (32 if computed else tensor.dtype.size), *tensor.shape[-1:]])
+    return blocks_of(tensor, elements) if tensor.nbytes else [()]
 
 
-def _load(items: list[LazyTensor], output: Output, to: Ranks) -> Counter[int | Ranks]:
-    """Bytes for the receivers, and for each seat that sends."""
-    load: Counter[int | Ranks] = Counter({to: prod(items[0].shape) * output.dtype.size})
-    load[to] = max(load[to], sum(item.nbytes for item in items))
-    for item in items:
-        for piece in item.pieces:
-            if isinstance(piece.store, Held):
-                load[piece.store.seat] += prod(piece.shape) * item.dtype.size
-    return load
+class _Router:
+    def __init__(self, holders: Holders, rank: int) -> None:
+        self._holders, self._rank = holders, rank
+        self.buckets = [Bucket()]
+        self._senders: list[int] = []
 
+    def begin_bucket(self) -> None:
+        self.buckets.append(Bucket())
+        self._senders = []
 
-def _route(
-    bucket: Bucket,
-    item: LazyTensor,
-    to: Ranks,
-    holders: Callable[[Piece], Mapping[int, int]],
-    rank: int,
-) -> None:
-    for piece in item.pieces:
-        held, size = holders(piece), prod(piece.shape) * item.dtype.size
-        move = Move(len(bucket.items), piece, held.get(rank, -1), size)
-        way = tuple(held), to
-        senders = _senders(*way) if held else {}
-        key = way if size < _SMALL else object()
-        if rank in senders:
-            bucket.receives.setdefault(key, Message([senders[rank]])).add(move)
-        elif rank in to:
+    def load(self, block: LazyTensor, to: Ranks) -> Counter[Hashable]:
+        """Bytes for the receivers, for the ranks that send, and for all that broadcasts reach."""
+        load: Counter[Hashable] = Counter({to: block.nbytes})
+        for piece, held in self._pieces(block):
+            size = prod(piece.shape) * block.dtype.size
+            if held:
+                load[EVERYONE if _receiver(held, to) == EVERYONE else (held,)] += size
+            elif isinstance(piece.store, Computed):
+                for each in piece.store.inputs(window(piece)[0]):
+                    load += self.load(each, to)
+        return load
+
+    def _pieces(self, block: LazyTensor) -> Iterator[tuple[Piece, Ranks]]:
+        return ((piece, self._holders(piece)) for piece in block.pieces)
+
+    def route(self, block: LazyTensor, to: Ranks) -> int | None:
+        """The number of the block's item, on a rank that receives it."""
+        bucket, number, item = self.buckets[-1], None, Item(block, [])
+        if self._rank in to:
+            number = len(bucket.items)
+            bucket.items.append(item)
+        for piece, held in self._pieces(block):
+            if not held and isinstance(piece.store, Computed):
+                inputs = [self.route(each, to) for each in piece.store.inputs(window(piece)[0])]
+                item.sums.append((piece, [each for each in inputs if each is not None]))
+            else:
+                self._move(Move(number, piece, block.dtype), held, to)
+        return number
+
+    def _move(self, move: Move, held: Ranks, to: Ranks) -> None:
+        bucket, receiver = self.buckets[-1], _receiver(held, to) if held else None
+        if move.item is not None and receiver not in (EVERYONE, self._rank):
             bucket.own.append(move)
-        if rank in held and (served := [r for r, sender in senders.items() if sender == rank]):
-            bucket.sends.setdefault(key, Message(served)).add(move)
-    if rank in to:
-        bucket.items.append(item)
+        if receiver is None:
+            return
+        sender = self._sender(held, receiver)
+        if receiver == EVERYONE or self._rank in (sender, receiver):
+            key = (sender, receiver) if move.nbytes < _SMALL else object()
+            bucket.messages.setdefault(key, Message(sender, receiver)).add(move)
+
+    def _sender(self, held: Ranks, receiver: int) -> int:
+        """Broadcasts come from few ranks in a bucket, and from others in the next."""
+        if receiver != EVERYONE:
+            return held.ordered[receiver % len(held)]
+        sender = next((rank for rank in self._senders if rank in held), None)
+        if sender is None:
+            sender = held.ordered[len(self.buckets) % len(held)]
+            self._senders.append(sender)
+        return sender
 
 
-@lru_cache(maxsize=1024)
-def _senders(holders: Ranks, to: Ranks) -> dict[int, int]:
-    """The holders take turns to serve the receivers that lack a piece."""
-    lacking = sorted(set(to) - set(holders))
-    return {rank: holders[turn % len(holders)] for turn, rank in enumerate(lacking, to[0])}
+@lru_cache(maxsize=4096)
+def _receiver(held: Ranks, to: Ranks) -> int | None:
+    lacking = to.members - held.members
+    return EVERYONE if len(lacking) > 1 else min(lacking, default=None)

@@ -1,32 +1,42 @@
-"""The whole model's catalogue, from one exchange of every rank's metadata."""
+"""The whole model's catalogue, from what each rank says of its own share."""
 
 import json
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
 import torch
 
 from unshard.arch import UnshardError
-from unshard.converters.catalogue import Hints
-from unshard.converters.dtypes import DTYPES
+from unshard.arch.megatron.modules import canonical
+from unshard.arch.namings.adapters import factor_of
 from unshard.converters.live import modules
-from unshard.converters.plan.request import Weights
-from unshard.converters.sources import names, settings
-from unshard.converters.sources.ranks import Chunk, merge
-from unshard.converters.tensors import Held, LazyTensor, Piece, Store
+from unshard.converters.live.team import TorchTeam
+from unshard.converters.naming.contents import Stored
+from unshard.converters.sources import settings
+from unshard.converters.sources.catalogue import Catalogue, ModelChunk
+from unshard.converters.tensors.dtypes import DTYPES
+from unshard.converters.tensors.lazy import Held, LazyTensor, Store, row_major
+
+AXES = "tp", "pp", "ep", "etp"
+Place = tuple[int, ...]
+"""A rank's index on each of `AXES`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Local:
     """This rank's share of the model."""
 
     chunks: list[Any]
+    names: list[str]
     tensors: list[torch.Tensor]
+    place: Place
     description: bytes
-    """All that other ranks need to know. Ranks that hold copies give the same one."""
+    """Names, shapes and sizes. Ranks of one pipeline stage mostly give the same one."""
+    _plain: dict[int, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, models: Any, adapters_only: bool) -> "Local":
@@ -34,13 +44,30 @@ class Local:
         chunks, tensors, entries = modules.unwrap(models), [], []
         for stage, chunk in enumerate(chunks):
             for name, tensor in modules.named_tensors(chunk):
-                if not adapters_only or tensor.requires_grad or ".adapter." in name:
+                if not adapters_only or tensor.requires_grad or factor_of(name, megatron=True):
                     modules.check_usable(name, tensor)
+                quantised, shape = modules.is_quantised(tensor), tuple(tensor.shape)
                 dtype, alpha = modules.dtype_of(tensor), modules.adapter_alpha(chunk, name)
-                entries.append((stage, name, tensor.shape, tensor.stride(), dtype.name, alpha))
-                tensors.append(tensor.detach())
-        described = modules.position(chunks[0]), len(chunks), entries
-        return cls(chunks, tensors, zlib.compress(json.dumps(described).encode(), 1))
+                strides = row_major(shape) if quantised else tensor.stride()
+                entries.append((stage, name, shape, strides, dtype.name, alpha))
+                tensors.append(tensor if quantised else tensor.detach())
+        position = modules.position(chunks[0])
+        sizes = {axis: position[axis][1] for axis in AXES}
+        text = json.dumps([sizes, len(chunks), modules.packages(chunks), entries])
+        place = tuple(position[axis][0] for axis in AXES)
+        names = [entry[1] for entry in entries]
+        return cls(chunks, names, tensors, place, zlib.compress(text.encode(), 1))
+
+    def __getitem__(self, number: int) -> torch.Tensor:
+        """Plain values. One quantised parameter at a time is kept in that form."""
+        tensor = self.tensors[number]
+        if type(tensor) is torch.Tensor or not modules.is_quantised(tensor):
+            return tensor
+        if number not in self._plain:
+            self._plain.clear()
+            with torch.no_grad():
+                self._plain[number] = tensor.dequantize().to(tensor.dtype).contiguous()
+        return self._plain[number]
 
     @property
     def device(self) -> torch.device | None:
@@ -49,81 +76,58 @@ class Local:
         return min(devices, key=lambda device: (device.type == "cpu", str(device)), default=None)
 
 
-class Holders:
-    """Which ranks hold a piece."""
-
-    def __init__(self, seats: Sequence[Sequence[int]]) -> None:
-        self._seats = seats
-        self._copies: dict[Store, list[tuple[int, int, Store]]] = defaultdict(list)
-
-    def note_copy(self, kept: LazyTensor, copy: LazyTensor) -> None:
-        for a, b in zip(kept.pieces, copy.pieces):
-            if a._replace(store=b.store) == b and a.store != b.store:
-                self._copies[a.store].append((a.offset, _last(a), b.store))
-
-    def __call__(self, piece: Piece) -> dict[int, int]:
-        """Each such rank, with the number of a tensor that has it."""
-        return {rank: s.number for s in self._stores(piece) for rank in self._seats[s.seat]}
-
-    def on(self, rank: int, piece: Piece) -> list[int]:
-        """The numbers of all of a rank's tensors that have it."""
-        return [store.number for store in self._stores(piece) if rank in self._seats[store.seat]]
-
-    def _stores(self, piece: Piece) -> Iterator[Held]:
-        stores, last = [piece.store], _last(piece)
-        for store in stores:
-            if isinstance(store, Held):
-                yield store
-                copies = self._copies.get(store, ())
-                stores += (s for low, high, s in copies if low <= piece.offset and last <= high)
-
-
-def _last(piece: Piece) -> int:
-    return piece.offset + sum((n - 1) * stride for n, stride in zip(piece.shape, piece.strides))
+def share(team: TorchTeam, local: Local) -> list[tuple[Place, bytes]]:
+    """Every rank's place and description. Each distinct description travels once."""
+    digest = int.from_bytes(sha256(local.description).digest()[:7], "little")
+    rows, found = team.table([digest, *local.place]), {}
+    for rank, (digest, *_) in enumerate(rows):
+        if digest not in found:
+            found[digest] = team.first(local.description, rank)
+    return [(tuple(place), found[digest]) for digest, *place in rows]
 
 
 @dataclass(frozen=True)
 class Survey:
-    weights: Weights
-    holders: Holders
+    stored: Stored
+    groups: list[tuple[int, ...]]
+    """The ranks of each replica group."""
     alphas: Mapping[Store, float]
 
 
-def survey(descriptions: Sequence[bytes], fields: Mapping[str, Any], hints: Hints) -> Survey:
-    seats: dict[bytes, list[int]] = defaultdict(list)
-    for rank, description in enumerate(descriptions):
-        seats[description].append(rank)
-    chunks, alphas = [], {}
-    taken: dict[tuple[int, ...], int] = {}
-    for seat, (description, ranks) in enumerate(seats.items()):
-        position, stages, entries = json.loads(zlib.decompress(description))
-        place = {axis: index for axis, (index, _) in position.items()}
-        if (other := taken.setdefault(tuple(place.values()), ranks[0])) != ranks[0]:
-            raise UnshardError(_unlike(other, ranks[0], descriptions))
-        tensors: list[dict[str, LazyTensor]] = [{} for _ in range(stages)]
-        for number, (stage, name, shape, strides, dtype, alpha) in enumerate(entries):
-            store: Store = Held(seat, number)
-            view = LazyTensor.view(store, tuple(shape), DTYPES[dtype], 0, tuple(strides))
-            tensors[stage][names.canonical(name)] = view
-            if alpha is not None:
-                alphas[store] = alpha
-        chunks += [Chunk(tensors=held, vpp=stage, **place) for stage, held in enumerate(tensors)]
-    catalogue = merge(chunks, hints, {axis: size for axis, (_, size) in position.items()})
-    holders = Holders(list(seats.values()))
-    for replica in catalogue.replicas:
-        kept, copy = replica.kept, replica.copy
-        if (kept.shape, kept.dtype) != (copy.shape, copy.dtype):
-            catalogue.problems.append(
-                f"the ranks' copies of {replica.name} differ in shape or dtype."
-            )
-        holders.note_copy(kept, copy)
-    catalogue.problems.refuse()
-    return Survey(Weights(catalogue, settings.from_fields(fields)), holders, alphas)
+def survey(ranks: Sequence[tuple[Place, bytes]], fields: Mapping[str, Any]) -> Survey:
+    groups: dict[Place, list[int]] = defaultdict(list)
+    for rank, (place, description) in enumerate(ranks):
+        groups[place].append(rank)
+        if description != ranks[groups[place][0]][1]:
+            raise UnshardError(_unlike(groups[place][0], rank, ranks))
+    read = {text: json.loads(zlib.decompress(text)) for text in {text for _, text in ranks}}
+    alphas: dict[Store, float] = {}
+    catalogue = Catalogue(naming="megatron", layout=read[ranks[0][1]][0])
+    for group, (place, members) in enumerate(groups.items()):
+        _, stages, _, entries = read[ranks[members[0]][1]]
+        catalogue.chunks += _chunks(group, place, stages, entries, alphas)
+    producer = settings.producer_of(name for _, _, names, _ in read.values() for name in names)
+    run = {k: v for k, v in settings.from_fields(fields).items() if k != settings.PRODUCER}
+    return Survey(Stored(catalogue, run, producer), list(map(tuple, groups.values())), alphas)
 
 
-def _unlike(a: int, b: int, descriptions: Sequence[bytes]) -> str:
+def _chunks(
+    group: int, place: Place, stages: int, entries: list[Any], alphas: dict[Store, float]
+) -> Iterator[ModelChunk]:
+    tensors: list[dict[str, LazyTensor]] = [{} for _ in range(stages)]
+    for number, (stage, name, shape, strides, dtype, alpha) in enumerate(entries):
+        store = Held(group, number)
+        view = LazyTensor.view(store, tuple(shape), DTYPES[dtype], 0, tuple(strides))
+        tensors[stage][canonical(name)] = view
+        if alpha is not None:
+            alphas[store] = alpha
+    for stage, held in enumerate(tensors):
+        yield ModelChunk(tensors=held, vpp=stage, **dict(zip(AXES, place)))
+
+
+def _unlike(a: int, b: int, ranks: Sequence[tuple[Place, bytes]]) -> str:
     first, second = (
-        {entry[1]: entry for entry in json.loads(zlib.decompress(descriptions[rank]))[2]}
+        {entry[1]: entry for entry in json.loads(zlib.decompress(ranks[rank][1]))[-1]}
         for rank in (a, b)
     )
     odd = sorted(name for name in first | second if first.get(name) != second.get(name))

@@ -1,16 +1,16 @@
 """The ranks of torch.distributed's default group, as a team."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from unshard.arch import UnshardError
-from unshard.converters.team import Team
+from unshard.converters.writers.team import Team
 
 T = TypeVar("T")
 _FAILED = -1
@@ -43,6 +43,18 @@ class TorchTeam(Team):
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def first(self, value: T, rank: int = 0) -> T:
+        held = [value if self.rank == rank else None]
+        dist.broadcast_object_list(held, rank)
+        return cast(T, held[0])
+
+    def table(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's numbers, in one small message."""
+        own = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(rows, own)
+        return torch.stack(rows).tolist()
 
     def bounds(self, number: int) -> tuple[int, int]:
         """The least and the greatest of the ranks' numbers, in one small message."""

@@ -1,176 +1,172 @@
-"""The checkpoint's tensors, and its base's, as one model under HF's names."""
+"""The checkpoint's tensors, and its base's, as one model."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from unshard.arch import Link, Spec
+from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.arch.language.spec import HeadKind
-from unshard.converters.plan.body import disk_name, hf_tensors, missing
-from unshard.converters.plan.config import Config
-from unshard.converters.plan.contents import Contents
-from unshard.converters.plan.promises import mtp_copies
-from unshard.converters.plan.request import Request
-from unshard.converters.plan.routes import Routes
-from unshard.converters.problems import Problems
-from unshard.converters.tensors import LazyTensor
+from unshard.arch.megatron.modules import MTP
+from unshard.converters.configs.hf import Config, is_tied
+from unshard.converters.findings import Findings
+from unshard.converters.naming.contents import Contents, Tensors
+from unshard.converters.naming.linked import hf_tensors, missing, part_gaps, routes_of
+from unshard.converters.naming.model import Model
 
-Tensors = dict[str, LazyTensor]
 # transformers adds, drops and moves these steps between a name on disk and in memory.
 _CONTAINERS = "model", "language_model", "vision_model", "transformer"
-
-
-@dataclass(kw_only=True)
-class Assembly:
-    own: Contents
-    spec: Spec | None = None
-    routes: Routes | None = None
-    names: dict[str, str]
-    """The HF names of the embedding and the heads, by role."""
-    from_own: Tensors = field(default_factory=dict)
-    from_base: Tensors | None = None
-    tensors: Tensors = field(default_factory=dict)
-    """The checkpoint's own, and the base's for the rest."""
-    shifts: dict[str, int] = field(default_factory=dict)
-    present: set[str] = field(default_factory=set)
-    """The names that the sources hold, including those of tensors that were found faulty."""
-    renamed: dict[str, str] = field(default_factory=dict)
-    """Without a spec: the checkpoint's names that the base has in another form."""
-
-    @property
-    def lacks_base(self) -> bool:
-        return self.own.adapter_only and self.from_base is None
-
-    def link(self, name: str) -> Link | None:
-        links = self.routes.by_hf.get(name) if self.routes else None
-        return links[0] if links else None
-
-    def on_disk(self, name: str) -> str:
-        """The output's name for what transformers holds under `name`."""
-        return disk_name(name, self.spec) if self.spec else self.renamed.get(name, name)
-
-    def in_memory(self, name: str) -> str:
-        """The reverse of `on_disk`."""
-        for stored, loaded in self.spec.loaded_names.items() if self.spec else ():
-            if name.endswith(f".{stored}"):
-                return name.removesuffix(stored) + loaded
-        return next((own for own, base in self.renamed.items() if base == name), name)
-
-    def gaps(self, tied: bool | None) -> list[str]:
-        """What keeps this from being a whole model."""
-        if self.lacks_base:
-            return [
-                "the checkpoint holds LoRA adapters but not the weights that they adapt. Give the "
-                "base model with --base, or write the adapter alone with `convert --lora adapter`."
-            ]
-        if not self.routes:
-            return [] if self.tensors else ["the checkpoint holds no tensors. Use another save."]
-        absent = [
-            link
-            for link in self.routes.links
-            if link.hf not in self.tensors
-            and not {link.megatron, link.hf} & self.present
-            and not (tied and link.role == "lm_head")
-        ]
-        way_out = "Check the config, and that the checkpoint was copied whole."
-        if [link.role for link in absent] == ["lm_head"]:
-            way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
-        return list(missing(absent, self.own.megatron and self.from_base is None, way_out))
+Headed = Sequence[tuple[Contents, Tensors]]
+"""The checkpoint, then its base if it has one, each with the head tensors that it gives."""
 
 
 def assemble(
-    sources: Sequence[Contents], request: Request, head: HeadKind, problems: Problems
-) -> Assembly:
-    """`sources` are the checkpoint, then its base if it has one."""
-    own, base = sources[0], next(iter(sources[1:]), None)
-    if request.spec:
-        model = _by_spec(own, base, request.spec, request.config, head, problems)
-    else:
-        model = _by_name(own, base, head, problems)
-    model.tensors = (model.from_base or {}) | model.from_own
-    return model
+    sources: Headed, spec: Spec | None, config: Config, head: HeadKind, findings: Findings
+) -> Model:
+    if spec:
+        return _by_spec(sources, spec, config, head, findings)
+    return _by_name(sources, config, head, findings)
 
 
 def _by_spec(
-    own: Contents,
-    base: Contents | None,
-    spec: Spec,
-    config: Config,
-    head: HeadKind,
-    problems: Problems,
-) -> Assembly:
-    if own.megatron:
-        problems += spec.unmet_needs(config)
-    links = spec.links(config | {"num_labels": len(config.get("id2label") or ())}, head)
-    routes = Routes(links, own.settings)
-    names = {role: link.hf for role, link in routes.roles.items()}
-    model = Assembly(own=own, spec=spec, routes=routes, names=names)
-    copies = mtp_copies(config, spec)
-
-    def convert(source: Contents, routes: Routes, outgrown: Collection[str] = ()) -> Tensors:
-        body = {n: t for n, t in source.body.items() if n not in copies and n not in outgrown}
-        made, present = hf_tensors(body, source.heads, source.megatron, spec, routes, problems)
-        model.present |= present
-        for name in made if source.megatron else ():
-            if name not in model.from_own and (shift := routes.shift(routes.by_hf[name][0])):
-                model.shifts[name] = shift
-        for name, role in copies.items():
-            original = made.get(names.get(role, "")) or made.get(names.get("embedding", ""))
-            if name in source.body:
-                made[name] = source.body[name]
-            elif source.megatron and original and role in names:
-                made[name] = original
-        return made
-
-    model.from_own = convert(own, routes)
-    if base:
+    sources: Headed, spec: Spec, config: Config, head: HeadKind, findings: Findings
+) -> Model:
+    (own, own_heads), *rest = sources
+    if own.layout:
+        findings.problems += spec.unmet_needs(config)
+    routes = routes_of(own, spec, config, head)
+    roles = {role: link.hf for role, link in routes.roles.items()}
+    from_own, present = hf_tensors(own, own_heads, routes, config, findings.problems)
+    tensors, from_base = dict(from_own), None
+    for base, heads in rest:
         # A run that added tokens saves its larger embedding with the adapters.
-        outgrown = [
-            name
-            for name in names.values()
-            if name in model.from_own
-            and name in base.body
-            and base.body[name].shape[:1] < model.from_own[name].shape[:1]
-        ]
-        model.from_base = convert(base, Routes(links, base.settings), outgrown)
-    return model
+        outgrown = {
+            name: tensor
+            for name, tensor in (*base.body.items(), (roles.get("lm_head"), heads.get("lm_head")))
+            if tensor and name in roles.values() and name in from_own
+            if tensor.shape[:1] < from_own[name].shape[:1]
+        }
+        base.body = {name: tensor for name, tensor in base.body.items() if name not in outgrown}
+        heads = {role: t for role, t in heads.items() if roles.get(role) not in outgrown}
+        theirs = routes_of(base, spec, config, head)
+        from_base, held = hf_tensors(base, heads, theirs, config, findings.problems)
+        groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in from_base}
+        tensors = _supplied(own, from_own, from_base, groups, findings) | tensors
+        present |= held if own.adapter_only else set()
+    for name, role in linking.mtp_copies(spec, config).items():
+        original = tensors.get(roles.get(role, "")) or tensors.get(roles.get("embedding", ""))
+        if original and role in roles and any(source.layout for source, _ in sources):
+            tensors.setdefault(name, original)
+    return Model(
+        spec=spec,
+        config=config,
+        head=head,
+        tensors=tensors,
+        roles=roles,
+        own=own,
+        routes=routes,
+        from_own=from_own,
+        from_base=from_base,
+        present=frozenset(present),
+    )
 
 
-def _by_name(own: Contents, base: Contents | None, head: HeadKind, problems: Problems) -> Assembly:
+def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
+    """The part of the model that a run may freeze as a whole, if the tensor is in one."""
+    layer = links[0].layer if links else None
+    for part in spec.parts:
+        if part.hf and f"{name}.".startswith(f"{part.hf}."):
+            return part.hf
+    return "the MTP layers" if not links or (layer and layer.stack.endswith(MTP)) else None
+
+
+def _supplied(
+    own: Contents,
+    from_own: Tensors,
+    from_base: Tensors,
+    groups: dict[str, str | None],
+    findings: Findings,
+) -> Tensors:
+    """What the base gives. A gap in a part that the checkpoint has may be a missing shard."""
+    if own.adapter_only:
+        return from_base
+    begun = {None, *(groups.get(name) for name in from_own)}
+    frozen = set(map(own.hub.on_hub, own.catalogue.frozen))
+    wanted = (name for name in from_base if name not in from_own)
+    taken = {n: from_base[n] for n in wanted if groups[n] not in begun or n in frozen}
+    if taken:
+        parts = dict.fromkeys(n if groups[n] in begun else groups[n] for n in taken)
+        findings.notes.append(
+            f"Taken from the base, as the run did not save it: {listing(parts, 4)}."
+        )
+    return taken
+
+
+def _by_name(sources: Headed, config: Config, head: HeadKind, findings: Findings) -> Model:
     """With no spec, tensors keep their names; where there is a base, its names."""
-    stored = base or own
-    language, score = stored.head_module or own.head_module or "lm_head", own.score_module
-    if not score or head == "sequence":
-        # transformers' older classes, whose body is not `model`, have this other name for it.
-        old = not any(name.startswith(("model.", "language_model.")) for name in stored.body)
-        score = "classifier" if head == "token" and old and stored.body else "score"
-    names = {
-        "lm_head": f"{language}.weight",
-        "score": f"{score}.weight",
-        "score_bias": f"{score}.bias",
-    }
-    if embedding := stored.embedding:
-        names["embedding"] = embedding
-    model = Assembly(own=own, names=names)
-
-    def named(source: Contents) -> Tensors:
-        body = {model.on_disk(n) if source is own else n: t for n, t in source.body.items()}
-        if head != "lm":
-            body.pop(f"{language}.bias", None)
-        return body | {names[role]: tensor for role, tensor in source.heads.items()}
-
-    if base:
+    (own, own_heads), *rest = sources
+    stored = rest[0][0] if rest else own
+    roles = _roles(own, stored, head)
+    renamed = {}
+    if rest and not own.hub.known:
         adapted = (f"{module}.weight" for module in own.factors)
-        model.renamed = _counterparts([*own.body, *adapted], [*base.body, names["lm_head"]])
-        model.from_base = named(base)
-        if strays := [name for name in own.body if model.on_disk(name) not in base.body]:
-            problems.append(
+        renamed = _counterparts([*own.body, *adapted], [*stored.body, roles["lm_head"]])
+
+    def named(source: Contents, heads: Tensors) -> Tensors:
+        body = {renamed.get(n, n) if source is own else n: t for n, t in source.body.items()}
+        if head != "lm":
+            body.pop(roles["lm_head"].removesuffix("weight") + "bias", None)
+        return body | {roles[role]: tensor for role, tensor in heads.items()}
+
+    from_own, from_base = named(own, own_heads), named(*rest[0]) if rest else None
+    tensors = dict(from_own)
+    if from_base is not None:
+        if strays := [name for name in own.body if renamed.get(name, name) not in stored.body]:
+            findings.problems.append(
                 f"the checkpoint holds {listing(strays, 4)}, which the base does not have. "
                 "Check that the base is the run's."
             )
-    model.from_own = named(own)
-    return model
+        groups = {name: _top_module(name, roles) for name in from_base}
+        tensors = _supplied(own, from_own, from_base, groups, findings) | tensors
+        if gaps := [n for n in from_base if n not in tensors and n != roles["lm_head"]]:
+            findings.problems.append(
+                f"the checkpoint lacks {listing(gaps, 4)}, which the base has. That is no whole "
+                "part, so a shard may be missing. Check that the checkpoint was copied whole."
+            )
+    return Model(
+        spec=None,
+        config=config,
+        head=head,
+        tensors=tensors,
+        roles=roles,
+        own=own,
+        from_own=from_own,
+        from_base=from_base,
+        renamed=renamed,
+    )
+
+
+def _roles(own: Contents, stored: Contents, head: HeadKind) -> dict[str, str]:
+    language = stored.heads.names.get("lm_head") or "lm_head.weight"
+    score = own.heads.names.get("score", "").removesuffix(".weight")
+    if score not in ("score", "classifier") or head == "sequence":
+        # transformers' older classes, whose body is not `model`, have this other name for it.
+        old = not any(name.startswith(("model.", "language_model.")) for name in stored.body)
+        score = "classifier" if head == "token" and old and stored.body else "score"
+    roles = {"lm_head": language, "score": f"{score}.weight", "score_bias": f"{score}.bias"}
+    embedding = stored.heads.names.get("embedding")
+    return roles | ({"embedding": embedding} if embedding else {})
+
+
+def _top_module(name: str, roles: dict[str, str]) -> str | None:
+    """A module beside the language model that has modules of its own, such as a tower."""
+    steps, language = name.split("."), roles.get("embedding", "").split(".")[:-2]
+    shared = next((n for n, (a, b) in enumerate(zip(steps, language)) if a != b), len(language))
+    inner = steps[shared + 1 : -1]
+    if not inner or re.fullmatch(r"\d+", inner[0]) or name in roles.values():
+        return None
+    return ".".join(steps[: shared + 1])
 
 
 def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str]:
@@ -184,3 +180,45 @@ def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str
         alike[core(name)].append(name)
     found = {name: alike[core(name)] for name in names}
     return {name: same[0] for name, same in found.items() if len(same) == 1 and same != [name]}
+
+
+def gaps(model: Model) -> Iterator[str]:
+    """What keeps this from being a whole model."""
+    if model.lacks_base:
+        yield (
+            "the checkpoint holds LoRA adapters but not the weights that they adapt. Give the "
+            "base model with --base, or write the adapter alone with `convert --lora adapter`."
+        )
+    elif model.own.catalogue.frozen and model.from_base is None:
+        yield (
+            f"the run froze {listing(sorted(model.own.catalogue.frozen), 2)}, and did not save "
+            "that. Give the model that it started from with --base."
+        )
+    elif model.spec and model.routes:
+        yield from part_gaps(model.spec, model.config, model.tensors)
+        tied = is_tied(model.config, model.spec)
+        absent = [
+            link
+            for link in model.routes.links
+            if link.hf and link.hf not in model.tensors and not (tied and link.role == "lm_head")
+            if link.hf not in model.present or _lacks_source(model, link.megatron)
+        ]
+        way_out = "Check the config, and that the checkpoint was copied whole."
+        if [link.role for link in absent] == ["lm_head"]:
+            way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
+        elif all(_group(model.spec, link.hf, [link]) for link in absent):
+            way_out += " If the run froze that part and did not save it, give --base."
+        yield from missing(absent, bool(model.own.layout) and model.from_base is None, way_out)
+    elif not model.tensors:
+        yield "the checkpoint holds no tensors. Use another save."
+
+
+def _lacks_source(model: Model, name: str) -> bool:
+    """Of an HF tensor that is made of several, one may be absent."""
+    own = model.own
+    return (
+        bool(own.layout)
+        and name not in own.catalogue.tensors
+        and name not in own.body
+        and not own.adapter_only
+    )

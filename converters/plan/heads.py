@@ -1,30 +1,60 @@
 """Which head the output gets, and from which tensors."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 from unshard.arch import UnshardError
-from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
-from unshard.converters.plan.config import class_of
-from unshard.converters.plan.plan import Plan
-from unshard.converters.tensors import LazyTensor, zeros
+from unshard.arch.language.spec import HeadKind
+from unshard.arch.namings import transformers
+from unshard.converters.configs.hf import Config, class_of, head_of_class, with_head
+from unshard.converters.findings import Findings
+from unshard.converters.naming.contents import Contents, Tensors
+from unshard.converters.plan.assembly import Headed
+from unshard.converters.plan.request import Equal, Request
+from unshard.converters.tensors.lazy import zeros
 
 
-def generates(config: Mapping[str, Any]) -> bool:
-    """Whether the config's class has a language head."""
-    return class_of(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+def with_one_head(
+    sources: Sequence[Contents], request: Request, equal: Equal, findings: Findings
+) -> tuple[HeadKind, Headed, Config]:
+    """The head, the tensors that each source gives to it, and the config of that class."""
+    headed = next((source for source in sources if source.heads.tensors), sources[0])
+    stated = None if request.any_head else head_of_class(class_of(request.config))
+    head = _choose(headed.heads.tensors, request, stated)
+    headless = request.spec and not headed.heads.tensors and request.lora != "adapter"
+    if headless and stated in ("token", "sequence") and not request.head:
+        findings.problems.append(
+            f"the config is for {stated} classification, but the checkpoint has no value "
+            "head. Give the critic's checkpoint, or `--head lm` for the language model."
+        )
+    tensors = _tensors(headed, head, equal, findings)
+    if head == "token" and "score_bias" not in tensors:
+        tensors["score_bias"] = zeros(tensors["score"].shape[:1], tensors["score"].dtype)
+        if not (request.head or stated == "token" or request.any_head):
+            findings.notes.append(
+                "The value head has no bias, so it is written as a critic with a bias of zero. "
+                "If it is a reward model, `--head sequence` is what you mean."
+            )
+    labels = tensors["score"].shape[0] if "score" in tensors else 0
+    config = with_head(request.config, request.spec, head, labels)
+    if head == "sequence" and config.get("pad_token_id") is None:
+        findings.notes.append("The config has no pad_token_id; set one to score in batches.")
+    name = class_of(config)
+    own_code = any(str(code).endswith(f".{name}") for code in _remote_classes(config))
+    if name and (request.spec or head != "lm") and not (transformers.has_class(name) or own_code):
+        findings.notes.append(
+            f"transformers {transformers.version()} has no {name}, and the config's auto_map names "
+            "no code for it. Whatever loads this model must supply that class."
+        )
+    return head, [(source, tensors if source is headed else {}) for source in sources], config
 
 
-def head_of_class(name: str) -> HeadKind | None:
-    endings = CLASS_ENDINGS.items()
-    return next((head for head, end in endings if name.lower().endswith(end.lower())), None)
+def _remote_classes(config: Config) -> list[object]:
+    return list(config["auto_map"].values()) if isinstance(config.get("auto_map"), dict) else []
 
 
-def choose_head(
-    heads: Mapping[str, LazyTensor], asked: HeadKind | None, config: Mapping[str, Any], task: object
-) -> HeadKind:
+def _choose(heads: Tensors, request: Request, stated: HeadKind | None) -> HeadKind:
     """Shapes decide, since a critic's config often still describes the language model."""
-    stated = head_of_class(class_of(config))
+    asked = request.head
     if "score" not in heads and "reward" not in heads:
         if asked in ("token", "sequence"):
             raise UnshardError(
@@ -37,35 +67,34 @@ def choose_head(
             "a language head was asked for, but this model has a value head in its place. "
             "Leave the head on auto, or give the actor's checkpoint."
         )
+    task = request.lora_settings.fields.get("task_type")
     rewards = "reward" in heads or stated == "sequence" or task == "SEQ_CLS"
     return asked or ("sequence" if rewards else "token")
 
 
-def head_tensors(heads: Mapping[str, LazyTensor], plan: Plan) -> dict[str, LazyTensor]:
+def _tensors(source: Contents, head: HeadKind, equal: Equal, findings: Findings) -> Tensors:
     """The tensors of the chosen head, by role. Says what it leaves behind."""
-    if plan.head == "lm":
+    heads = source.heads.tensors
+    if head == "lm":
         used = {role: role for role in heads if role == "lm_head"}
-    elif "reward" in heads and (plan.head == "sequence" or "score" not in heads):
+    elif "reward" in heads and (head == "sequence" or "score" not in heads):
         used = {"score": "reward"}
     else:
-        roles = ("score", "score_bias") if plan.head == "token" else ("score",)
+        roles = ("score", "score_bias") if head == "token" else ("score",)
         used = {role: role for role in roles if role in heads}
     left = set(heads) - set(used.values())
+    embedding = source.body.get(source.heads.names.get("embedding", ""))
+    if "lm_head" in left and embedding and equal(embedding, heads["lm_head"]):
+        left.remove("lm_head")
     if "score_bias" in left and "score" not in left:
-        plan.notes.append(
+        findings.lose(
             "The head's trained bias is left out, because ForSequenceClassification has none: "
             "every score moves by that constant. `--head token` keeps it."
         )
-        plan.losses.append("the head's bias is left out")
-    for role, what in ("score", "value head"), ("reward", "reward_head"):
+    for role, what in ("lm_head", "lm_head"), ("score", "value head"), ("reward", "reward_head"):
         if role in left:
-            plan.notes.append(f"The model's {what} is left out; --head chooses between the heads.")
-            plan.losses.append(f"the {what} is left out")
-    tensors = {role: heads[source] for role, source in used.items()}
-    if plan.head != "lm":
-        score = tensors["score"]
-        if len(score.shape) != 2 or not 0 < score.shape[0] <= 1 << 20:
-            raise UnshardError(f"the value head is {list(score.shape)}, not [labels, hidden size].")
-        if plan.head == "token":
-            tensors.setdefault("score_bias", zeros(score.shape[:1], score.dtype))
+            findings.lose(f"The model's {what} is left out; --head chooses between the heads.")
+    tensors = {role: heads[stored] for role, stored in used.items()}
+    if head != "lm" and (len(shape := tensors["score"].shape) != 2 or not 0 < shape[0] <= 1 << 20):
+        raise UnshardError(f"the value head is {list(shape)}, not [labels, hidden size].")
     return tensors

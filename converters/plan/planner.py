@@ -1,132 +1,121 @@
 """Making the plan of one conversion, and proving it before a byte is written."""
 
 import re
-from collections import Counter, defaultdict
-from copy import deepcopy
 from dataclasses import replace
 
 from unshard.arch import UnshardError
-from unshard.converters.dtypes import DType
-from unshard.converters.plan import config as configs
-from unshard.converters.plan.adapter import Adapter
-from unshard.converters.plan.assembly import Assembly, assemble
-from unshard.converters.plan.config import class_of
-from unshard.converters.plan.contents import sort_contents
-from unshard.converters.plan.heads import choose_head, head_of_class, head_tensors
-from unshard.converters.plan.lora import find_adapters
-from unshard.converters.plan.peft_export import peft_part
-from unshard.converters.plan.plan import Output, Part, Plan, Update
-from unshard.converters.plan.promises import correct_promises
-from unshard.converters.plan.request import Request, Weights
-from unshard.converters.plan.tying import settle_tying
-from unshard.converters.problems import Problems
+from unshard.arch.language.errors import listing
+from unshard.arch.megatron.settings import ZERO_CENTERED
+from unshard.converters import lora
+from unshard.converters.configs.hf import class_of, finished
+from unshard.converters.findings import Findings
+from unshard.converters.naming.contents import Contents, Stored, sort_contents
+from unshard.converters.naming.model import Model
+from unshard.converters.plan.assembly import assemble, gaps
+from unshard.converters.plan.casting import cast_all, main_dtype
+from unshard.converters.plan.describing import described
+from unshard.converters.plan.heads import with_one_head
+from unshard.converters.plan.plan import Output, Plan
+from unshard.converters.plan.request import Equal, Request
+from unshard.converters.plan.tying import tied
+from unshard.converters.tensors.computed import Shift, shifted
+from unshard.converters.tensors.lazy import zeros
 
-_LORA_LOSSES = {"merge": "the adapters are merged in", "adapter": "it holds only the adapter"}
 
-
-def make_plan(own: Weights, base: Weights | None, request: Request) -> Plan:
-    request, problems = replace(request, config=deepcopy(request.config)), Problems()
+def make_plan(
+    own: Stored, base: Stored | None, request: Request, equal: Equal, findings: Findings
+) -> Plan:
+    """Refuses if there are problems, which are then in `findings` too."""
     request.lora_settings.refuse_other_methods()
-    plan, model = _start(own, base, request, problems)
-    adapters: list[Adapter] = []
-    if model.own.factors and request.lora != "base":
-        with problems.noted():
-            adapters = find_adapters(model, request)
-    plan.adapters = len(adapters)
-    if adapters and request.lora in ("adapter", "beside"):
-        with problems.noted():
-            part = peft_part(adapters, model, request, plan)
-            plan.adapter = replace(part, outputs=[_cast(o, model, request) for o in part.outputs])
-    if request.lora != "adapter":
-        merged = adapters if request.lora == "merge" else []
-        if plan.head == "lm":
-            settle_tying(model, {adapter.name for adapter in merged}, request, plan)
-        problems += model.gaps(configs.is_tied(request.config, request.spec))
-        problems.refuse()
-        plan.model = _model_part(model, merged, request, plan)
-    problems.refuse()
-    if model.own.factors and request.lora in _LORA_LOSSES:
-        plan.losses.append(_LORA_LOSSES[request.lora])
-    return plan
-
-
-def _start(
-    own: Weights, base: Weights | None, request: Request, problems: Problems
-) -> tuple[Plan, Assembly]:
-    """Chooses the head, makes the request's config agree with the sources, and joins those."""
-    config, spec = request.config, request.spec
     sources = [
-        replace(sort_contents(given.catalogue, config, spec is not None), settings=given.settings)
-        for given in filter(None, (own, base))
+        sort_contents(
+            s, request.spec, request.config, findings, request.producer, request.hub_names
+        )
+        for s in filter(None, (own, base))
     ]
-    if base and sources[1].factors:
+    model = _read(sources, request, equal, findings)
+    adapters, adapter, whole = [], None, None
+    with findings.problems.noted():
+        adapters = lora.find(model, request.lora_settings, request.lora)
+        if adapters and request.lora in ("adapter", "beside"):
+            tensors, config = lora.exported(
+                adapters, model, request.lora_settings, request.lora, findings
+            )
+            adapter = Output(cast_all(tensors, model, request.dtype, findings), config)
+    if request.lora != "adapter":
+        merging = adapters if request.lora == "merge" else []
+        model = tied(model, {x.name for x in merging}, request.lora_settings, equal, findings)
+        findings.problems += gaps(model)
+        findings.problems.refuse()
+        whole = _output(lora.merged(merging, model, request.lora_settings), request, findings)
+    findings.problems.refuse()
+    if adapters and request.lora == "merge":
+        findings.lose("The adapters are merged in.", asked=True)
+    elif adapters and request.lora == "adapter" and not model.own.adapter_only:
+        findings.lose("It holds only the adapter.", asked=True)
+    replicas = tuple(replica for source in sources for replica in source.catalogue.replicas)
+    return Plan(
+        source=model, model=whole, adapter=adapter, adapters=len(adapters), replicas=replicas
+    )
+
+
+def _read(sources: list[Contents], request: Request, equal: Equal, findings: Findings) -> Model:
+    if any(base.factors for base in sources[1:]):
         raise UnshardError(
             "the base has LoRA adapters of its own, which would not be applied. Convert it "
             "first, and give the result as --base."
         )
-    headed = next((source for source in sources if source.heads), sources[0])
-    task = request.lora_settings.fields.get("task_type")
-    plan = Plan(head=choose_head(headed.heads, request.head, config, task))
-    stated = head_of_class(class_of(config))
-    headless = spec and not headed.heads and request.lora != "adapter"
-    if headless and stated in ("token", "sequence") and not request.head:
-        problems.append(
-            f"the config is for {stated} classification, but the checkpoint has no value "
-            "head. Give the critic's checkpoint, or `--head lm` for the language model."
+    head, headed, config = with_one_head(sources, request, equal, findings)
+    # An adapter alone has no config to correct.
+    config = described(
+        config, headed, request, Findings() if request.lora == "adapter" else findings
+    )
+    model = assemble(headed, request.spec, config, head, findings)
+    own = sources[0]
+    findings.notes += own.catalogue.notes
+    unused = [n for n, t in own.left_out.items() if not equal(t, zeros(t.shape, t.dtype))]
+    if own.catalogue.others:
+        findings.lose(f"Left out, as not the model's: {listing(own.catalogue.others)}.")
+    if unused:
+        findings.lose(f"The run trained {listing(unused, 2)}, for which HF's model has no place.")
+    if not request.spec:
+        kept = "have the Hub's names" if own.hub.known else "keep their names"
+        name = class_of(config) or config.get("model_type")
+        findings.assume(
+            f"{name} is not a registered architecture: its tensors {kept}, and nothing proves that "
+            "all are there."
         )
-    heads = head_tensors(headed.heads, plan)
-    for source in sources:
-        source.heads = heads if source is headed else {}
-    configs.set_head(config, spec, plan.head, heads["score"].shape[0] if "score" in heads else 0)
-    if plan.head == "sequence" and config.get("pad_token_id") is None:
-        plan.notes.append("The config has no pad_token_id; set one to score in batches.")
-    corrections = correct_promises(config, spec, sources)
-    if request.lora != "adapter":
-        plan.notes += corrections
-    return plan, assemble(sources, request, plan.head, problems)
+    if own.layout and model.routes:
+        _report_conventions(model, equal, findings)
+    return model
 
 
-def _model_part(model: Assembly, merged: list[Adapter], request: Request, plan: Plan) -> Part:
-    updates: dict[str, list[Update]] = defaultdict(list)
-    for adapter in merged:
-        updates[adapter.name].append(adapter.update(request.lora_settings))
-        if (weight := model.tensors.get(adapter.name)) is None:
-            raise UnshardError(f"{adapter.name} has an adapter but no weight. Check the base.")
-        if not weight.dtype.castable:
-            raise UnshardError(f"{adapter.name} is quantised. Give an unquantised base.")
+def _report_conventions(model: Model, equal: Equal, findings: Findings) -> None:
+    assert model.routes is not None
+    if model.routes.reorders_rotary:
+        findings.notes.append(
+            "The run's rotary_interleaved is not HF's, so Q and K rows are put in HF's order."
+        )
+    stores = {t: t.pieces[0].store for t in model.from_own.values() if t.pieces}
+    shifts = {tensor: store for tensor, store in stores.items() if isinstance(store, Shift)}
+    if not shifts:
+        return
+    names, first = listing((s.name for s in shifts.values()), 1), next(iter(shifts.values()))
+    ours, theirs = ("zero-centred", "plain scales")[:: 1 if first.by > 0 else -1]
+    text = f"The run's norms are {ours} and HF's {theirs}, so {first.by:+g} is added to {names}."
+    if model.own.settings.get(ZERO_CENTERED) is None:
+        findings.assume(f"{text} The run does not record {ZERO_CENTERED}; that is the family's.")
+    else:
+        findings.notes.append(text)
+    if not all(equal(shifted(s.name, t, -s.by), s.source) for t, s in shifts.items()):
+        findings.lose("The zero-centred norms are rounded.", asked=True)
 
+
+def _output(model: Model, request: Request, findings: Findings) -> Output:
     def order(name: str) -> tuple[bool, str]:
         """Layer by layer, and the head last, so that the two largest tensors are far apart."""
-        return name == model.names.get("lm_head"), re.sub(r"\d+", lambda n: n[0].zfill(6), name)
+        return name == model.roles.get("lm_head"), re.sub(r"\d+", lambda n: n[0].zfill(6), name)
 
-    outputs = []
-    for name in sorted(model.tensors, key=order):
-        tensor, shift = model.tensors[name], model.shifts.get(name, 0)
-        output = Output(name, tensor, tensor.dtype, shift, tuple(updates.get(name, ())))
-        outputs.append(_cast(output, model, request))
-    if model.own.settings.get("rotary_interleaved"):
-        plan.notes.append("The run had rotary_interleaved, so Q and K rows are put in HF's order.")
-    if model.shifts:
-        plan.notes.append("The run's norms were zero-centred; their scales are written.")
-        plan.losses.append("the zero-centred norms are rounded")
-    if any(not output.dtype.holds(output.tensor.dtype) for output in outputs):
-        plan.losses.append(f"it is cast to {request.dtype}")
-    configs.finish(request.config, request.spec, _main_dtype(outputs))
-    return Part(outputs=outputs, config=request.config)
-
-
-def _main_dtype(outputs: list[Output]) -> DType | None:
-    elements: Counter[DType] = Counter()
-    for output in outputs:
-        if output.dtype.castable:
-            elements[output.dtype] += output.nbytes // output.dtype.size
-    return max(+elements, key=elements.__getitem__, default=None)
-
-
-def _cast(output: Output, model: Assembly, request: Request) -> Output:
-    if not request.dtype or not output.dtype.castable:
-        return output
-    link = model.link(output.name)
-    # Routers choose experts by tiny differences in this bias, in any family that has it.
-    keeps = link.keep_dtype if link else output.name.endswith("e_score_correction_bias")
-    return output if keeps else replace(output, dtype=request.dtype)
+    model = replace(model, tensors={n: model.tensors[n] for n in sorted(model.tensors, key=order)})
+    tensors = cast_all(model.tensors, model, request.dtype, findings)
+    return Output(tensors, finished(model.config, model.spec, main_dtype(tensors)))

@@ -1,35 +1,37 @@
 """What the planner is given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from unshard.arch import Spec
 from unshard.arch.language.spec import HeadKind
-from unshard.converters.catalogue import Catalogue
-from unshard.converters.dtypes import DType
-from unshard.converters.plan.config import Config
-from unshard.converters.plan.lora_settings import LoraSettings
-from unshard.converters.plan.plan import LoraMode
+from unshard.converters.configs.hf import Config
+from unshard.converters.lora import LoraMode, LoraSettings
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import LazyTensor
+
+Equal = Callable[[LazyTensor, LazyTensor], bool | None]
+"""Whether two tensors hold the same bits; `None` if their values are not to be read."""
 
 
-@dataclass(frozen=True)
-class Weights:
-    """A catalogue, and the settings of the run that made it."""
-
-    catalogue: Catalogue
-    settings: Mapping[str, Any] = field(default_factory=dict)
+def unread(a: LazyTensor, b: LazyTensor) -> None:
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     spec: Spec | None
-    """Without one, tensors keep their names and nothing proves that they are complete."""
+    """Without one, nothing proves that the tensors are complete."""
     config: Config
+    producer: str | None = None
     dtype: DType | None = None
     head: HeadKind | None = None
+    any_head: bool = False
+    """The config is of a model that is to be filled, whose head need not be the source's."""
     lora: LoraMode = "merge"
     lora_settings: LoraSettings = field(default_factory=LoraSettings)
-    base_name: str | None = None
-    untie: bool = False
-    """The head is known to differ from the embedding, whatever the config says."""
+    tokens: int | None = None
+    """How many ids the tokenizer has."""
+    vocab_known: bool = True
+    hub_names: bool = True
+    """False to check an output of a release that kept an unregistered model's names."""

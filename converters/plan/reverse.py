@@ -1,89 +1,55 @@
-"""An HF model as the entries of a `torch_dist` checkpoint: the same links, followed backwards."""
+"""An HF model as Megatron's tensors: the same links, followed backwards."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal
+from collections.abc import Mapping
 
-from unshard.arch import Spec, UnshardError
-from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.routes import Routes
-from unshard.converters.problems import Problems
-from unshard.converters.sources.names import EXPERT, FUSED_NORMS, LAYER
-from unshard.converters.tensors import LazyTensor, Shape
-
-LayerKeys = Literal["auto", "stacked", "per-layer"]
+from unshard.arch import Link
+from unshard.arch.language import linking
+from unshard.arch.language.errors import listing
+from unshard.converters.findings import Findings
+from unshard.converters.naming.routes import Routes
+from unshard.converters.plan.casting import main_dtype
+from unshard.converters.plan.plan import Output
+from unshard.converters.plan.request import Equal
+from unshard.converters.tensors.computed import Shift
+from unshard.converters.tensors.dtypes import FLOAT32
+from unshard.converters.tensors.lazy import LazyTensor
 
 
-@dataclass
-class Entry:
-    """Tensors that share a key, by their index on the leading layer and expert axes."""
-
-    parts: dict[Shape, LazyTensor] = field(default_factory=dict)
-
-    @cached_property
-    def leading(self) -> Shape:
-        return tuple(1 + max(indexes) for indexes in zip(*self.parts))
-
-    @property
-    def first(self) -> LazyTensor:
-        return next(iter(self.parts.values()))
-
-
-def megatron_entries(plan: Plan, spec: Spec, keys: LayerKeys) -> dict[str, Entry]:
-    assert plan.model is not None
-    config = plan.model.config
-    Problems(spec.unmet_needs(config)).refuse()
-    links = spec.links(config | {"num_labels": len(config.get("id2label") or ())}, plan.head)
-    tensors = Routes(links, {}).backward({o.name: o.tensor for o in plan.model.outputs})
-    layers: dict[str, set[str]] = defaultdict(set)
-    for name in tensors:
-        if (layer := LAYER.fullmatch(name)) and layer[1] == "decoder.layers":
-            layers[layer[2]].add(layer[3])
-    alike = len({frozenset(names) for names in layers.values()}) == 1
-    if keys == "stacked" and not alike:
-        raise UnshardError("dense and MoE layers cannot be stacked. Use `--layer-keys per-layer`.")
-    entries: dict[str, Entry] = defaultdict(Entry)
-    for name, tensor in tensors.items():
-        for stored in _stored_names(name, tensors):
-            key, index = _key(stored, stacked=alike and keys != "per-layer")
-            entries[key].parts[index] = tensor
-            if entries[key].first.dtype != tensor.dtype:
-                raise UnshardError(f"the tensors of {key} differ in dtype. Cast the model to one.")
-    return dict(entries)
+def megatron_tensors(
+    model: Output, routes: Routes, equal: Equal, findings: Findings
+) -> dict[str, LazyTensor]:
+    """Says which of the model's tensors `routes` have no place for."""
+    tensors, spec = model.tensors, routes.spec
+    misfits = [_misfit(name, links[0], tensors) for name, links in routes.by_hf.items()]
+    findings.problems += list(filter(None, misfits))[:8]
+    findings.problems.refuse()
+    # Megatron's MTP layers use the model's own embedding and head.
+    copies, roles = linking.mtp_copies(spec, model.config), spec.role_names(model.config)
+    for name, role in copies.items():
+        original = tensors.get(roles[role]) or tensors[roles["embedding"]]
+        if (
+            name in tensors
+            and tensors[name] != original
+            and equal(tensors[name], original) is False
+        ):
+            findings.lose(f"{name} is left out, though it is not a plain copy.")
+    placed = {*routes.by_hf, *copies, roles.get("lm_head")}
+    stored = (name for name, tensor in tensors.items() if any(p.store for p in tensor.pieces))
+    if unused := [name for name in stored if name not in placed]:
+        findings.lose(f"The model has no place for the source's {listing(unused, 4)}.")
+    return routes.backward(tensors, main_dtype(tensors) or FLOAT32)
 
 
-def _stored_names(name: str, tensors: dict[str, LazyTensor]) -> Iterator[str]:
-    """Megatron's layer specs disagree on some norms' keys; those are stored under both."""
-    for fused, local in FUSED_NORMS.items():
-        layer, found, parameter = name.rpartition(f".{local}")
-        if found:
-            linear = f"{layer}.{fused.removesuffix('layer_norm_')}weight"
-            if linear in tensors or local == "pre_mlp_layernorm.":
-                yield f"{layer}.{fused}{parameter}"
-            if linear in tensors and f"{layer}.self_attention.linear_qkv.weight" in tensors:
-                return
-    yield name
+def _misfit(name: str, link: Link, tensors: Mapping[str, LazyTensor]) -> str | None:
+    found = tensors.get(name)
+    if found is None or found.shape == link.hf_shape:
+        return None
+    return (
+        f"the model's {name} is {list(link.hf_shape)}, but the source has it as "
+        f"{list(found.shape)}. Check the path."
+    )
 
 
-def _key(name: str, stacked: bool) -> tuple[str, Shape]:
-    index: Shape = ()
-    if expert := EXPERT.fullmatch(name):
-        name, index = f"{expert[1]}.experts.{expert[3]}", (int(expert[2]),)
-    if stacked and (layer := LAYER.fullmatch(name)) and layer[1] == "decoder.layers":
-        name, index = f"decoder.layers.{layer[3]}", (int(layer[2]), *index)
-    return name, index
-
-
-def extra_state_keys(entries: dict[str, Entry]) -> list[str]:
-    """Megatron's loader wants an `_extra_state` entry for each module that may keep one."""
-    keys: dict[str, None] = {}
-    for key, entry in entries.items():
-        module = key.rpartition(".")[0]
-        modules = [module, re.sub(r"\.linear_proj$", ".core_attention", module)]
-        for index in entry.parts:
-            place, grid = (".".join(map(str, n)) for n in (index or (0,), entry.leading or (1,)))
-            keys |= dict.fromkeys(f"{name}._extra_state/shard_{place}_{grid}" for name in modules)
-    return list(keys)
+def shifted_norms(tensors: Mapping[str, LazyTensor]) -> list[Shift]:
+    stores = (tensor.pieces[0].store for tensor in tensors.values() if tensor.pieces)
+    return [store for store in stores if isinstance(store, Shift) and store.source.pieces[0].store]

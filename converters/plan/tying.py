@@ -1,62 +1,64 @@
 """Leaving a tied head out, and writing one that has come apart from its embedding."""
 
 from collections.abc import Set
+from dataclasses import replace
 
-from unshard.converters.catalogue import Replica
-from unshard.converters.plan.assembly import Assembly
-from unshard.converters.plan.config import is_tied, set_tied
-from unshard.converters.plan.heads import generates
-from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.request import Request
-from unshard.converters.sources.settings import TIED
+from unshard.arch.megatron.settings import TIED
+from unshard.arch.namings import transformers
+from unshard.converters.configs.hf import class_of, generates, is_tied, with_tying
+from unshard.converters.findings import Findings
+from unshard.converters.lora import LoraSettings
+from unshard.converters.naming.model import Model
+from unshard.converters.plan.request import Equal
 
 
-def settle_tying(model: Assembly, adapted: Set[str], request: Request, plan: Plan) -> None:
-    """Changes the model's tensors and the request's config. `adapted` are merged into."""
-    tensors, config = model.tensors, request.config
-    embedding, head = model.names.get("embedding", ""), model.names.get("lm_head")
-    if head is None or embedding not in tensors:
-        return
-    tied = is_tied(config, request.spec)
-    if tied is False:
-        if model.own.settings.get(TIED):
-            tensors.setdefault(head, tensors[embedding])
-        return
-    if head not in tensors and not (request.spec or _borrows_head(model, request)):
-        return
-    if tied is None and tensors.get(head, tensors[embedding]).shape != tensors[embedding].shape:
-        return
+def tied(
+    model: Model, adapted: Set[str], lora: LoraSettings, equal: Equal, findings: Findings
+) -> Model:
+    """`adapted` are the tensors that adapters will be merged into."""
+    tensors, run = dict(model.tensors), model.own.settings.get(TIED)
+    embedding, head = model.roles.get("embedding", ""), model.roles.get("lm_head")
+    if model.head != "lm" or head is None or embedding not in tensors:
+        return model
+    stated = is_tied(model.config, model.spec)
+    if stated is None and (facts := transformers.facts(class_of(model.config), None)):
+        stated = facts.tied
+    if stated is False:
+        return replace(model, tensors={head: tensors[embedding]} | tensors) if run else model
+    if head not in tensors and not (model.spec or _borrows_head(model, stated)):
+        return model
+    if stated is None and tensors.get(head, tensors[embedding]).shape != tensors[embedding].shape:
+        return model
 
     changed = adapted & {embedding, head}
-    if request.lora_settings.fields.get("ensure_weight_tying"):
+    if lora.fields.get("ensure_weight_tying"):
         changed = changed if head in changed else set()
     elif model.from_base and embedding in model.from_own and _trained_apart(model, embedding):
         tensors.setdefault(head, model.from_base.get(embedding, tensors[embedding]))
+    copy = tensors.setdefault(head, tensors[embedding])
+    same = not changed and (copy == tensors[embedding] or equal(tensors[embedding], copy))
+    # Where the values are not read, the run's word stands for them.
+    if same or (same is None and run is not False):
+        del tensors[head]
+        if not stated and head not in model.tensors:
+            return model
+        return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, True))
+    if stated:
+        findings.notes.append(
+            "The config ties the head to the embedding, but they have drifted apart: both are "
+            "written, and tie_word_embeddings is now false."
+        )
+    return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, False))
 
-    if request.untie or changed:
-        tensors.setdefault(head, tensors[embedding])
-        set_tied(config, False)
-        if tied:
-            plan.notes.append(
-                "The config ties the head to the embedding, but they have drifted apart: both are "
-                "written, and tie_word_embeddings is now false."
-            )
-    elif copy := tensors.pop(head, None):
-        set_tied(config, True)
-        if copy != tensors[embedding]:
-            plan.tied_copy = Replica(head, tensors[embedding], copy)
-    elif tied:
-        set_tied(config, True)
 
-
-def _borrows_head(model: Assembly, request: Request) -> bool:
+def _borrows_head(model: Model, stated: bool | None) -> bool:
     """Whether a model that no spec describes, and that stores no head, uses its embedding."""
-    shape = model.tensors[model.names["embedding"]].shape
+    shape = model.tensors[model.roles["embedding"]].shape
     alike = sum(tensor.shape == shape for tensor in model.tensors.values())
-    return generates(request.config) and (alike == 1 or bool(is_tied(request.config, None)))
+    return generates(model.config) and (alike == 1 or bool(stated))
 
 
-def _trained_apart(model: Assembly, embedding: str) -> bool:
+def _trained_apart(model: Model, embedding: str) -> bool:
     """PEFT's `modules_to_save` trains a copy of the embedding, so the head keeps the base's."""
     module = model.in_memory(embedding).removesuffix(".weight")
-    return not model.own.megatron and module not in model.own.factors
+    return model.own.adapter_only and not model.own.layout and module not in model.own.factors

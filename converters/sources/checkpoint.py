@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from unshard.converters.catalogue import Catalogue, Hints
+from unshard.converters.sources.catalogue import Catalogue, Hints
 
 
 class Checkpoint(ABC):

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.converters.collector import no_collection
-from unshard.converters.coverage import tiling_fault
 from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
 from unshard.converters.files.disk import inside, names_in, opened, read_at
+from unshard.converters.files.gc_pause import gc_paused
 from unshard.converters.files.torch_file import TorchFile, dtype_of, sizes, well_formed
-from unshard.converters.problems import Problems, about
-from unshard.converters.tensors import LazyTensor, Piece, Shape, row_major
+from unshard.converters.findings import Problems, about
+from unshard.converters.tensors.coverage import tiling_fault
+from unshard.converters.tensors.lazy import LazyTensor, Piece, Shape, row_major
 
 METADATA = ".metadata"
 MOST_CHUNKS = 2_000_000
@@ -45,7 +45,7 @@ class Dcp:
                 "out hidden files. Copy the folder itself, not `*`, or use another save."
             )
         with (
-            no_collection(),
+            gc_paused(),
             opened(folder / METADATA) as (fd, size),
             well_formed("checkpoint metadata"),
         ):
@@ -59,6 +59,7 @@ class Dcp:
                 for key, entry in entries.items()
                 if entry.kind != "BytesStorageMetadata"
             }
+            self.object_keys = [key for key in entries if key not in self._tensors]
             # Entries can share one list, so the pickle's own limits do not bound this.
             if sum(len(entry["chunks"]) for entry in self._tensors.values()) > MOST_CHUNKS:
                 raise UnshardError(f"it lists over {MOST_CHUNKS:,} chunks, the limit.")

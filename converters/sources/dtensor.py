@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from unshard.arch import UnshardError
 from unshard.converters.files.pickles import Record, fields_of
 from unshard.converters.files.torch_file import TorchFile, sizes, unwrapped, well_formed
-from unshard.converters.tensors import Box, LazyTensor, Piece, Shape
+from unshard.converters.tensors.lazy import Box, LazyTensor, Piece, Shape
 
 
 class _Cut(NamedTuple):
@@ -33,6 +33,16 @@ def local_parts(file: TorchFile, value: Any) -> list[LazyTensor]:
     return [file.tensor(value)]
 
 
+def mesh_size(value: Any) -> int | None:
+    """How many ranks a DTensor's mesh has."""
+    if (
+        type(value) is not Record
+        or getattr(value.args[1:2] and value.args[1], "name", "") != "DTensor"
+    ):
+        return None
+    return prod(_mesh_shape(fields_of(value.args[3])["_spec"].fields["mesh"].fields))
+
+
 def _sharded_tensor(file: TorchFile, state: tuple[Any, ...]) -> list[LazyTensor]:
     shape, parts = sizes(state[1].fields["size"]), []
     for shard in state[0]:
@@ -49,10 +59,10 @@ def _dtensor(file: TorchFile, shape: Shape, state: dict[str, Any]) -> list[LazyT
     spec = state["_spec"].fields
     if type(spec["mesh"]) is not Record:
         raise ValueError
-    if (seat := _seat(spec["mesh"])) is None:
+    if (place := _coordinates(spec["mesh"])) is None:
         return []
     cuts = []
-    for placement, (count, index) in zip(spec["placements"], seat, strict=True):
+    for placement, (count, index) in zip(spec["placements"], place, strict=True):
         if placement.kind in ("Shard", "_StridedShard"):
             axis, factor = placement.fields["dim"], placement.fields.get("split_factor", 1)
             if index >= count or type(axis) is not int or type(factor) is not int:
@@ -85,7 +95,7 @@ def _box(shape: Shape, cuts: tuple[_Cut, ...]) -> Box:
 
 
 @lru_cache(maxsize=4)
-def _seat(mesh: Record) -> list[tuple[int, int]] | None:
+def _coordinates(mesh: Record) -> list[tuple[int, int]] | None:
     """Each mesh axis's size, and this rank's index on it. `None` for a rank outside the mesh."""
     indexes = mesh.fields["_coordinate_on_dim"]
     if indexes is None:

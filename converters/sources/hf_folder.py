@@ -6,13 +6,13 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.catalogue import Catalogue, Hints
 from unshard.converters.files.disk import inside, names_in, read_json
 from unshard.converters.files.safetensors import read_header
-from unshard.converters.files.torch_file import open_torch, well_formed
-from unshard.converters.problems import about
+from unshard.converters.files.torch_file import open_torch, state_dict, well_formed
+from unshard.converters.findings import about
+from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.tensors import LazyTensor
+from unshard.converters.tensors.lazy import LazyTensor
 
 
 class HfFolder(Checkpoint):
@@ -37,7 +37,7 @@ class HfFolder(Checkpoint):
         # In transformers' own order of preference.
         for whole in self._whole:
             if whole in names:
-                return Catalogue(naming="hf", tensors=_tensors(self.path / whole))
+                return Catalogue(naming="hf", tensors=read_tensors(self.path / whole))
             if f"{whole}.index.json" in names:
                 return self._indexed(self.path / f"{whole}.index.json")
         raise UnshardError(
@@ -52,7 +52,7 @@ class HfFolder(Checkpoint):
             paths = {name: inside(self.path, name) for name in sorted(set(listed.values()))}
         for name, path in paths.items():
             with catalogue.problems.noted():
-                tensors = _tensors(path)
+                tensors = read_tensors(path)
                 if stray := [key for key in tensors if listed.get(key) != name]:
                     raise UnshardError(f"{index} does not list {listing(stray)} under {name}.")
                 catalogue.tensors |= tensors
@@ -68,8 +68,8 @@ class PeftFolder(HfFolder):
     _shard = re.compile(r"adapter_model-\d+-of-\d+\.safetensors")
 
 
-def _tensors(path: Path) -> dict[str, LazyTensor]:
+def read_tensors(path: Path) -> dict[str, LazyTensor]:
     if path.suffix == ".safetensors":
         return read_header(path)
     with open_torch(path) as file, well_formed("state dict"):
-        return {name + "": file.tensor(value) for name, value in file.root.items()}
+        return state_dict(file, file.root)

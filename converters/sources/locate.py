@@ -9,18 +9,22 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import names_in, read_text, reason
+from unshard.converters.files.disk import names_in, read_word, reason
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
+from unshard.converters.sources.layouts import (
+    EXPORTS,
+    NO_WEIGHTS,
+    SAVE,
+    SIGNPOSTS,
+    TRACKER,
+    WEIGHT_PARTS,
+    in_step_order,
+)
 from unshard.converters.sources.rank_files import AdapterFiles
 from unshard.converters.sources.source import Source
 
 Formats = Sequence[type[Checkpoint]]
-TRACKER = "latest_checkpointed_iteration.txt"
-_SIGNPOSTS = TRACKER, "latest_train_state.pt", "ckpt_contents.json"
-_NO_WEIGHTS = "optimizer", "optim", "extra", "rng_states", "tokenizer", "lost+found"
-_PARTS = "model", "dist_ckpt", "huggingface", "adapter", "adapter_checkpoint"
-"""The folders within one of verl's saves."""
 _DEPTH = 4
 _MOST_FOLDERS = 5000
 
@@ -31,7 +35,7 @@ def locate(given: Path, formats: Formats) -> Source:
     search.visit(root, _DEPTH)
     found = search.candidates()
     if found and len(paths := {*(c.path for c in found), *search.refused, *search.rivals()}) > 1:
-        names = listing(sorted(paths), 20)
+        names = listing(in_step_order(paths), 20)
         raise UnshardError(f"{given} holds several checkpoints. Name one: {names}")
     if search.refused:
         raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
@@ -61,7 +65,7 @@ def _folder_of(given: Path, formats: Formats) -> Path:
     for path in (Path(abspath(folder)), folder.resolve()):
         if re.fullmatch(r"mp_rank_[\d_]+", path.name):
             return path.parent
-    if is_file and given.name not in _SIGNPOSTS and not _format_of(folder, formats):
+    if is_file and given.name not in SIGNPOSTS and not _format_of(folder, formats):
         raise UnshardError(
             f"{given} is a file, and no part of a checkpoint. Give a checkpoint's folder; "
             "unpack an archive first."
@@ -77,7 +81,7 @@ def _format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
 def _save_of(path: Path) -> Path:
     """The folder of the save, such as `actor`, that `path` is a part of."""
     path = Path(abspath(path))
-    return next(folder for folder in (path, *path.parents) if folder.name not in _PARTS)
+    return next(folder for folder in (path, *path.parents) if folder.name not in WEIGHT_PARTS)
 
 
 @dataclass
@@ -109,7 +113,9 @@ class _Search:
             self.visit(latest, _DEPTH)
             return
         for name in names:
-            wanted = name in _PARTS or (depth > 0 and name[0] != "." and name not in _NO_WEIGHTS)
+            wanted = name in WEIGHT_PARTS or (
+                depth > 0 and name[0] != "." and not NO_WEIGHTS.fullmatch(name)
+            )
             if wanted and isdir(folder / name):
                 self.visit(folder / name, depth - 1)
 
@@ -143,17 +149,16 @@ class _Search:
         """Saves without shards. An actor that was only exported must not yield to its critic."""
         chosen = [Path(abspath(checkpoint.path)) for checkpoint in self.candidates()]
         others = (*self.empty, *(c.path for c in self.found if c.exported))
-        saves = {_save_of(path) for path in others if path.name in _PARTS}
+        saves = {_save_of(path) for path in others if path.name in WEIGHT_PARTS}
         return {save for save in saves if not any(path.is_relative_to(save) for path in chosen)}
 
 
 def _latest(folder: Path, names: Sequence[str]) -> Path | None:
     """The save that the run's tracker file points to."""
-    step = read_text(folder / TRACKER, most=1024).strip()
+    step = read_word(folder / TRACKER)
     saves = {
-        save[1] or save[0]: folder / save[0]
-        for save in (re.fullmatch(r"(?:iter|global_step)_0*(\d+)|release", n) for n in names)
-        if save
+        (save[1] or save[0]).lstrip("0") or "0": folder / save[0]
+        for save in filter(None, map(SAVE.fullmatch, names))
     }
     if saves and (step.lstrip("0") or "0") not in saves:
         raise UnshardError(
@@ -170,7 +175,7 @@ def _nothing(given: Path, empty: list[Path]) -> str:
             "checkpoints, mp_rank_* folders, model_world_size_*_rank_*.pt shards and PEFT folders."
         )
     for home in Path(abspath(empty[0])).parents[:2]:
-        for other in ("huggingface", "model/huggingface", "model/dist_ckpt", "adapter_checkpoint"):
+        for other in EXPORTS:
             for folder in (home / other, home / other / "adapter"):
                 names = names_in(folder)
                 exported = HfFolder.detect(folder, names) or PeftFolder.detect(folder, names)

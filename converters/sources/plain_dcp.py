@@ -7,11 +7,12 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.catalogue import Catalogue, Hints
+from unshard.arch.megatron.modules import WITNESS
+from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.dcp import Dcp, is_dcp
+from unshard.converters.sources.trainer_state import is_trainers, other_objects
 
-_TRAINER = re.compile(r"optim|scheduler|rng|random|loader|scaler", re.I)
 _STATE = re.compile(r"(train_?)?state", re.I)
 _COUNTER = re.compile(r"(global_)?steps?|epoch|iteration|(best_)?loss|lr", re.I)
 
@@ -67,11 +68,12 @@ class PlainDcp(Checkpoint):
         catalogue.others = [
             key for other in self._dicts.values() if other is not keys for key in other.values()
         ]
+        catalogue.others += other_objects(self._dcp)
         return catalogue
 
     def _refuse_megatron(self) -> None:
         for key in self._dcp.tensor_keys:
-            if re.search(r"decoder\.layers\..*\.linear_(qkv|proj|fc[12])\.", key):
+            if WITNESS.search(key):
                 if key.startswith("decoder."):
                     raise UnshardError(
                         f"{self.path} has no metadata.json, which Megatron writes last: the "
@@ -87,11 +89,12 @@ def _is_trainers(outer: list[str], name: str) -> bool:
     """Whether the entry `name` of the dict at `outer` is optimizer state or the like."""
     # Without a recorded path, only the key's first words can tell.
     words = outer or name.split(".")[:2]
-    if (
-        name.endswith("_extra_state")
-        or _COUNTER.fullmatch(name)
-        or any(map(_TRAINER.search, words))
-    ):
+    # A module of a model may have a name like that of the trainer's state, but its tensors do not.
+    if name.endswith((".weight", ".bias")) and not outer:
+        return False
+    if name.endswith("_extra_state") or _COUNTER.fullmatch(name):
+        return True
+    if any(is_trainers(word) and not _STATE.fullmatch(word) for word in words):
         return True
     # `state` is where optimizers keep their moments, and where some trainers keep everything.
     moment = "." not in name if outer else name.endswith((".step", ".exp_avg", ".exp_avg_sq"))

@@ -10,25 +10,21 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.arch.language.spec import MOST_LAYERS
-from unshard.converters.catalogue import MOST_TENSORS, Catalogue, Hints
+from unshard.arch.language.expr import MOST_LAYERS
+from unshard.arch.megatron.modules import canonical, is_bookkeeping
+from unshard.arch.megatron.settings import PARALLEL_SIZES
 from unshard.converters.files.disk import names_in
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import TorchFile, open_torch, well_formed
-from unshard.converters.problems import Problems, about
-from unshard.converters.sources import names, settings
+from unshard.converters.findings import Problems, about
+from unshard.converters.sources import settings
+from unshard.converters.sources.catalogue import MOST_TENSORS, Catalogue, Hints, ModelChunk
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.ranks import LAST, Chunk, merge
-from unshard.converters.tensors import LazyTensor
+from unshard.converters.sources.trainer_state import other_tensors
+from unshard.converters.tensors.lazy import LazyTensor
 
 _RANK = r"mp_rank_(\d{2,3})(?:_(\d{3}))?(?:_(\d{3}))?"
 _FILES = "model_optim_rng.pt", "model.pt", "model_rng.pt"
-_SIZES = {
-    "tp": "tensor_model_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "ep": "expert_model_parallel_size",
-    "etp": "expert_tensor_parallel_size",
-}
 
 
 @dataclass(frozen=True)
@@ -83,33 +79,36 @@ class RankFiles(Checkpoint):
         return [*self._paths.values(), *filter(Path.exists, optimizers)]
 
     def read(self, hints: Hints) -> Catalogue:
-        problems, files = Problems(), []
+        problems, files, others = Problems(), [], dict[str, None]()
         for numbers, path in self._paths.items():
             with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
-                chunks = [_tensors(file, state) for state in _state_dicts(file.root)]
+                stages = _state_dicts(file.root)
+                chunks = [_tensors(file, state) for state in stages]
                 files.append(_File(path, numbers, chunks, *_origin(file.root)))
+                others |= dict.fromkeys(other_tensors(file.root, but=stages))
         problems.refuse()
+        run = self.settings()
+        sizes = {axis: run.get(PARALLEL_SIZES[axis]) for axis in ("tp", "pp", "ep", "etp")}
+        stated = {
+            axis: size for axis, size in sizes.items() if type(size) is int and 0 < size <= 1000
+        }
         with about(self.path):
             _check_one_save(files)
-            run = self.settings()
-            stated = {axis: run[key] for axis, key in _SIZES.items() if type(run.get(key)) is int}
-            stated = {axis: size for axis, size in stated.items() if 0 < size <= 1000}
             _check_order(files, stated.get("tp"))
-            axes = ("tp", "ep") if _second_is_ep(files, stated, hints) else ("tp", "pp", "ep")
-            places = [dict(zip(axes, file.numbers)) for file in files]
-            parts = [
-                Chunk(tensors=tensors, vpp=vpp, **place)
-                for file, place in zip(files, places)
+        # With only one of them above 1, a name has a number for PP or for EP alone.
+        two = len(files[0].numbers) == 2
+        axes = ("tp", "ep") if two and stated.get("pp") == 1 else ("tp", "pp", "ep")
+        return Catalogue(
+            naming="megatron",
+            layout=stated,
+            others=list(others),
+            pp_may_be_ep=two and "pp" not in stated,
+            chunks=[
+                ModelChunk(tensors=tensors, vpp=vpp, **dict(zip(axes, file.numbers)))
+                for file in files
                 for vpp, tensors in enumerate(file.chunks)
-            ]
-            catalogue = merge(parts, hints, stated)
-        if "tp" not in stated and (needed := _tp_by_shape(parts, hints)) > catalogue.layout["tp"]:
-            catalogue.problems.append(
-                f"{self.path}: by the config, its shards are those of {needed} TP ranks, but "
-                f"mp_rank_{catalogue.layout['tp']:02d} has no file. Copy every mp_rank folder, "
-                "or correct the config."
-            )
-        return catalogue
+            ],
+        )
 
 
 class AdapterFiles(RankFiles):
@@ -160,9 +159,9 @@ def _origin(root: Any) -> tuple[int | None, int | None]:
 def _tensors(file: TorchFile, state: dict[str, Any]) -> dict[str, LazyTensor]:
     tensors = {}
     for name, value in state.items():
-        if value is not None and not names.is_bookkeeping(name):
+        if value is not None and not is_bookkeeping(name):
             with about(name):
-                tensors[names.canonical(name)] = file.tensor(value)
+                tensors[canonical(name)] = file.tensor(value)
     return tensors
 
 
@@ -196,25 +195,3 @@ def _check_order(files: list[_File], tp: int | None) -> None:
 
 def _name(file: _File) -> str:
     return file.path.name if file.path.name not in _FILES else file.path.parent.name
-
-
-def _tp_by_shape(parts: list[Chunk], hints: Hints) -> int:
-    """verl records no parallel sizes, so only a shard's width shows that last ranks are missing."""
-    whole = hints.shape("decoder.layers.0.self_attention.linear_proj.weight")
-    for name, shard in (item for part in parts for item in part.tensors.items()):
-        if name.endswith((".linear_proj.weight", ".o_proj.weight")) and shard.nbytes:
-            fits = len(whole) == len(shard.shape) == 2 and whole[0] == shard.shape[0]
-            return whole[1] // shard.shape[1] if fits and not whole[1] % shard.shape[1] else 0
-    return 0
-
-
-def _second_is_ep(files: list[_File], stated: dict[str, int], hints: Hints) -> bool:
-    """`mp_rank_00_001` names a pipeline stage, or an expert rank if there is only one stage."""
-    if len(files[0].numbers) != 2 or not hints.experts:
-        return False
-    if "pp" in stated:
-        return stated["pp"] == 1
-    first = Chunk(tensors=files[0].chunks[0])
-    if any(".adapter." not in name for name in first.tensors):
-        return names.EMBEDDING in first.tensors and any(name in first.tensors for name in LAST)
-    return hints.scope.size("num_hidden_layers") - 1 in first.layers("decoder.layers")

@@ -1,6 +1,5 @@
 """A checkpoint with what trainers keep around it: config, settings, LoRA metadata, optimizer."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.catalogue import Catalogue, Hints
+from unshard.arch.megatron.settings import GLU_INTERLEAVING, UNDOES_INTERLEAVING
+from unshard.arch.namings.adapters import VALUE_HEAD_FILES, factor_of
 from unshard.converters.files.disk import names_in, read_json, read_yaml
-from unshard.converters.sources import settings
+from unshard.converters.sources import layouts, settings
+from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.hf_folder import read_tensors
+from unshard.converters.sources.layouts import INNER, SAVE
 from unshard.converters.sources.torch_dist import TorchDist
+from unshard.converters.sources.trainer_state import other_files
+from unshard.converters.tensors.computed import blobs_of
 
-_INNER = re.compile(r"dist_ckpt|model|weights|adapter_checkpoint|(lora_)?adapter|huggingface")
-_SAVE = re.compile(r"(?:iter|global_step)_(\d+)|release")
-_CONFIG_FOLDERS = "huggingface", "hf_config_and_tokenizer", "model/huggingface", "."
-_PEFT_FOLDERS = ".", "lora_adapter", "huggingface/adapter", "model/huggingface/adapter"
-_TRAINER_FILES = {
-    "optim": re.compile(r"(distrib_)?optim.*\.pt"),
-    "rng_states": re.compile(r"rng_states.*\.pt"),
-}
+_BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Source:
         """The checkpoint's folder, and those around it that belong to the same save."""
         homes, given = [Path(abspath(self.checkpoint.path))], Path(abspath(self.given))
         while (last := homes[-1]) != last.parent and (
-            _INNER.fullmatch(last.name) or _SAVE.fullmatch(last.name) or given in last.parents
+            INNER.fullmatch(last.name) or SAVE.fullmatch(last.name) or given in last.parents
         ):
             homes.append(last.parent)
         return homes
@@ -48,27 +46,25 @@ class Source:
 
     @property
     def iteration(self) -> int | None:
-        saves = filter(None, map(_SAVE.fullmatch, reversed(self.homes[0].parts[-4:])))
-        return next((int(save[1]) for save in saves if save[1]), None)
+        steps = map(layouts.step_of, reversed(self.homes[0].parts[-4:]))
+        return next((step for step in steps if step is not None), None)
 
     @property
     def config_folder(self) -> Path | None:
-        configs = self._existing(*(f"{folder}/config.json" for folder in _CONFIG_FOLDERS))
+        configs = self._existing(*(f"{folder}/config.json" for folder in layouts.CONFIG_FOLDERS))
         return next((config.parent for config in configs), None)
 
     @property
-    def tokenizer_folder(self) -> Path | None:
-        """Where a tokenizer was saved with no config beside it."""
-        folders = self._existing(*_CONFIG_FOLDERS[:-1], "tokenizer")
-        return next((folder for folder in folders if names_in(folder)), None)
+    def tokenizer_folders(self) -> list[Path]:
+        """Where the run may have saved its tokenizer, the nearest first."""
+        return list(dict.fromkeys(self._existing(*layouts.TOKENIZER_FOLDERS)))
 
     @cached_property
     def _run_config(self) -> dict[str, Any]:
         return next(map(read_yaml, self._existing("run_config.yaml")), {})
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        """The run's own settings; empty if it recorded none."""
+    def _recorded(self) -> dict[str, Any]:
         if not self.checkpoint.needs_spec:
             return {}
         fields = next(map(read_json, self._existing("transformer_config.json")), {})
@@ -82,9 +78,29 @@ class Source:
         }
 
     @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The run's own settings, as they apply to the saved tensors; empty if it recorded none."""
+        undone = self._run_config or UNDOES_INTERLEAVING in self.checkpoint.settings()
+        ignored = settings.PRODUCER, *(GLU_INTERLEAVING if undone else ())
+        return {name: value for name, value in self._recorded.items() if name not in ignored}
+
+    @property
+    def producer(self) -> str | None:
+        """Who built the Megatron model, as far as the run's files say."""
+        recorded: str | None = self._recorded.get(settings.PRODUCER)
+        return recorded or ("bridge" if self._run_config else None)
+
+    @property
+    def base_model(self) -> str | None:
+        """The model that the run says it started from."""
+        said = [fields.get("base_model_name_or_path") for _, fields in self.lora_records]
+        said += (self._recorded.get(name) for name in _BASE_MODEL)
+        return next((name for name in said if isinstance(name, str) and name), None)
+
+    @cached_property
     def lora_records(self) -> list[tuple[Path, dict[str, Any]]]:
         """Each file that describes the run's adapters, with its fields under PEFT's names."""
-        names = [f"{folder}/adapter_config.json" for folder in _PEFT_FOLDERS]
+        names = [f"{folder}/adapter_config.json" for folder in layouts.PEFT_FOLDERS]
         records = [(p, read_json(p)) for p in self._existing(*names, "lora_train_meta.json")]
         if isinstance(peft := self._run_config.get("peft"), dict):
             fields = {"r": peft.get("dim"), "lora_alpha": peft.get("alpha")}
@@ -94,11 +110,22 @@ class Source:
     def read(self, hints: Hints) -> Catalogue:
         catalogue = self.checkpoint.read(hints)
         # verl 0.7.1 stores the adapters in both places; they count once.
-        if self.adapters and not any(".adapter." in name for name in catalogue.tensors):
-            extra = self.adapters.read(hints)
-            catalogue.tensors |= extra.tensors
-            catalogue.replicas += extra.replicas
-            catalogue.problems += extra.problems
+        if self.adapters and not any(factor_of(name, megatron=True) for name in catalogue.names):
+            catalogue.adapters = self.adapters.read(hints)
+        names = names_in(self.checkpoint.path)
+        if catalogue.naming == "hf":
+            for name in set(VALUE_HEAD_FILES).intersection(names):
+                for key, tensor in read_tensors(self.checkpoint.path / name).items():
+                    catalogue.add(key, tensor)
+        if self.checkpoint.exported:
+            used = {Path(blob.path).name for blob in blobs_of(catalogue.tensors.values())}
+            catalogue.others += (name for name in other_files(names) if name not in used)
+        for name in GLU_INTERLEAVING:
+            if self._recorded.get(name) and name not in self.settings:
+                catalogue.notes.append(
+                    f"The run had {name}. Megatron-Bridge from 0.5 and Megatron-LM from 0.21 undo "
+                    "that on saving, so the rows are taken as they are."
+                )
         return catalogue
 
     def files(self) -> list[Path]:
@@ -109,7 +136,7 @@ class Source:
         if apart and self.homes[0].resolve() == self.checkpoint.path.resolve():
             for home in self.homes:
                 files += _trainer_files(home)
-                if not _INNER.fullmatch(home.name):
+                if not INNER.fullmatch(home.name):
                     break
         by_place = {file.parent.resolve() / file.name: file.absolute() for file in files}
         return list(by_place.values())
@@ -122,10 +149,10 @@ def _trainer_files(home: Path) -> Iterator[Path]:
         linked = (home / folder).resolve() != home.resolve() / folder
         return [] if linked else names_in(home / folder)
 
-    for folder in "dist_ckpt", "optimizer/dist_ckpt", "extra/dist_ckpt":
+    for folder in layouts.STATE_CHECKPOINTS:
         state = TorchDist(home / folder)
         with suppress(UnshardError):  # What cannot be read is not known to hold no weights.
             if state.detect(state.path, own(folder)) and not state.holds_weights():
                 yield from state.files()
-    for folder, pattern in _TRAINER_FILES.items():
+    for folder, pattern in layouts.STATE_FILES.items():
         yield from (home / folder / name for name in own(folder) if pattern.fullmatch(name))

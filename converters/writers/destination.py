@@ -8,10 +8,11 @@ from pathlib import Path
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.converters.files.disk import names_in, read_json
-from unshard.converters.writers import hf_files
+from unshard.converters.sources import hf_files
+from unshard.converters.sources.layouts import TRACKER
 
 STAGE = ".unshard"
-_TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.json"
+_TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.json", TRACKER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +35,15 @@ class Destination:
     def real(self) -> Path:
         return Path(os.path.realpath(self.path))
 
+    @property
+    def name(self) -> str:
+        """What all ranks that write it must call it."""
+        return os.path.abspath(self.path)
+
     def entries(self) -> list[str]:
-        return [name for name in names_in(self.real) if name != STAGE]
+        return [
+            name for name in names_in(self.real) if name != STAGE and not hf_files.is_litter(name)
+        ]
 
     def check_inputs(self) -> None:
         if self.real.exists() and not self.real.is_dir():
@@ -73,7 +81,7 @@ class Destination:
 
     def _is_ours(self, name: str) -> bool:
         """A file of a Megatron checkpoint that unshard wrote. A trainer's is never replaced."""
-        shard = name in _TORCH_DIST or name.endswith(".distcp")
+        shard = name in _TORCH_DIST or name.endswith(".distcp") or name == "release"
         return shard and (self.real / hf_files.RECORD).exists()
 
     def _is_hf_folder(self, names: list[str]) -> bool:

@@ -12,11 +12,9 @@ import numpy as np
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import reason
-from unshard.converters.files.reader import BLOCK
-from unshard.converters.plan.plan import Output
-from unshard.converters.tensors import Box
-from unshard.converters.values import Values, boxes
-from unshard.converters.workers import Meter, Progress, run_queues
+from unshard.converters.files.reader import BLOCK, Reader, boxes
+from unshard.converters.files.workers import Meter, Progress, run_queues
+from unshard.converters.tensors.lazy import Box, LazyTensor, offset_of
 from unshard.converters.writers.shards import Shard
 
 _BATCH = 256
@@ -29,7 +27,7 @@ class _Task(NamedTuple):
     path: Path
     fd: int
     start: int
-    blocks: list[tuple[Output, Box]]
+    blocks: list[tuple[LazyTensor, Box]]
 
 
 @contextmanager
@@ -90,13 +88,13 @@ def write_shards(
     fsync: bool,
     progress: Progress | None,
 ) -> None:
-    meter = Meter(sum(output.nbytes for shard in shards for output in shard.outputs), progress)
+    meter = Meter(sum(tensor.nbytes for shard in shards for _, tensor in shard.tensors), progress)
 
-    def write(values: Values, task: _Task) -> None:
+    def write(reader: Reader, task: _Task) -> None:
         at = task.start
         with writing(task.path):
-            for output, box in task.blocks:
-                data = values.bits(output, box).reshape(-1).view(np.uint8)
+            for tensor, box in task.blocks:
+                data = reader.block(tensor.crop(box)).reshape(-1).view(np.uint8)
                 write_at(task.fd, data.data, at)
                 at += len(data)
         meter.add(at - task.start)
@@ -113,11 +111,11 @@ def write_shards(
 def _tasks(path: Path, fd: int, shard: Shard) -> Iterator[_Task]:
     """Small blocks go together, to spare the threads' lock."""
     task = _Task(path, fd, len(shard.header), [])
-    for output, start in shard.placed():
-        for box in boxes(output):
-            at = start + output.offset(box)
+    for _, tensor, start in shard.placed():
+        for box in boxes(tensor):
+            at = start + offset_of(tensor, box)
             if at - task.start >= 4 * BLOCK or len(task.blocks) >= _BATCH:
                 yield task
                 task = _Task(path, fd, at, [])
-            task.blocks.append((output, box))
+            task.blocks.append((tensor, box))
     yield task

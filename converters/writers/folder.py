@@ -14,14 +14,14 @@ from unshard.arch import UnshardError
 from unshard.converters.files.disk import opened, read_at
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.request import Request
-from unshard.converters.team import Team
-from unshard.converters.writers import hf_files
+from unshard.converters.sources import hf_files
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.executor import created, write_at, writing
 from unshard.converters.writers.shards import Shard, model_shards, one_shard
 from unshard.converters.writers.staging import staged
+from unshard.converters.writers.team import Team
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 FREE_FIELDS = (
     *("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"),
@@ -33,8 +33,8 @@ FREE_FIELDS = (
 @dataclass
 class Folder:
     shards: list[Shard] = field(default_factory=list)
-    texts: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    """JSON files."""
+    texts: dict[str, Mapping[str, Any] | str] = field(default_factory=dict)
+    """JSON files, and plain ones."""
     copies: dict[str, Path] = field(default_factory=dict)
 
     def owners(self, members: int) -> list[int]:
@@ -62,7 +62,8 @@ def record(
         **facts,
         "options": {
             "dtype": request.dtype.name if request.dtype else "keep",
-            "head": plan.head,
+            "head": plan.source.head,
+            "producer": request.producer,
             "lora": request.lora if plan.adapters else None,
             **options,
         },
@@ -82,18 +83,20 @@ def hf_folder(
     folder = Folder(texts={hf_files.RECORD: made}, copies=dict(copies))
     if plan.model:
         made["config_sha256"] = config_digest(plan.model.config)
-        folder.shards += model_shards(plan.model.outputs, max_shard_size)
+        folder.shards += model_shards(list(plan.model.tensors.items()), max_shard_size)
         folder.texts[hf_files.CONFIG] = plan.model.config
         if len(folder.shards) > 1:
             folder.texts[hf_files.INDEX] = {
-                "metadata": {"total_size": sum(output.nbytes for output in plan.model.outputs)},
+                "metadata": {"total_size": sum(t.nbytes for t in plan.model.tensors.values())},
                 "weight_map": {
-                    o.name: shard.name for shard in folder.shards for o in shard.outputs
+                    name: shard.name for shard in folder.shards for name, _ in shard.tensors
                 },
             }
     if plan.adapter:
         inside = f"{hf_files.ADAPTER_FOLDER}/" if plan.model else ""
-        folder.shards.append(one_shard(f"{inside}adapter_model.safetensors", plan.adapter.outputs))
+        folder.shards.append(
+            one_shard(f"{inside}adapter_model.safetensors", list(plan.adapter.tensors.items()))
+        )
         folder.texts[inside + hf_files.ADAPTER_CONFIG] = plan.adapter.config
     return folder
 
@@ -148,5 +151,8 @@ def _write_small_files(folder: Folder, stage: Path, destination: Destination) ->
                     with writing(stage / name):
                         write_at(to, data, start)
     for name, value in folder.texts.items():
+        text = (
+            value if isinstance(value, str) else json.dumps(value, indent=2, sort_keys=True) + "\n"
+        )
         with created(stage / name, destination.fsync) as to, writing(stage / name):
-            write_at(to, (json.dumps(value, indent=2, sort_keys=True) + "\n").encode(), 0)
+            write_at(to, text.encode(), 0)

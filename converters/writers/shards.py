@@ -1,4 +1,4 @@
-"""Dividing a plan's outputs among safetensors files."""
+"""Dividing a plan's tensors among safetensors files."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,9 @@ from functools import cached_property
 
 from unshard.arch import UnshardError
 from unshard.converters.files.safetensors import make_header
-from unshard.converters.plan.plan import Output
+from unshard.converters.tensors.lazy import LazyTensor
 
+Named = tuple[str, LazyTensor]
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _MOST_TENSORS = 200_000  # Keeps a header well under the format's 100 MB.
 _HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides its name and shape.
@@ -18,22 +19,22 @@ _HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides 
 class Shard:
     name: str
     """The file's path inside the output folder."""
-    outputs: Sequence[Output]
+    tensors: Sequence[Named]
 
     @cached_property
     def header(self) -> bytes:
-        return make_header([(output.name, output.dtype, output.shape) for output in self.outputs])
+        return make_header([(name, tensor.dtype, tensor.shape) for name, tensor in self.tensors])
 
     @cached_property
     def size(self) -> int:
-        return len(self.header) + sum(output.nbytes for output in self.outputs)
+        return len(self.header) + sum(tensor.nbytes for _, tensor in self.tensors)
 
-    def placed(self) -> Iterator[tuple[Output, int]]:
-        """Each output, and the byte that it starts at."""
+    def placed(self) -> Iterator[tuple[str, LazyTensor, int]]:
+        """Each tensor, and the byte that it starts at."""
         start = len(self.header)
-        for output in self.outputs:
-            yield output, start
-            start += output.nbytes
+        for name, tensor in self.tensors:
+            yield name, tensor, start
+            start += tensor.nbytes
 
 
 def parse_size(size: int | str) -> int:
@@ -45,14 +46,14 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def one_shard(name: str, outputs: Sequence[Output]) -> Shard:
+def one_shard(name: str, tensors: Sequence[Named]) -> Shard:
     # Wider types first, so that every tensor is aligned.
-    return Shard(name, sorted(outputs, key=lambda output: -output.dtype.size))
+    return Shard(name, sorted(tensors, key=lambda named: -named[1].dtype.size))
 
 
-def model_shards(outputs: Sequence[Output], most: int) -> list[Shard]:
+def model_shards(tensors: Sequence[Named], most: int) -> list[Shard]:
     """As few files as `most` allows, and of even size, so that their writers finish together."""
-    sizes = [o.nbytes + len(ascii(o.name)) + len(str(o.shape)) + _ENTRY for o in outputs]
+    sizes = [t.nbytes + len(ascii(name)) + len(str(t.shape)) + _ENTRY for name, t in tensors]
     most = max(most - _HEADER, 1)
     count = len(_starts(sizes, most))
     low, high = min(sum(sizes) // count, most), most
@@ -61,10 +62,10 @@ def model_shards(outputs: Sequence[Output], most: int) -> list[Shard]:
         low, high = (low, middle) if len(_starts(sizes, middle)) <= count else (middle + 1, high)
     starts = _starts(sizes, high)
     if len(starts) == 1:
-        return [one_shard("model.safetensors", outputs)]
+        return [one_shard("model.safetensors", tensors)]
     return [
-        one_shard(f"model-{number:05}-of-{len(starts):05}.safetensors", outputs[start:end])
-        for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(outputs)]), 1)
+        one_shard(f"model-{number:05}-of-{len(starts):05}.safetensors", tensors[start:end])
+        for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(tensors)]), 1)
     ]
 
 

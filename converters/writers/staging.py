@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -38,7 +39,11 @@ def staged(destination: Destination, size: int) -> Iterator[Stage]:
                 yield stage
             finally:
                 with writing(destination.path):
-                    stage.clear()
+                    try:
+                        stage.clear()
+                    except KeyboardInterrupt:
+                        stage.clear()
+                        raise
     finally:
         for folder in made:
             with suppress(OSError):
@@ -56,13 +61,25 @@ def _check_space(folder: Path, size: int, shown: Path) -> None:
 
 
 def _stage_root(target: Path) -> Path:
-    """Beside the target, unless renames cannot reach it from there."""
-    if target.exists() and (_is_mount(target) or not os.access(target.parent, os.W_OK)):
+    """Beside the target, unless renames cannot reach it from there, or its files would differ."""
+    if target.exists() and (
+        _is_mount(target)
+        or not os.access(target.parent, os.W_OK)
+        or _inherited(target) != _inherited(target.parent)
+    ):
         return target / STAGE
     name = os.fsencode(target.name)
     return target.with_name(
         f".{target.name if len(name) < 240 else sha256(name).hexdigest()}{STAGE}"
     )
+
+
+def _inherited(folder: Path) -> tuple[int | None, bytes | None]:
+    """What a folder gives to the files that are made in it: a group, and an access list."""
+    status, acl = folder.stat(), None
+    with suppress(OSError, AttributeError):
+        acl = os.getxattr(folder, "system.posix_acl_default")
+    return status.st_gid if status.st_mode & stat.S_ISGID else None, acl
 
 
 def _is_mount(folder: Path) -> bool:

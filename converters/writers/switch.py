@@ -10,7 +10,9 @@ import json
 import os
 import shutil
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,21 @@ from uuid import uuid4
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
-from unshard.converters.writers import hf_files
+from unshard.converters.sources import hf_files
+from unshard.converters.sources.layouts import TRACKER
 from unshard.converters.writers.destination import STAGE, Destination
 
 # A loader sees a model only once one of these is there, so they come last and go first.
-_SWITCHES = hf_files.INDEX, "model.safetensors", "adapter_model.safetensors", "metadata.json"
+_SWITCHES = (
+    hf_files.INDEX,
+    "model.safetensors",
+    "adapter_model.safetensors",
+    "metadata.json",
+    TRACKER,
+)
+_NOT_HERE = errno.EXDEV, errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOSYS, errno.EOPNOTSUPP
+finish_regardless: ContextVar[Callable[[], bool]] = ContextVar("finish_regardless")
+"""Called once the new model is in place. It returns whether signals are ignored from then on."""
 
 
 class Stage:
@@ -34,16 +46,16 @@ class Stage:
     def commit(self) -> None:
         leaving = self._destination.to_replace()
         self._sync(*(Path(folder) for folder, _, _ in os.walk(self.folder)))
-        if not self._target.exists():
-            os.rename(self.folder, self._target)
-        elif leaving == names_in(self._target) and self._can_stand_in():
-            shutil.copymode(self._target, self.folder)
-            if leaving:
-                os.rename(self._target, self._old)
-                self._sync(self._root)
-            os.rename(self.folder, self._target)
-        else:
-            self._switch_files(leaving)
+        finish = finish_regardless.get(lambda: False)
+        try:
+            if not self._target.exists():
+                os.rename(self.folder, self._target)
+            elif not (leaving == names_in(self._target) and self._stand_in()):
+                self._switch_files(leaving)
+            finish()
+        except KeyboardInterrupt:
+            if names_in(self.folder) or not finish():
+                raise
         self._sync(self._target, self._target.parent, *(made.parent for made in self._parents))
 
     def clear(self) -> None:
@@ -70,14 +82,25 @@ class Stage:
     def _holds_model(self) -> bool:
         return any(os.path.lexists(self._target / name) for name in _SWITCHES)
 
-    def _can_stand_in(self) -> bool:
-        """Whether nobody would notice that the destination is another folder afterwards."""
+    def _stand_in(self) -> bool:
+        """Replaces the whole folder, if nobody would notice that it is another one afterwards."""
         theirs, ours = self._target.stat(), self.folder.stat()
-        return (
-            (theirs.st_uid, theirs.st_gid) == (ours.st_uid, ours.st_gid)
-            and self._root != self._target / STAGE
-            and not os.path.samestat(theirs, os.stat("."))
-        )
+        with suppress(OSError):  # The working folder may be closed to us.
+            if os.path.samestat(theirs, os.stat(".")):
+                return False
+        if (theirs.st_uid, theirs.st_gid) != (ours.st_uid, ours.st_gid) or self._root.name == STAGE:
+            return False
+        try:
+            shutil.copymode(self._target, self.folder)
+            os.rename(self._target, self._old)
+        except OSError as error:
+            # An overlay cannot rename a folder of its lower layer, and some mounts have no modes.
+            if error.errno in _NOT_HERE:
+                return False
+            raise
+        self._sync(self._root)
+        os.rename(self.folder, self._target)
+        return True
 
     def _switch_files(self, leaving: list[str]) -> None:
         staying = set(self._destination.entries()) - set(leaving)
@@ -99,7 +122,7 @@ class Stage:
         self._old.mkdir()
         self._sync(self._journal, self.folder, self._root)
         for name in sorted(leaving, key=_lateness, reverse=True):
-            os.rename(self._target / name, self._old / name)
+            _move(self._target / name, self._old / name)
         for name in arriving:
             if _lateness(name):
                 self._sync(self._old, self._target)
@@ -109,7 +132,7 @@ class Stage:
         """Stages a copy of the destination's own file, under a name that is free."""
         names = (f"{name}.{number}.orig" if number else f"{name}.orig" for number in count())
         free = next(n for n in names if not os.path.lexists(self._target / n))
-        shutil.copy2(self._target / name, self.folder / free, follow_symlinks=False)
+        shutil.copyfile(self._target / name, self.folder / free, follow_symlinks=False)
         self._sync(*filter(Path.exists, [self.folder / free]))
         return free
 
@@ -133,12 +156,21 @@ class Stage:
                 f"{self._old}, and other files have taken its place since. Move that folder "
                 "elsewhere or delete it, and run again."
             )
-        if names and not self._target.exists():
+        if self._old.exists() and not self._target.exists():
             os.rename(self._old, self._target)
         elif self._old.exists():
             for name in sorted(names, key=_lateness):
                 os.rename(self._old / name, self._target / name)
             self._old.rmdir()
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(source, target)  # A folder of an overlay's lower layer.
 
 
 def sync(*paths: Path) -> None:
@@ -151,7 +183,7 @@ def sync(*paths: Path) -> None:
                 os.close(fd)
         except OSError as error:
             # Some file systems cannot sync a folder, and a parent may be closed to us.
-            if not (path.is_dir() and error.errno in (errno.EINVAL, errno.EACCES)):
+            if not (path.is_dir() and error.errno in (errno.EINVAL, *_NOT_HERE)):
                 raise
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,10 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from unshard.converters.plan.reverse import Entry, extra_state_keys
-from unshard.converters.tensors import LazyTensor, Shape, blocks
-from unshard.converters.values import Values
-from unshard.converters.workers import Meter, Progress, run_queues, worker_count
+from unshard.converters.files.reader import Reader
+from unshard.converters.files.workers import Meter, Progress, run_queues, worker_count
+from unshard.converters.naming.dist_keys import Entry, extra_state_keys
+from unshard.converters.tensors.lazy import LazyTensor, Shape, blocks
 from unshard.converters.writers.executor import created, write_at, writing
 
 BACKENDS = {
@@ -37,12 +38,14 @@ class _Chunk(NamedTuple):
 def write_torch_dist(
     folder: Path,
     entries: Mapping[str, Entry],
+    args: Mapping[str, Any] | None,
     *,
     workers: int | None,
     fsync: bool,
     progress: Progress | None,
 ) -> None:
-    """All but `metadata.json`, which marks the checkpoint as whole."""
+    """All but `metadata.json`, which marks the checkpoint as whole. Trainers want `args`."""
+    common = {"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": 0} if args else {}
     chunks = {key: list(_chunks(key, entry)) for key, entry in entries.items()}
     files: list[list[_Chunk]] = [[]]
     size = total = 0
@@ -54,11 +57,11 @@ def write_torch_dist(
         size, total = size + chunk.values.nbytes, total + chunk.values.nbytes
     meter, places = Meter(total, progress), []
 
-    def write(values: Values, task: tuple[str, list[_Chunk]]) -> None:
+    def write(reader: Reader, task: tuple[str, list[_Chunk]]) -> None:
         name, own = task
         with created(folder / name, fsync) as fd, writing(folder / name):
             for chunk in own:
-                data = torch.from_numpy(values.read(chunk.values).reshape(-1).view(np.uint8))
+                data = torch.from_numpy(reader.read(chunk.values).reshape(-1).view(np.uint8))
                 tensor = data.view(getattr(torch, chunk.values.dtype.name)).view(chunk.shape)
                 index = metadata.MetadataIndex(chunk.key, chunk.corner)
                 places.append((index, _append(fd, name, _saved(tensor))))
@@ -70,8 +73,8 @@ def write_torch_dist(
         key: _described(entries[key], found) for key, found in chunks.items()
     }
     # From megatron-core 0.19 the common state is an entry, and before that a file.
-    objects = dict.fromkeys(extra_state_keys(dict(entries)), _saved([None]))
-    objects["common_state/shard_0_1"] = _saved([{}])
+    objects = dict.fromkeys(extra_state_keys(entries), _saved([None]))
+    objects["common_state/shard_0_1"] = _saved([common])
     name = f"__{len(files)}_0.distcp"
     with created(folder / name, fsync) as fd, writing(folder / name):
         for key, data in objects.items():
@@ -79,7 +82,10 @@ def write_torch_dist(
             places.append((metadata.MetadataIndex(key), _append(fd, name, data)))
     places.sort(key=lambda place: (place[1].relative_path, place[1].offset))
     index = metadata.Metadata(described, storage_data=dict(places))
-    for name, data in ("common.pt", _saved({})), (".metadata", memoryview(pickle.dumps(index, 4))):
+    for name, data in (
+        ("common.pt", _saved(common)),
+        (".metadata", memoryview(pickle.dumps(index, 4))),
+    ):
         with created(folder / name, fsync) as fd, writing(folder / name):
             write_at(fd, data, 0)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from contenders import Contender
 from models import hf_shapes, qwen2
+from scenarios import WARM, Scenario
 from targets import faster, megabytes
 
 from unshard.registry.live import BUCKET_SIZE as BUCKET
@@ -38,3 +39,4 @@ LIVE = (
     [_contender(export) for export in ("baseline", "saver", "stream", "save_hf")],
     [faster(3, "baseline", "saver"), megabytes(_BOUND, "stream"), megabytes(_BOUND, "save_hf")],
 )
+SCENARIOS = [Scenario("live", "A running model, TP=2 x PP=2, 0.99 GB", None, *LIVE, WARM, 1)]

@@ -8,12 +8,19 @@ import argparse
 import compileall
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from measure import measure
 from models import CONFIGS
 from report import describe, machine
-from scenarios import SCENARIOS
+
+TABLES = sorted(Path(__file__).parent.glob("*scenarios.py"))
+# The large one goes last, because it may evict every other checkpoint.
+SCENARIOS = sorted(
+    (scenario for table in TABLES for scenario in import_module(table.stem).SCENARIOS),
+    key=lambda scenario: scenario.name == "large",
+)
 
 
 def parse_arguments():

@@ -1,4 +1,4 @@
-"""The table of benchmarks. A new one is a row here."""
+"""The benchmarks of plain conversions. Each other `*scenarios.py` has a table like this one."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from checkpoints import CORPUS, CorpusCase, Generated
 from contenders import CP, HELP, TORCH_LOADER, VERL_MERGER, convert, convert_without_torch, inspect
-from live_scenarios import LIVE
 from targets import faster, megabytes, seconds, within
 from write_fsdp import write_fsdp
 from write_megatron import write_mp_rank, write_torch_dist
@@ -67,7 +66,5 @@ SCENARIOS = [
     Scenario("help", "unshard --help", None, [HELP], [seconds(0.3)], WARM),
     Scenario("corpus", "A corpus case", SMALL_CASE, [convert()], [seconds(0.7)], WARM),
     Scenario("no-torch", "Conversion imports no torch", None, WITHOUT_TORCH, [], WARM, 1),
-    Scenario("live", "A running model, TP=2 x PP=2, 0.99 GB", None, *LIVE, WARM, 1),
-    # Last, because it may evict every other checkpoint.
     Scenario("large", "torch_dist, ten times the size", DIST_LARGE, *LIKE_A_COPY, max_repeats=2),
 ]

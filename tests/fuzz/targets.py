@@ -14,6 +14,7 @@ from unshard.arch import UnshardError
 from unshard.converters.files import pickles
 from unshard.converters.files.safetensors import read_header
 from unshard.converters.files.torch_file import open_torch
+from unshard.converters.plan.request import unread
 from unshard.registry.opening import Options, open_job, open_source
 
 _CHUNKS = CORPUS / "megatron-dist-qwen3-verl09/ckpt/model/dist_ckpt/__0_0.distcp"
@@ -85,7 +86,7 @@ class Planned:
         args = case_args(self.case)
         options = {flag[2:].replace("-", "_"): value for flag, value in zip(args[::2], args[1::2])}
         source = open_source(scratch / self.case / "ckpt")
-        open_job(source, Options(**options)).job.problems.refuse()
+        open_job(source, Options(**options), unread).checked()
 
 
 TARGETS = (

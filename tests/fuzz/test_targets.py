@@ -1,7 +1,7 @@
 """The fuzz targets stay in working order, without atheris."""
 
 import pytest
-from targets import TARGETS
+from fuzz.targets import TARGETS
 
 from unshard.arch import UnshardError
 

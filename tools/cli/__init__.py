@@ -5,8 +5,9 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from importlib import import_module
 from typing import Any
 
@@ -21,11 +22,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     module, function = args.run
     try:
-        with _as_a_command():
+        with _as_a_command() as finish:
             from unshard.arch import UnshardError
+            from unshard.converters.writers.switch import finish_regardless
 
+            more_to_do = any(vars(args).get(flag) for flag in ("push", "hf_upload_path", "all"))
+            context = copy_context()
+            if not more_to_do:
+                context.run(finish_regardless.set, finish)
             try:
-                status: int = getattr(import_module(f"{__name__}.{module}"), function)(args)
+                status: int = context.run(
+                    getattr(import_module(f"{__name__}.{module}"), function), args
+                )
                 sys.stdout.flush()
                 return status
             except UnshardError as error:
@@ -43,22 +51,37 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
-def _as_a_command() -> Iterator[None]:
-    """Warnings take one line; a scheduler or a lost terminal stops the run as Ctrl-C does."""
+def _as_a_command() -> Iterator[Callable[[], bool]]:
+    """Warnings take one line; a scheduler or a lost terminal stops the run as Ctrl-C does.
+
+    It yields a function after which the command runs to its end, whatever signal comes.
+    """
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         complain("warning", str(message))
 
-    stops = signal.SIGTERM, signal.SIGHUP
+    def handle(stops: Iterable[signal.Signals], handler: Any) -> None:
+        for stop in stops:
+            signal.signal(stop, handler)
+
+    usual = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+        signal.SIGHUP: signal.SIG_DFL,
+    }
     own_signals = threading.current_thread() is threading.main_thread()
     # One that is ignored, as under nohup, stays so.
-    taken = [stop for stop in stops if own_signals and signal.getsignal(stop) == signal.SIG_DFL]
-    for stop in taken:
-        signal.signal(stop, signal.default_int_handler)
+    taken = [stop for stop in usual if own_signals and signal.getsignal(stop) == usual[stop]]
+    handle(taken, signal.default_int_handler)
+
+    def finish() -> bool:
+        handle(taken, signal.SIG_IGN)
+        return True
+
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show
-            yield
+            yield finish
     finally:
         for stop in taken:
-            signal.signal(stop, signal.SIG_DFL)
+            handle([stop], usual[stop])

@@ -5,8 +5,7 @@ import time
 from argparse import Namespace
 
 from unshard import registry
-from unshard.registry import reversing
-from unshard.tools.cli.options import architecture
+from unshard.tools.cli.options import architecture, reading
 from unshard.tools.cli.terminal import in_units, progress_bar, say
 
 
@@ -16,17 +15,13 @@ def convert(args: Namespace) -> int:
         report = registry.convert(
             args.src,
             args.dst,
-            arch=architecture(args),
-            hf_config=args.hf_config,
+            **reading(args),
             dtype=args.dtype,
             head=args.head,
             max_shard_size=args.max_shard_size,
             overwrite=args.overwrite,
             fsync=args.fsync,
-            base=args.base,
             lora=args.lora,
-            lora_alpha=args.lora_alpha,
-            allow_mismatch=args.allow_mismatch,
             push=args.push,
             public=args.public,
             workers=args.workers,
@@ -41,10 +36,12 @@ def convert(args: Namespace) -> int:
 def to_megatron(args: Namespace) -> int:
     start = time.monotonic()
     with progress_bar("Converting") as progress:
-        report = reversing.to_megatron(
+        report = registry.to_megatron(
             args.src,
             args.dst,
             arch=architecture(args),
+            producer=args.producer,
+            layout=args.layout,
             layer_keys=args.layer_keys,
             overwrite=args.overwrite,
             fsync=args.fsync,
@@ -56,11 +53,13 @@ def to_megatron(args: Namespace) -> int:
 
 
 def summarise(report: registry.Report, start: float) -> None:
+    # A loss that the flags asked for is part of what was written, and no news.
+    asked = "".join(f". {loss[:-1]}" for loss in report.losses if loss not in report.notes)
     say(
         f"Read   {report.source} ({report.format})",
         f"Wrote  {report.output}: {report.architecture or 'PEFT adapter'}, "
         f"{report.tensors} tensors, {' and '.join(report.dtypes)}, "
-        f"{in_units(report.size)} in {time.monotonic() - start:.1f} s",
+        f"{in_units(report.size)} in {time.monotonic() - start:.1f} s{asked}",
         *([f"Pushed {report.url}"] if report.url else []),
-        *(f"Note   {note}" for note in report.notes),
+        *(f"{'Loss' if note in report.losses else 'Note'}   {note}" for note in report.notes),
     )

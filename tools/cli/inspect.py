@@ -1,17 +1,16 @@
 """`unshard inspect`."""
 
 from argparse import Namespace
-from dataclasses import replace
 from typing import Any
 
-from unshard.registry import inspecting
+from unshard import registry
 from unshard.tools.cli.options import reading
 from unshard.tools.cli.terminal import in_units, say, say_json, say_table
 
 
 def inspect(args: Namespace) -> int:
-    options = replace(reading(args), dtype=args.dtype, head=args.head, lora=args.lora)
-    facts = inspecting.inspect(args.src, options, args.pieces)
+    choices = {name: getattr(args, name) for name in ("dtype", "head", "lora", "pieces")}
+    facts = registry.inspect(args.src, **reading(args), **choices)
     if args.json:
         say_json(facts)
     else:
@@ -26,12 +25,17 @@ def _show(facts: dict[str, Any]) -> None:
         "Format": facts["format"],
         "Iteration": facts["iteration"],
         "Layout": ", ".join(f"{axis.upper()}={n}" for axis, n in facts["layout"].items()) or None,
+        "Producer": facts["producer"],
+        "Sizes": ", ".join(f"{name}={n}" for name, n in facts["sizes"].items()) or None,
+        "Base model": facts["base_model"],
+        "Families": ", ".join(facts["families"]) or None,
         "Architecture": facts["architecture"],
         "Class": facts["class"],
         "Head": facts["head"],
         "Adapters": {None: None, 0: "none"}.get(adapters, f"LoRA on {adapters} matrices"),
         "Dtypes": ", ".join(f"{name} ({n} tensors)" for name, n in facts["dtypes"].items()) or None,
         "To write": None if size is None else f"{facts['tensors']} tensors, {in_units(size)}",
+        "Command": facts["command"],
     }
     say_table((name, value) for name, value in rows.items() if value is not None)
     for name, pieces in facts.get("pieces", {}).items():
@@ -39,7 +43,8 @@ def _show(facts: dict[str, Any]) -> None:
         say_table(map(_piece_row, pieces))
     if facts.get("pieces") == {}:
         say("No output tensor matches --pieces.")
-    say(*(f"Note: {note}" for note in facts["notes"]))
+    say(*(f"Note: {note}" for note in facts["notes"] if note not in facts["losses"]))
+    say(*(f"Loss: {loss}" for loss in facts["losses"]))
     say(*(f"Problem: {problem}" for problem in facts["problems"]))
     if not facts["problems"]:
         say("Nothing stops a conversion.")

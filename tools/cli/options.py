@@ -1,10 +1,11 @@
 """The flags that several commands share, as the library's arguments."""
 
 from argparse import Namespace
+from typing import Any
 
 from unshard.arch import Spec
 from unshard.registry import load_spec
-from unshard.registry.opening import Options
+from unshard.registry.opening import Options, strictness
 
 
 def architecture(args: Namespace) -> str | Spec | None:
@@ -12,11 +13,12 @@ def architecture(args: Namespace) -> str | Spec | None:
     return load_spec(args.spec) if args.spec else name
 
 
-def reading(args: Namespace) -> Options:
-    return Options(
-        arch=architecture(args),
-        hf_config=args.hf_config,
-        base=args.base,
-        lora_alpha=args.lora_alpha,
-        allow_mismatch=args.allow_mismatch,
-    )
+def reading(args: Namespace) -> dict[str, Any]:
+    """The keywords that say how to read a checkpoint."""
+    names = "hf_config", "producer", "base", "lora_alpha", "allow_mismatch"
+    return {"arch": architecture(args), **{name: getattr(args, name) for name in names}}
+
+
+def options(args: Namespace) -> Options:
+    given = reading(args)
+    return Options(strictness=strictness(given.pop("allow_mismatch")), **given)

@@ -4,7 +4,7 @@ from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from math import isfinite
 from typing import Any
 
-_DTYPES = "keep", "bfloat16", "float16", "float32"
+_DTYPES = "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"
 
 
 class _Version(Action):
@@ -62,6 +62,8 @@ def _convert(parser: ArgumentParser) -> None:
     _choices(parser)
     add("--max-shard-size", default="2GB", metavar="SIZE", help="of each file (default: 2GB)")
     _writing(parser)
+    add("--resume", action="store_true", help="keep the files that a stopped run had finished")
+    add("--all", action="store_true", help="convert each save of the run to a folder under DST")
     add("--push", metavar="REPO", help="upload the result to this Hub repository")
     add("--public", action="store_true", help="let the upload be public")
     add("--distributed", action="store_true", help="divide the files among torchrun's ranks")
@@ -80,7 +82,7 @@ def _verify(parser: ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("model", metavar="MODEL")
     either("--source", metavar="CKPT", help="compare every byte with this checkpoint")
-    either("--against", metavar="HF_DIR", help="compare keys, shapes and values with this model")
+    either("--against", metavar="OTHER", help="compare values with this model or checkpoint")
     add("--logits", action="store_true", help="also load and run the model in transformers")
     add("--atol", type=_tolerance, default=0.0, help="the absolute tolerance for values")
     add("--rtol", type=_tolerance, default=0.0, help="the relative tolerance for values")
@@ -113,6 +115,8 @@ def _to_megatron(parser: ArgumentParser) -> None:
     parser.add_argument("src", metavar="HF_DIR", help="a model's folder, or its Hub id")
     parser.add_argument("dst", metavar="DST")
     _architecture(parser)
+    about = "release is a run folder, for Megatron-LM's --load and for Bridge (default: bare)"
+    parser.add_argument("--layout", choices=("bare", "release"), default="bare", help=about)
     parser.add_argument(
         "--layer-keys",
         choices=("auto", "stacked", "per-layer"),
@@ -158,6 +162,8 @@ def _architecture(parser: ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--arch", help="a name from `unshard archs` (default: the config's)")
     either("--spec", metavar="FILE", help="an architecture's spec, as JSON or YAML")
+    about = "who builds the Megatron model: bridge, megatron-lm, mbridge, swift, slime or hybrid"
+    parser.add_argument("--producer", metavar="NAME", help=about)
 
 
 def _reading(parser: ArgumentParser) -> None:
@@ -168,7 +174,7 @@ def _reading(parser: ArgumentParser) -> None:
         metavar="DIR|HUB_ID",
         help="the config and tokenizer (default: the checkpoint's)",
     )
-    add("--base", metavar="DIR|HUB_ID", help="the base weights, for a checkpoint of LoRA adapters")
+    add("--base", metavar="DIR|HUB_ID", help="the base model, for adapters and frozen parts")
     add(
         "--lora-alpha",
         type=float,

@@ -4,16 +4,16 @@ from argparse import Namespace
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.registry import pruning
-from unshard.registry.verifying import stored_outputs
-from unshard.tools.cli.options import reading
+from unshard.converters.storage.places import place
+from unshard.tools import pruning
+from unshard.tools.cli.options import options
 from unshard.tools.cli.terminal import in_units, progress_bar, say, say_table
 from unshard.tools.cli.verify import show
 
 
 def prune(args: Namespace) -> int:
-    found, model = pruning.prunable(args.checkpoint), Path(args.converted)
-    stored_outputs(model)
+    model = place(args.converted)
+    found = pruning.prunable(args.checkpoint, model)
     total = f"{len(found.files)} files, {in_units(sum(found.files.values()))}"
     say_table((path, in_units(size)) for path, size in found.files.items())
     say(
@@ -23,8 +23,18 @@ def prune(args: Namespace) -> int:
     if not args.yes:
         say(f"Nothing is deleted. --yes verifies the model and then deletes these {total}.")
         return 0
+    if found.begun:
+        say("An earlier run verified this model, and was stopped while it deleted these files.")
+    else:
+        _verify(args, found, model)
+    pruning.delete(found)
+    say(f"Deleted {total}.")
+    return 0
+
+
+def _verify(args: Namespace, found: pruning.Prunable, model: Path) -> None:
     with progress_bar("Verifying") as progress:
-        result = pruning.prove(found, args.checkpoint, model, reading(args), args.workers, progress)
+        result = pruning.prove(found, args.checkpoint, model, options(args), args.workers, progress)
     show(result)
     if not result.ok:
         raise UnshardError(
@@ -32,9 +42,6 @@ def prune(args: Namespace) -> int:
         )
     if result.losses and not args.allow_lossy:
         raise UnshardError(
-            f"{model} holds less than the checkpoint's weights ({'; '.join(result.losses)}), so "
-            "nothing is deleted. Accept that with --allow-lossy."
+            f"{model} holds less than the checkpoint's weights, so nothing is deleted. "
+            f"{' '.join(result.losses)} Accept that with --allow-lossy."
         )
-    pruning.delete(found)
-    say(f"Deleted {total}.")
-    return 0

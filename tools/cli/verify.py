@@ -2,13 +2,12 @@
 
 from argparse import Namespace
 from dataclasses import asdict
-from pathlib import Path
 
-from unshard.arch import UnshardError
+from unshard import registry
 from unshard.arch.language.errors import listing
-from unshard.converters.checks.compare import Comparison, Tolerance
-from unshard.converters.checks.logits import LogitCheck, check_logits
-from unshard.registry.verifying import Verification, against_model, against_source, stored_outputs
+from unshard.converters.checks.compare import Comparison
+from unshard.converters.checks.logits import LogitCheck
+from unshard.registry import Verification
 from unshard.tools.cli.options import reading
 from unshard.tools.cli.terminal import progress_bar, say, say_json, say_table
 
@@ -16,25 +15,10 @@ _WORST = 10
 
 
 def verify(args: Namespace) -> int:
-    if not (args.source or args.against or args.logits):
-        raise UnshardError(
-            "there is nothing to verify it by. Give --source, --against or --logits."
-        )
-    model, tolerance = Path(args.model), Tolerance(args.atol, args.rtol)
-    reference = Path(args.against) if args.against else None
+    names = "source", "against", "logits", "atol", "rtol", "logits_atol", "workers"
     with progress_bar("Verifying") as progress:
-        if args.source:
-            options = reading(args)
-            result, _ = against_source(
-                model, args.source, options, tolerance, args.workers, progress
-            )
-        elif reference:
-            result = against_model(model, reference, tolerance, args.workers, progress)
-        else:
-            stored_outputs(model)
-            result = Verification()
-    if args.logits:
-        result.logits = check_logits(model, reference, args.logits_atol)
+        flags = {name: getattr(args, name) for name in names}
+        result = registry.verify(args.model, **flags, **reading(args), progress=progress)
     if args.json:
         say_json({"ok": result.ok, **asdict(result)})
     else:
@@ -49,6 +33,8 @@ def show(result: Verification) -> None:
         _show_logits(result.logits)
     say(*(f"Problem: {problem}." for problem in result.problems))
     say(*(f"Note: {note}" for note in result.notes))
+    say(*(f"Loss: {loss}" for loss in result.losses))
+    say(*(f"Not proven: {text}" for text in result.unproven))
     say("Verified." if result.ok else "Not verified.")
 
 

@@ -2,46 +2,44 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from unshard.arch import UnshardError
-from unshard.converters import hub
 from unshard.converters.checks.compare import Tolerance, compare
-from unshard.converters.dtypes import BFLOAT16
+from unshard.converters.checks.copies import equal
+from unshard.converters.checks.folders import BESIDE, as_dtype, planned_tensors, stored_tensors
 from unshard.converters.job import Job
-from unshard.converters.plan.config import is_tied
-from unshard.converters.plan.plan import Output, Plan
-from unshard.converters.team import Team
-from unshard.converters.writers import hf_files
+from unshard.converters.sources import hf_files, hub
+from unshard.converters.storage.places import place
+from unshard.converters.tensors.dtypes import BFLOAT16
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.shards import parse_size
-from unshard.registry import converting
-from unshard.registry.opening import Opened, Options
-from unshard.registry.verifying import Verification, planned_outputs, stored_outputs
+from unshard.converters.writers.team import Team
+from unshard.registry import Verification, converting
+from unshard.registry.opening import Options, open_job, open_source
 from unshard.tools.cli.convert import summarise
-from unshard.tools.cli.options import reading
+from unshard.tools.cli.options import options
 from unshard.tools.cli.terminal import progress_bar
 from unshard.tools.cli.verify import show
 
 
 def merge(args: Namespace) -> int:
-    start, target = time.monotonic(), Path(args.target_dir)
+    start, target = time.monotonic(), place(args.target_dir)
     if args.hf_upload_path:
         hub.check_can_push(args.hf_upload_path)
-    opened, options = _open(args)
+    job, chosen = _open(args)
     # verl's scripts run again into the same folder, but only a model from this run or tool goes.
-    own = opened.job.source.config_folder
+    own = job.source.config_folder
     again = (target / hf_files.RECORD).exists() or (own and own.resolve() == target.resolve())
     destination = Destination(
         path=target, overwrite=args.overwrite or bool(again), fsync=args.fsync
     )
     with progress_bar("Merging") as progress:
         report = converting.run(
-            opened, options, destination, parse_size("2GB"), args.workers, progress, Team()
+            job, chosen, destination, parse_size("2GB"), args.workers, progress, Team()
         )
-    if opened.job.plan and opened.job.plan.adapter:
+    if job.plan and job.plan.adapter:
         folded = (
             "As from verl, these are the base weights, with the adapter in "
             f"{hf_files.ADAPTER_FOLDER}/. `unshard convert` folds it in."
@@ -56,16 +54,16 @@ def merge(args: Namespace) -> int:
 
 
 def test(args: Namespace) -> int:
-    reference = stored_outputs(Path(args.test_hf_dir), BFLOAT16)
-    job = _open(args)[0].job
-    plan = job.check_data(args.workers)
-    planned, notes = planned_outputs(plan, BFLOAT16), []
-    inside = f"{hf_files.ADAPTER_FOLDER}/"
-    if plan.adapter and not any(name.startswith(inside) for name in reference):
-        planned = {name: output for name, output in planned.items() if not name.startswith(inside)}
+    reference = as_dtype(stored_tensors(place(args.test_hf_dir)), BFLOAT16)
+    plan = _open(args)[0].check_copies(args.workers)
+    planned, notes = as_dtype(planned_tensors(plan), BFLOAT16), []
+    if plan.adapter and not any(name.startswith(BESIDE) for name in reference):
+        planned = {name: tensor for name, tensor in planned.items() if not name.startswith(BESIDE)}
         notes.append("The reference has no lora_adapter/, so only the base weights are compared.")
     # verl's own merger stores a tied head as well.
-    planned |= {head.name: head for head in _tied_head(plan, job) if head.name in reference}
+    embedding, head = (plan.source.roles.get(role, "") for role in ("embedding", "lm_head"))
+    if plan.source.head == "lm" and head in reference and embedding in planned:
+        planned.setdefault(head, planned[embedding])
     with progress_bar("Comparing") as progress:
         tensors = compare(
             planned,
@@ -80,23 +78,10 @@ def test(args: Namespace) -> int:
     return 0 if result.ok else 1
 
 
-def _tied_head(plan: Plan, job: Job) -> Iterator[Output]:
-    """The head that the plan leaves out, if it does."""
-    spec, model = job.request.spec, plan.model
-    if plan.tied_copy:
-        yield Output(plan.tied_copy.name, plan.tied_copy.kept, BFLOAT16)
-    elif spec and model and plan.head == "lm" and is_tied(model.config, spec):
-        names = spec.role_names(model.config)
-        for output in model.outputs:
-            if output.name == names.get("embedding") and "lm_head" in names:
-                yield replace(output, name=names["lm_head"])
-
-
-def _open(args: Namespace) -> tuple[Opened, Options]:
-    options = replace(reading(args), dtype="bfloat16", lora="beside")
-    options = replace(options, hf_config=options.hf_config or args.hf_model_path)
-    opened = converting.open_checkpoint(args.local_dir, options)
-    job = opened.job
+def _open(args: Namespace) -> tuple[Job, Options]:
+    chosen = replace(options(args), dtype="bfloat16", lora="beside")
+    chosen = replace(chosen, hf_config=chosen.hf_config or args.hf_model_path)
+    job = open_job(open_source(args.local_dir), chosen, partial(equal, workers=args.workers))
     checkpoint = job.source.checkpoint
     if checkpoint.needs_spec != (args.backend == "megatron") and not checkpoint.exported:
         other = "megatron" if checkpoint.needs_spec else "fsdp"
@@ -104,15 +89,17 @@ def _open(args: Namespace) -> tuple[Opened, Options]:
             f"--backend is {args.backend}, but {checkpoint.path} is in the {checkpoint.format} "
             f"format. Use --backend {other}."
         )
-    if job.plan and job.plan.head == "lm":
+    if job.plan and job.plan.model and job.plan.source.head == "lm":
+        problems = job.findings.problems
         if args.is_value_model:
-            job.problems.append(
+            problems.append(
                 "--is-value-model is set, but the model has no value head. Leave it out."
             )
-        if args.tie_word_embedding and not job.problems:
-            model = job.check_data(args.workers).model
-            if model and not is_tied(model.config, job.request.spec):
-                job.problems.append(
-                    "--tie-word-embedding is set, but the model has its own head. Leave it out."
-                )
-    return opened, options
+        if (
+            args.tie_word_embedding
+            and job.plan.source.roles.get("lm_head") in job.plan.model.tensors
+        ):
+            problems.append(
+                "--tie-word-embedding is set, but the model has its own head. Leave it out."
+            )
+    return job, chosen

@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed.checkpoint.api import CheckpointException
 
 from unshard.arch import UnshardError
-from unshard.converters.team import Team
+from unshard.converters.writers.team import Team
 
 Step = Callable[..., Any]
 _PACKAGE = "megatron.core.dist_checkpointing"

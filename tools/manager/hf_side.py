@@ -7,10 +7,10 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
-from unshard.converters.live.hf_files import config_dict, config_folder, save_tokenizer
-from unshard.converters.plan.config import class_of
-from unshard.converters.team import Team
-from unshard.converters.writers.hf_files import CONFIG, side_files, without_tokenizer
+from unshard.converters.configs.hf import class_of, language_config
+from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
+from unshard.converters.sources.hf_files import CONFIG, side_files, without_tokenizer
+from unshard.converters.writers.team import Team
 from unshard.registry import get_spec, save_hf
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.job import Job
@@ -59,7 +59,10 @@ def _describe(folder: Path, job: Job, head: HeadKind | None) -> None:
 def require_same_vocabulary(folder: Path, job: Job) -> None:
     """Megatron takes any difference for padding, and would drop rows or fill them with zeros."""
     if (folder / CONFIG).exists():
-        saved, now = (config_dict(config).get("vocab_size") for config in (folder, job.hf_config))
+        saved, now = (
+            language_config(config_dict(config), None).get("vocab_size")
+            for config in (folder, job.hf_config)
+        )
         if saved != now:
             raise UnshardError(
                 f"{folder / CONFIG} has vocab_size {saved}, and this model has {now}. "

@@ -7,7 +7,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
-from unshard.converters.team import Team
+from unshard.converters.writers.team import Team
 from unshard.registry import load_hf
 from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
 from unshard.tools.manager import manifest as manifests

@@ -8,10 +8,10 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.live.modules import finish_param_gather, unwrap
+from unshard.converters.live.modules import check_param_gather, finish_param_gather, unwrap
 from unshard.converters.live.team import TorchTeam
-from unshard.converters.team import Team
-from unshard.registry.opening import Location
+from unshard.converters.storage.places import Location
+from unshard.converters.writers.team import Team
 from unshard.tools.manager import loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.failures import jointly
@@ -139,12 +139,13 @@ class CheckpointManager:
                 remote = None
             chunks = list(unwrap(self._job.models))
             weights.require_present(chunks)
+            check_param_gather(self._job.models, self._job.optimizer)
         calls = team.gather((str(path), remote and remote.url))
         if len(set(calls)) > 1:
             named = listing(dict.fromkeys(name for call in calls for name in call if name))
             raise UnshardError(f"the ranks name different places: {named}. Give all the same.")
         with jointly(team, doing):
-            finish_param_gather(self._job.models)
+            finish_param_gather(self._job.models, self._job.optimizer)
         return path, remote, chunks
 
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import inside, parse_json, read_text
-from unshard.converters.problems import about
+from unshard.converters.files.disk import inside, parse_json, read_bytes
+from unshard.converters.findings import about
 
 FORMAT_VERSION = 1
 MANIFEST = "unshard_checkpoint.json"
@@ -96,7 +96,7 @@ def parse(text: str | bytes, where: object) -> Manifest:
 
 def read(folder: Path) -> Manifest | None:
     path = folder / MANIFEST
-    return parse(read_text(path), path) if path.exists() else None
+    return parse(read_bytes(path), path) if path.exists() else None
 
 
 def unfinished(where: object) -> UnshardError:

@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-from unshard.converters.team import Team
+from unshard.converters.writers.team import Team
 from unshard.tools.manager import shards, weights
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.shards import State

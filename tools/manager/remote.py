@@ -8,7 +8,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import inside
-from unshard.converters.team import Team
+from unshard.converters.writers.team import Team
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.manifest import MANIFEST, MARKER, Manifest

@@ -11,18 +11,28 @@ from unshard.converters.files.disk import names_in
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.manifest import Manifest
 
-# Any other number may tell runs apart, as in exp1/actor and exp2/actor.
-_STEP = re.compile(r"(.*(?:step|iter|iteration|epoch|ckpt|checkpoint)s?[-_=]?|)(\d+)", re.I)
+# Any other number may tell runs apart, as in exp1/actor and warmup_steps=100/latest.
+_STEP = re.compile(
+    r"((?:.*[-_.])?(?:global)?(?:step|iter|iteration|epoch|ckpt|checkpoint)[-_=]?|)(\d+)", re.I
+)
 
 
 def keep_newest(count: int, path: Path, new: Manifest, saved: Sequence[Path]) -> None:
     """Leaves `count` checkpoints up to the one at `path`. `saved` lists this process's saves."""
-    earlier = _earlier_steps(path, new.global_step)
-    if earlier is None:
-        earlier = [other for other in saved if other.parent == path.parent and other != path]
+    step, named = _earlier_steps(path, new.global_step)
+    earlier = (
+        list(named)
+        if step is not None
+        else [other for other in saved if other.parent == path.parent and other != path]
+    )
     # A link leads to another run's checkpoint, or to one that someone wants to keep.
     earlier = [other for other in earlier if not _linked(other, path)]
-    whole = list(_whole(earlier, new.role))
+    # A number in a name is a step only if the checkpoints themselves say so.
+    whole = [
+        (folder, manifest)
+        for folder, manifest in _whole(earlier, new.role)
+        if folder in saved or (step, named.get(folder)) == (new.global_step, manifest.global_step)
+    ]
     for folder, manifest in whole[: max(0, len(whole) - (count - 1))]:
         try:
             manifests.delete(folder, manifest)
@@ -34,16 +44,17 @@ def keep_newest(count: int, path: Path, new: Manifest, saved: Sequence[Path]) ->
                 folder.parent.rmdir()
 
 
-def _earlier_steps(path: Path, global_step: int) -> list[Path] | None:
-    """Paths that differ only by a lower step, oldest first; `None` if the path names no step."""
+def _earlier_steps(path: Path, global_step: int) -> tuple[int | None, dict[Path, int]]:
+    """The step that the path names, and the paths that differ only by a lower one, oldest first."""
     for folder in path, path.parent:
         match = _STEP.fullmatch(folder.name)
         if match and (match[1] or int(match[2]) == global_step):
             others = (_STEP.fullmatch(name) for name in names_in(folder.parent))
             steps = sorted((int(m[2]), m[0]) for m in others if m and m[1] == match[1])
             rest = path.relative_to(folder)
-            return [folder.parent / name / rest for step, name in steps if step < int(match[2])]
-    return None
+            own = int(match[2])
+            return own, {folder.parent / name / rest: step for step, name in steps if step < own}
+    return None, {}
 
 
 def _linked(other: Path, path: Path) -> bool:

@@ -8,10 +8,14 @@ from typing import Any
 
 import megatron.core
 import torch
+from megatron.core import parallel_state as mpu
 
 from unshard.arch import UnshardError
-from unshard.converters.live.modules import run_fields
-from unshard.converters.team import Team
+from unshard.converters.configs.hf import language_config
+from unshard.converters.live.hf_objects import config_dict
+from unshard.converters.live.modules import packages, run_fields
+from unshard.converters.sources.settings import producer_of
+from unshard.converters.writers.team import Team
 from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.failures import jointly
@@ -23,7 +27,10 @@ from unshard.tools.manager.staging import Stage
 
 def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> Manifest:
     """The manifest of a save made now, without its files."""
-    value_head = any(team.gather(weights.has_value_head(chunks)))
+    with jointly(team, "the model could not be described"):
+        vocab = language_config(config_dict(job.hf_config), None).get("vocab_size") or 4
+        own = weights.has_value_head(chunks, vocab // mpu.get_tensor_model_parallel_world_size())
+    value_head = any(team.gather(own))
     manifest = Manifest(
         id=uuid.uuid4().hex,
         role=job.role or ("critic" if value_head else "actor"),
@@ -57,7 +64,8 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
                 shards.write(team, stage.folder / FOLDERS[part], states[part], doing)
         with jointly(team, doing):
             if team.rank == 0:
-                settings = json.dumps(run_fields(chunks[0]), indent=2)
+                built_by = {"producer": producer_of(packages(list(chunks)))}
+                settings = json.dumps(run_fields(chunks[0]) | built_by, indent=2)
                 (stage.folder / SETTINGS).write_text(settings + "\n")
                 stage.seal(manifest)
                 stage.finish()

@@ -8,7 +8,7 @@ from typing import Any
 import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
 from megatron.core import dist_checkpointing
 
-from unshard.converters.team import Team
+from unshard.converters.writers.team import Team
 from unshard.tools.manager.failures import jointly, saving_jointly
 
 State = dict[str, Any]

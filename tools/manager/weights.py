@@ -13,7 +13,9 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.team import Team
+from unshard.arch.megatron.modules import HEAD_MODULES
+from unshard.converters.naming.cuts import is_value_head
+from unshard.converters.writers.team import Team
 from unshard.tools.manager import shards
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.shards import State
@@ -36,9 +38,15 @@ def require_present(chunks: Sequence[Any]) -> None:
         )
 
 
-def has_value_head(chunks: Sequence[Any]) -> bool:
-    heads = (getattr(chunk, name, None) for chunk in chunks for name in ("output_layer", "lm_head"))
-    return any(isinstance(head, torch.nn.Linear) and head.out_features == 1 for head in heads)
+def has_value_head(chunks: Sequence[Any], share: int) -> bool:
+    """`share` is about how many rows of the vocabulary a TP rank holds."""
+    modules = (
+        (name.rpartition(".")[2], module)
+        for chunk in chunks
+        for name, module in chunk.named_modules()
+    )
+    weights = (getattr(module, "weight", None) for name, module in modules if name in HEAD_MODULES)
+    return any(weight is not None and is_value_head(len(weight), share) for weight in weights)
 
 
 def metadata() -> State:

@@ -1,0 +1,155 @@
+"""Pieces of a layer that several lineages have."""
+
+from unshard.arch import Direct, Fused, FusedQKV, Linear, Module, Norm, Rule
+from unshard.arch.language.expr import Expr
+
+FULL_LAYERS = "window and [layer for layer in range(num_hidden_layers) if not sliding]"
+"""For `expects`, in a family whose value `sliding` says whether a layer has the window."""
+TYPES_FROM_RUN = (
+    "['full_attention' if not window_size or layer in full_attention_layers "
+    "else 'sliding_attention' for layer in range(num_layers)]"
+)
+MLP_TYPES_FROM_RUN = (
+    "['dense' if layer in dense_layers else 'sparse' for layer in range(num_layers)]"
+)
+
+
+def layer_is(kind: str, otherwise: str, field: str = "layer_types") -> str:
+    """transformers 5 lists each layer's kind; older configs give a rule."""
+    return f"{field}[layer] == '{kind}' if {field} else {otherwise}"
+
+
+def attention(hf: str, when: Expr = True, **qkv: Expr) -> tuple[Rule, ...]:
+    """Llama's attention, under another HF module or only in some layers."""
+    names = {part: f"{hf}.{part}_proj" for part in "qkv"}
+    fields = {"megatron": "self_attention.linear_qkv", "bias": "qkv_bias", "when": when}
+    shape = "hidden_size", f"num_attention_heads * {qkv.get('value_dim', 'head_dim')}"
+    return (
+        FusedQKV.model_validate(fields | names | qkv),
+        Linear(
+            megatron="self_attention.linear_proj",
+            hf=f"{hf}.o_proj",
+            shape=shape,
+            bias="o_bias",
+            when=when,
+        ),
+    )
+
+
+def head_norms(
+    q: str = "self_attn.q_norm", k: str = "self_attn.k_norm", when: Expr = "qk_norm"
+) -> tuple[Rule, ...]:
+    return tuple(
+        Norm(
+            megatron=f"self_attention.{part}_layernorm",
+            hf=hf,
+            width="head_dim",
+            per_head=True,
+            when=when,
+        )
+        for part, hf in (("q", q), ("k", k))
+    )
+
+
+def all_head_norms() -> tuple[Rule, ...]:
+    """Norms over all of Q and all of K, which some producers cut over TP ranks and some copy."""
+    return tuple(
+        Norm(
+            megatron=f"self_attention.{part}_layernorm",
+            hf=f"self_attn.{part}_norm",
+            width=f"{heads} * head_dim",
+            cut="column",
+        )
+        for part, heads in (("q", "num_attention_heads"), ("k", "num_key_value_heads"))
+    )
+
+
+def norms_after(attention: str, mlp: str) -> tuple[Rule, ...]:
+    """Norms on the outputs of attention and MLP, where Megatron-Bridge has them."""
+    return (
+        Norm(megatron="self_attention.linear_proj.post_layernorm", hf=attention),
+        Norm(megatron="mlp.linear_fc2.post_layernorm", hf=mlp),
+    )
+
+
+def norms_after_as(attention: str, mlp: str) -> dict[str, str]:
+    """The `renames` of a producer that has them elsewhere."""
+    return {
+        "self_attention.linear_proj.post_layernorm": attention,
+        "mlp.linear_fc2.post_layernorm": mlp,
+    }
+
+
+def plain_mlp(
+    megatron: str, up: str, down: str, width: str, bias: Expr = False, when: Expr = True
+) -> tuple[Rule, ...]:
+    """An MLP with no gate."""
+    return (
+        Linear(
+            megatron=f"{megatron}.linear_fc1",
+            hf=up,
+            shape=(width, "hidden_size"),
+            bias=bias,
+            when=when,
+        ),
+        Linear(
+            megatron=f"{megatron}.linear_fc2",
+            hf=down,
+            shape=("hidden_size", width),
+            bias=bias,
+            when=when,
+        ),
+    )
+
+
+def prediction(
+    enorm: str, hnorm: str, projection: str, last: str, swapped: Expr = False
+) -> tuple[Rule, ...]:
+    """What a multi-token-prediction layer adds to an ordinary one."""
+    shape = "hidden_size", "2 * hidden_size"
+    return (
+        Norm(megatron="enorm", hf=enorm),
+        Norm(megatron="hnorm", hf=hnorm),
+        Linear(megatron="eh_proj", hf=projection, shape=shape, swapped_inputs=swapped),
+        Norm(megatron="final_layernorm", hf=last),
+    )
+
+
+def mamba(megatron: str, hf: str, when: Expr = True, norm: Expr = True) -> tuple[Rule, ...]:
+    """Mamba-2, sized by the values `ssm_heads`, `ssm_width`, `ssm_state` and `ssm_kernel`."""
+    mixed = {"x": "ssm_width", "B": "ssm_state", "C": "ssm_state"}
+    inputs = {"z": "ssm_width", **mixed, "dt": "ssm_heads"}
+
+    def sectioned(
+        name: str, sections: dict[str, str], bias: str, columns: tuple[Expr, ...]
+    ) -> Rule:
+        module = Module(hf=f"{hf}.{name}", sections=tuple(sections))
+        return Fused(
+            megatron=f"{megatron}.{name}",
+            sections=dict(sections),
+            modules=(module,),
+            keyed=True,
+            columns=columns,
+            bias=bias,
+            when=when,
+        )
+
+    def vector(name: str, size: str, when: Expr) -> Rule:
+        return Direct(
+            megatron=f"{megatron}.{name}", hf=f"{hf}.{name}", shape=(size,), cut="column", when=when
+        )
+
+    return (
+        sectioned("in_proj", inputs, "ssm_in_bias", ("hidden_size",)),
+        sectioned("conv1d", mixed, "ssm_conv_bias", (1, "ssm_kernel")),
+        *(vector(name, "ssm_heads", when) for name in ("A_log", "D", "dt_bias")),
+        vector("norm.weight", "ssm_width", f"{when} and {norm}"),
+        Linear(
+            megatron=f"{megatron}.out_proj",
+            hf=f"{hf}.out_proj",
+            shape=("hidden_size", "ssm_width"),
+            bias="ssm_out_bias",
+            cut="row",
+            when=when,
+        ),
+    )

@@ -1,0 +1,139 @@
+"""DeepSeek's models: multi-head latent attention, and routed experts beside shared ones."""
+
+from unshard.arch import Linear, Norm, Rule
+from unshard.arch.families.blocks import MLP_TYPES_FROM_RUN, layer_is
+from unshard.arch.families.moe import SIGMOID_MOE
+
+H, Q, KV = "hidden_size", "q_lora_rank", "kv_lora_rank"
+
+
+def _linear(megatron: str, hf: str, rows: str, columns: str, when: str = "True") -> Linear:
+    megatron, hf = f"self_attention.linear_{megatron}", f"self_attn.{hf}"
+    return Linear(megatron=megatron, hf=hf, shape=(rows, columns), when=when)
+
+
+DEEPSEEK_V3 = SIGMOID_MOE.derive(
+    "deepseek_v3",
+    classes="DeepseekV3",
+    without=("self_attention.linear_qkv", "head_dim", "num_key_value_heads", "rotary_percent"),
+    defaults={
+        "q_lora_rank": 1536,
+        "first_k_dense_replace": 3,
+        "routed_scaling_factor": 2.5,
+        "n_group": 8,
+        "topk_group": 4,
+        "rope_interleave": True,
+    },
+    values={
+        "q_width": "num_attention_heads * (qk_nope_head_dim + qk_rope_head_dim)",
+        "kv_width": "num_attention_heads * (qk_nope_head_dim + v_head_dim)",
+    },
+    layer=(
+        _linear("q_proj", "q_proj", "q_width", H, when=f"not {Q}"),
+        _linear("q_down_proj", "q_a_proj", Q, H, when=Q),
+        Norm(megatron="self_attention.q_layernorm", hf="self_attn.q_a_layernorm", width=Q, when=Q),
+        _linear("q_up_proj", "q_b_proj", "q_width", Q, when=Q),
+        _linear("kv_down_proj", "kv_a_proj_with_mqa", f"{KV} + qk_rope_head_dim", H),
+        Norm(megatron="self_attention.kv_layernorm", hf="self_attn.kv_a_layernorm", width=KV),
+        _linear("kv_up_proj", "kv_b_proj", "kv_width", KV),
+        _linear("proj", "o_proj", H, "num_attention_heads * v_head_dim"),
+    ),
+    settings={
+        "qk_nope_head_dim": "qk_head_dim",
+        "qk_rope_head_dim": "qk_pos_emb_head_dim",
+        "v_head_dim": "v_head_dim",
+    },
+    expects={"multi_latent_attention": True, "qk_layernorm": True},
+    from_run={
+        Q: Q,
+        KV: KV,
+        "num_key_value_heads": "num_attention_heads",
+        # vLLM and SGLang read these, though transformers does not.
+        "topk_method": "'noaux_tc'",
+        "scoring_func": "'sigmoid'",
+        "moe_layer_freq": 1,
+    },
+    needs={
+        "rope_interleave": "Megatron's latent attention pairs adjacent rotary channels",
+        "not attention_bias": "Megatron's latent attention has no biases",
+    },
+)
+
+DEEPSEEK_V2 = DEEPSEEK_V3.derive(
+    "deepseek_v2",
+    classes="DeepseekV2",
+    without=("mlp.router.expert_bias", *DEEPSEEK_V3.needs),
+    defaults={
+        "first_k_dense_replace": 0,
+        "routed_scaling_factor": 1.0,
+        "n_shared_experts": 2,
+        "n_group": None,
+        "topk_group": None,
+        "norm_topk_prob": False,
+        "num_experts_per_tok": 6,
+    },
+    expects={
+        "moe_router_score_function": "'softmax'",
+        "moe_router_pre_softmax": "not norm_topk_prob",
+    },
+    from_run={
+        "norm_topk_prob": "not moe_router_pre_softmax",
+        "topk_method": "'group_limited_greedy' if moe_router_num_groups > 1 else 'greedy'",
+        "scoring_func": "'softmax'",
+    },
+    needs={"not attention_bias": DEEPSEEK_V3.needs["not attention_bias"]},
+)
+
+BY_TYPE = layer_is("dense", "layer < first_k_dense_replace", "mlp_layer_types")
+
+
+def indexer(when: str = "True") -> tuple[Rule, ...]:
+    """It picks the positions that sparse attention looks at."""
+    megatron, hf = "self_attention.core_attention.indexer.", "self_attn.indexer."
+    shapes = {
+        "wq_b": ("index_n_heads * index_head_dim", Q),
+        "wk": ("index_head_dim", H),
+        "weights_proj": ("index_n_heads", H),
+    }
+    return (
+        *(
+            Linear(
+                megatron=f"{megatron}linear_{name}",
+                hf=hf + name,
+                shape=shape,
+                cut="replicated",
+                when=when,
+            )
+            for name, shape in shapes.items()
+        ),
+        Norm(
+            megatron=f"{megatron}k_norm",
+            hf=f"{hf}k_norm",
+            width="index_head_dim",
+            bias=True,
+            when=when,
+        ),
+    )
+
+
+DEEPSEEK_V32 = DEEPSEEK_V3.derive(
+    "deepseek_v32",
+    classes="DeepseekV32",
+    defaults={
+        "index_head_dim": 128,
+        "index_n_heads": 64,
+        "index_topk": 2048,
+        "mlp_layer_types": None,
+    },
+    values={"dense": BY_TYPE},
+    layer=indexer(),
+    settings={
+        "index_head_dim": "dsa_indexer_head_dim",
+        "index_n_heads": "dsa_indexer_n_heads",
+        "index_topk": "dsa_indexer_topk",
+    },
+    expects={"experimental_attention_variant": "'dsa'", "dsa_indexer_rope_interleaved": False},
+    from_run={"mlp_layer_types": MLP_TYPES_FROM_RUN},
+)
+
+FAMILIES = DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32

@@ -1,0 +1,81 @@
+"""LG's EXAONE. With a window, its full-attention layers have no rotary."""
+
+from typing import Any
+
+from unshard.arch.families.blocks import (
+    FULL_LAYERS,
+    MLP_TYPES_FROM_RUN,
+    TYPES_FROM_RUN,
+    layer_is,
+    norms_after,
+    prediction,
+)
+from unshard.arch.families.llama import LLAMA
+from unshard.arch.families.moe import SIGMOID_MOE, router_bias
+
+_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 4,
+    "layer_types": None,
+}
+_VALUES: dict[str, Any] = {
+    **dict.fromkeys(("attention_bias", "mlp_bias"), False),
+    "qk_norm": True,
+    "window": "sliding_window",
+    "sliding": layer_is("sliding_attention", "(layer + 1) % sliding_window_pattern"),
+}
+_RUN: dict[str, Any] = {
+    "expects": {
+        "full_attention_layers": FULL_LAYERS,
+        "no_rope_freq": "window and [int(not sliding) for layer in range(num_hidden_layers)]",
+    },
+    "from_run": {"sliding_window": "window_size", "layer_types": TYPES_FROM_RUN},
+}
+
+EXAONE4 = LLAMA.derive(
+    "exaone4",
+    classes="Exaone4",
+    without=("input_layernorm", "pre_mlp_layernorm", "attention_bias", "mlp_bias"),
+    defaults=_DEFAULTS,
+    values=_VALUES,
+    layer=norms_after("post_attention_layernorm", "post_feedforward_layernorm"),
+    **_RUN,
+)
+
+EXAONE_MOE = SIGMOID_MOE.derive(
+    "exaone_moe",
+    classes="ExaoneMoe",
+    without=("n_routed_experts", "n_shared_experts", "num_experts", *SIGMOID_MOE.mtp_copies),
+    defaults=_DEFAULTS
+    | {
+        "num_shared_experts": 1,
+        "first_k_dense_replace": 1,
+        "mlp_layer_types": None,
+        "routed_scaling_factor": 2.5,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    values=_VALUES
+    | {
+        "n_shared_experts": "num_shared_experts",
+        "dense": (
+            "layer >= num_hidden_layers or "
+            f"({layer_is('dense', 'layer < first_k_dense_replace', 'mlp_layer_types')})"
+        ),
+    },
+    layer=(router_bias("mlp.e_score_correction_bias"),),
+    mtp=prediction("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
+    mtp_prefix="mtp",
+    mtp_layer_prefix="mtp.layers.{depth}",
+    settings={"num_experts": "num_moe_experts"},
+    expects=_RUN["expects"],
+    from_run=_RUN["from_run"]
+    | {
+        "mlp_layer_types": MLP_TYPES_FROM_RUN,
+        "num_shared_experts": SIGMOID_MOE.from_run["n_shared_experts"],
+    },
+)
+
+FAMILIES = EXAONE4, EXAONE_MOE

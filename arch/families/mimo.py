@@ -1,0 +1,103 @@
+"""Xiaomi's MiMo."""
+
+from unshard.arch import Direct
+from unshard.arch.families.blocks import attention, layer_is, prediction
+from unshard.arch.families.moe import SIGMOID_MOE
+from unshard.arch.families.qwen import QWEN2
+
+MIMO = QWEN2.derive(
+    "mimo",
+    classes="MiMo",
+    derivable=False,
+    mtp=prediction(
+        "token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm", swapped=True
+    ),
+    mtp_prefix="model.mtp_layers.{depth}",
+)
+
+_SLIDING = "layer >= num_hidden_layers or ({})".format(
+    layer_is("sliding_attention", "hybrid_layer_pattern[layer]")
+)
+
+# Values are narrower than keys, and sliding layers have sinks and more KV heads.
+MIMO_V2_FLASH = SIGMOID_MOE.derive(
+    "mimo_v2_flash",
+    classes="MiMoV2Flash",
+    without=(
+        "num_key_value_heads",
+        "rope_theta",
+        "rope_scaling",
+        "rms_norm_eps",
+        *SIGMOID_MOE.mtp_copies,
+    ),
+    derivable=False,
+    defaults={
+        **dict.fromkeys(
+            (
+                "layer_types",
+                "mlp_layer_types",
+                "rope_parameters",
+                "swa_num_key_value_heads",
+                "routed_scaling_factor",
+            )
+        ),
+        "num_key_value_heads": 4,
+        "head_dim": 192,
+        "v_head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e6,
+        "swa_rope_theta": 1e4,
+        "partial_rotary_factor": 0.334,
+        "sliding_window": 128,
+        "attention_value_scale": 0.707,
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    synonyms={"rms_norm_eps": "layernorm_epsilon"},
+    values={
+        "sliding": _SLIDING,
+        "dense": (
+            "layer >= num_hidden_layers or "
+            f"({layer_is('dense', 'not moe_layer_freq[layer]', 'mlp_layer_types')})"
+        ),
+        "num_key_value_heads": (
+            "(swa_num_key_value_heads or 2 * num_key_value_heads) if sliding else "
+            "num_key_value_heads"
+        ),
+        "n_shared_experts": 0,
+        "o_bias": False,
+        "routed_scaling_factor": "routed_scaling_factor or 1.0",
+        "rotary_share": (
+            "rope_parameters.full_attention.partial_rotary_factor or partial_rotary_factor"
+        ),
+        "window": "sliding_window",
+    },
+    layer=(
+        *attention("self_attn", value_dim="v_head_dim"),
+        Direct(
+            megatron="self_attention.core_attention.softmax_offset",
+            hf="self_attn.attention_sink_bias",
+            shape=("num_attention_heads",),
+            when="add_swa_attention_sink_bias if sliding else add_full_attention_sink_bias",
+        ),
+    ),
+    stacked=False,
+    hf_only=("model.mtp.*",),
+    settings={
+        "rms_norm_eps": "layernorm_epsilon",
+        "attention_value_scale": "attention_value_scale",
+        "v_head_dim": "v_head_dim",
+    },
+    expects={
+        "rotary_base": (
+            "[rope_parameters.sliding_attention.rope_theta or swa_rope_theta, "
+            "rope_parameters.full_attention.rope_theta or rope_theta]"
+        ),
+        "hybrid_attention_pattern": "[int(sliding) for layer in range(num_hidden_layers)]",
+        "softmax_type": "run",
+    },
+).model_copy(update={"mtp": ()})
+
+FAMILIES = MIMO, MIMO_V2_FLASH

@@ -1,0 +1,93 @@
+"""Parts that mixture-of-experts families have in common."""
+
+from unshard.arch import Direct, Experts, GateUp, Linear, Rule
+from unshard.arch.families.blocks import prediction
+from unshard.arch.families.llama import LLAMA
+from unshard.arch.language.expr import Expr
+
+
+def router(hf: str, bias: bool = False) -> Rule:
+    shape = "num_experts", "hidden_size"
+    return Linear(megatron="mlp.router", hf=hf, shape=shape, bias=bias, when="not dense")
+
+
+def router_bias(hf: str, when: Expr = "not dense") -> Rule:
+    return Direct(
+        megatron="mlp.router.expert_bias", hf=hf, shape=("num_experts",), keep_dtype=True, when=when
+    )
+
+
+def shared_expert(hf: str, width: str, when: Expr = "not dense") -> tuple[Rule, ...]:
+    first, second = "mlp.shared_experts.linear_fc1", "mlp.shared_experts.linear_fc2"
+    return (
+        GateUp(megatron=first, gate=f"{hf}.gate_proj", up=f"{hf}.up_proj", width=width, when=when),
+        Linear(megatron=second, hf=f"{hf}.down_proj", shape=("hidden_size", width), when=when),
+    )
+
+
+SOFTMAX_MOE = LLAMA.derive(
+    "softmax_moe",
+    without=("attention_bias", "mlp_bias", "num_moe_experts"),
+    synonyms={"num_experts": "num_local_experts"},
+    defaults={"attention_bias": False},
+    values={"mlp_bias": False, "dense": False},
+    layer=(
+        router("mlp.gate"),
+        Experts(
+            megatron="mlp.experts",
+            hf="mlp.experts",
+            width="moe_intermediate_size",
+            when="not dense",
+        ),
+    ),
+    settings={"num_experts": "num_moe_experts", "num_experts_per_tok": "moe_router_topk"},
+    expects={
+        "moe_router_score_function": "'softmax'",
+        "moe_router_pre_softmax": "not norm_topk_prob",
+        "moe_router_topk_scaling_factor": 1.0,
+        "moe_router_num_groups": 1,
+        "moe_apply_probs_on_input": False,
+    },
+    from_run={
+        "moe_intermediate_size": "moe_ffn_hidden_size",
+        "norm_topk_prob": "not moe_router_pre_softmax",
+    },
+)
+"""Routed experts under a softmax router."""
+
+SIGMOID_MOE = SOFTMAX_MOE.derive(
+    "sigmoid_moe",
+    without=("num_experts", "moe_router_pre_softmax"),
+    defaults={"norm_topk_prob": True, "n_shared_experts": 1, "num_experts_per_tok": 8},
+    values={"num_experts": "n_routed_experts", "dense": "layer < first_k_dense_replace"},
+    layer=(
+        router_bias("mlp.gate.e_score_correction_bias"),
+        *shared_expert(
+            "mlp.shared_experts",
+            "n_shared_experts * moe_intermediate_size",
+            when="n_shared_experts and not dense",
+        ),
+    ),
+    mtp=prediction("enorm", "hnorm", "eh_proj", "shared_head.norm"),
+    mtp_copies={"embed_tokens.weight": "embedding", "shared_head.head.weight": "lm_head"},
+    settings={"n_routed_experts": "num_moe_experts"},
+    expects={
+        "moe_router_score_function": "'sigmoid'",
+        "moe_router_topk_scaling_factor": "routed_scaling_factor",
+        "moe_router_num_groups": "n_group or 1",
+        "moe_router_group_topk": "topk_group or 1",
+    },
+    from_run={
+        "norm_topk_prob": "moe_router_topk > 1",
+        "first_k_dense_replace": "len(dense_layers)",
+        "n_shared_experts": "moe_shared_expert_intermediate_size // moe_ffn_hidden_size",
+        "routed_scaling_factor": "moe_router_topk_scaling_factor",
+        "n_group": "moe_router_num_groups",
+        "topk_group": "moe_router_group_topk",
+        "num_nextn_predict_layers": "mtp_num_layers",
+    },
+    needs={
+        "norm_topk_prob or num_experts_per_tok == 1": "Megatron's sigmoid router normalises",
+    },
+)
+"""A biased sigmoid router, shared experts, dense first layers and multi-token prediction."""

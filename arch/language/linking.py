@@ -1,0 +1,145 @@
+"""From a spec and a config to links: layers are numbered, parts placed and names changed."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from unshard.arch.language.errors import UnshardError
+from unshard.arch.language.expr import MOST_LAYERS
+from unshard.arch.language.links import REPLICATED, Layer, Link
+from unshard.arch.language.parts import Part
+from unshard.arch.language.rules import apply
+from unshard.arch.language.scope import SAMPLE, ZERO_CENTERED, Scope
+from unshard.arch.language.stack import layer_name
+from unshard.arch.megatron.modules import DECODER, MTP, MTP_LAYER
+
+if TYPE_CHECKING:
+    from unshard.arch.language.spec import Spec
+
+Config = Mapping[str, Any]
+MOST_LINKS = 2_000_000
+_TOP_ONLY = "(top only)"
+
+
+def links(spec: "Spec", config: Config, given: Config) -> list[Link]:
+    """`given` holds the names that every part sees besides its config, such as `head`."""
+    given = {**{name: config[name] for name in ("num_labels",) if name in config}, **given}
+    scope, found = spec.own_scope(config).at(**given), []
+    scope = scope.at(**{ZERO_CENTERED: True}) if spec.zero_centered else scope
+    for link in _own_links(spec, config, scope):
+        found.append(link)
+        if len(found) > MOST_LINKS:
+            raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct it.")
+    for part in filter(None, (spec.text, *spec.parts)):
+        if part.spec and scope.value(part.when):
+            around = {name: value for name, value in config.items() if isinstance(value, dict)}
+            own = part.config_in(config)
+            # Only the outer config's sub-configs are seen, or its fields would pass for the part's.
+            around = {name: value for name, value in around.items() if name.endswith("_config")}
+            inner = links(part.spec, {**around, **own}, given)
+            found += _placed(part, inner, is_text=part is spec.text)
+    return list(_renamed(found, spec.renames)) if spec.renames else found
+
+
+def sample(spec: "Spec", config: Config) -> list[Link]:
+    """The links of a language model, with one expert for all: enough to tell names and cuts."""
+    return links(spec, config, {"head": "lm", SAMPLE: True})
+
+
+def roles(spec: "Spec", config: Config, head: str) -> dict[str, Link]:
+    """The links of the embedding and the head."""
+    found = links(spec, config, {"head": head, "num_labels": 1, _TOP_ONLY: True, SAMPLE: True})
+    return {link.role: link for link in found if link.role}
+
+
+def whole_parts(spec: "Spec", config: Config) -> list[Part]:
+    """The parts that have no spec, whose links follow from the tensors that are there."""
+    scope = spec.own_scope(config)
+    return [part for part in spec.parts if not part.spec and scope.value(part.when)]
+
+
+def mtp_copies(spec: "Spec", config: Config) -> dict[str, str]:
+    """The tensors that HF repeats inside MTP layers, with the role of each one's original."""
+    language, found = spec.language, {}
+    for scope in _mtp_scopes(language, spec.language_config(config), spec.scope(config)):
+        for name, role in language.mtp_copies.items():
+            name = _mtp_name(language.mtp_prefix, language, scope) + name
+            found[spec.text.hf_name(name) if spec.text else name] = str(role)
+    return found
+
+
+def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
+    yield from apply(spec.model, scope)
+    if not spec.layer or _TOP_ONLY in scope:
+        return
+    for number in range(scope.size("num_hidden_layers", MOST_LAYERS)):
+        here = scope.at(layer=number)
+        hf, layers = layer_name(spec.layer_prefix, here), _layers(spec, here)
+        for link in apply(spec.layer, here):
+            layer = layers[_sublayer(spec, link)]
+            yield link.under(layer.prefix, hf, layer)
+    for here in _mtp_scopes(spec, config, scope):
+        layer = Layer(MTP, here["depth"], False, _keys(spec, here))
+        hf = _mtp_name(spec.mtp_prefix, spec, here)
+        for link in apply(spec.mtp, here):
+            yield link.under(layer.prefix, hf, layer)
+        if spec.mtp_layer_prefix != "":
+            hf = _mtp_name(spec.mtp_layer_prefix or spec.mtp_prefix, spec, here)
+            for link in apply(spec.layer, here):
+                yield link.under(f"{layer.prefix}{MTP_LAYER}.", hf, layer)
+
+
+def _layers(spec: "Spec", scope: Scope) -> list[Layer]:
+    count, number = len(spec.sublayers), scope["layer"]
+    if not count:
+        return [Layer(DECODER, number, spec.stacked, _keys(spec, scope))]
+    return [Layer(DECODER, number * count + index, stacked=False) for index in range(count)]
+
+
+def _sublayer(spec: "Spec", link: Link) -> int:
+    module = link.megatron.partition(".")[0]
+    return next((index for index, held in enumerate(spec.sublayers) if module in held), 0)
+
+
+def _mtp_scopes(spec: "Spec", config: Config, scope: Scope) -> Iterator[Scope]:
+    for depth in range(spec.mtp_layers(config) if spec.mtp else 0):
+        yield scope.at(layer=scope.size("num_hidden_layers") + depth, depth=depth)
+
+
+def _mtp_name(prefix: str | None, spec: "Spec", scope: Scope) -> str:
+    if prefix is None:
+        return layer_name(spec.layer_prefix, scope)
+    return prefix and f"{scope.text(prefix)}."
+
+
+def _keys(spec: "Spec", scope: Scope) -> tuple[tuple[str, str], ...]:
+    keys = ((module, scope.text(key)) for module, key in spec.dist_keys.items())
+    return tuple((module, key) for module, key in keys if key)
+
+
+def _placed(part: Part, found: list[Link], is_text: bool) -> Iterator[Link]:
+    prefix = f"{part.megatron}." if part.megatron else ""
+    if part.whole:
+        shapes = {link.hf: link.hf_shape for link in found if link.hf}
+        found = [Link.whole(name, name, shape, cut=REPLICATED) for name, shape in shapes.items()]
+    for link in found:
+        link = link.under(prefix, "")
+        if not is_text:
+            # A run's settings describe its language model.
+            link = link._replace(rotary=None, norm_offset=None, role="")
+        if link.hf and link.role not in ("score", "score_bias"):
+            loaded = link.loaded_as and (part.hf_name(link.loaded_as[0]), *link.loaded_as[1:])
+            link = link._replace(hf=part.hf_name(link.hf), loaded_as=loaded)
+        yield link
+
+
+def _renamed(found: list[Link], renames: Mapping[str, str]) -> Iterator[Link]:
+    pieces = "|".join(map(re.escape, sorted(renames, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![^.])({pieces})(?![^.])")
+
+    def renamed(name: str) -> str:
+        return pattern.sub(lambda piece: renames[piece[0]], name)
+
+    for link in found:
+        layer = link.layer and link.layer._replace(stack=renamed(link.layer.stack))
+        yield link._replace(megatron=renamed(link.megatron), layer=layer)

@@ -1,0 +1,1 @@
+"""What is true of megatron-core in every family: its modules, their names, and its settings."""

@@ -1,0 +1,139 @@
+"""Megatron's own modules: how TP cuts them, and the several names that one tensor goes by.
+
+The canonical name is that of the local layer spec, with an expert as `mlp.experts.<number>`.
+"""
+
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
+
+DECODER, MTP, MTP_LAYER = "decoder.layers", "mtp.layers", "transformer_layer"
+
+_COLUMN_PARALLEL = (
+    *("word_embeddings", "output_layer", "linear_qkv", "linear_fc1", "eh_proj"),
+    *("linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj"),
+    *("linear_q_down_proj", "linear_kv_down_proj"),
+)
+_ROW_PARALLEL = "linear_proj", "linear_fc2"
+_SECTIONED = re.compile(r"(.+\.)?(in_proj|conv1d)[._](weight|bias)")
+
+_FUSED_NORMS = {
+    "self_attention.linear_qkv": "input_layernorm",
+    "self_attention.in_proj": "input_layernorm",
+    "self_attention.linear_qkv_down_proj": "input_layernorm",
+    "self_attention.linear_q_up_proj": "self_attention.q_layernorm",
+    "self_attention.linear_kv_up_proj": "self_attention.kv_layernorm",
+    "mlp.linear_fc1": "pre_mlp_layernorm",
+    "mixer.in_proj": "norm",
+}
+"""TransformerEngine keeps a norm inside the linear layer that follows it."""
+
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^(module\.|_orig_mod\.|base_model\.model\.)+", ""),
+        (r"\.(to_wrap|base_layer)\.", "."),
+        (r"\.mtp_model_layer\.", f".{MTP_LAYER}."),
+        (r"\.conv1d_(weight|bias)$", r".conv1d.\1"),
+        *((rf"\b{re.escape(at)}\.layer_norm_", f"{norm}.") for at, norm in _FUSED_NORMS.items()),
+        (r"\bexperts\.(?:local_experts|experts)\.(\d+)\.", r"experts.\1."),
+        (r"\bexperts\.(linear_fc[12]\.(?:.+\.)?(?:weight|bias))(\d+)(_[wv])?$", r"experts.\2.\1\3"),
+    )
+]
+EXPERT = re.compile(r"(.*\bmlp\.experts)\.(\d{1,6})\.(.+)", re.DOTALL)
+GROUPED_EXPERTS = re.compile(r"(.*\bmlp\.experts)(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
+LEGACY_EXPERTS = re.compile(r"(.*\bmlp\.experts)\.weight([12])", re.DOTALL)
+"""GroupedMLP's two matrices, which are really `[experts, in, out]`."""
+LEGACY_EXPERT = "{module}.{expert}.linear_fc{which}.weight"
+HEAD_MODULES = "output_layer", "lm_head"
+ROUTER = ".router.weight"
+WITNESS = re.compile(r"(^|\.)decoder\.layers\..*\.linear_(qkv|proj|fc[12])\.")
+"""Only a Megatron model has a tensor with such a name."""
+JOINED_MODULES = {"linear_qkv_down_proj": ("linear_q_down_proj", "linear_kv_down_proj")}
+"""Modules that a running model may hold as one, and that its checkpoints store apart."""
+
+
+def cut_of(link: Link, shapes: Mapping[str, Shape]) -> Cut | None:
+    """How Megatron cuts one of its own modules; `None` for any other. `shapes` are its layer's."""
+    path, _, parameter = link.megatron.rpartition(".")
+    module, rows = path.rpartition(".")[2], link.megatron_shape[0]
+    # An MLP has a gate if its first matrix makes twice what its second takes.
+    second = shapes.get(f"{path[:-1]}2.weight", ()) if module == "linear_fc1" else ()
+    if link.part in ("gate", "up") or second[1:] == (rows / 2,):
+        return Cut.gated(rows // 2)
+    if module in _COLUMN_PARALLEL or parameter == "softmax_offset":
+        return COLUMN
+    if module in _ROW_PARALLEL:
+        return ROW if parameter == "weight" else REPLICATED
+    return REPLICATED if module == "router" or parameter == "gate_weight" else None
+
+
+def is_sectioned(name: str) -> bool:
+    """Whether Megatron cuts a module of this name section by section, which no shape shows."""
+    return _SECTIONED.fullmatch(name) is not None
+
+
+@lru_cache(maxsize=4096)
+def canonical(name: str) -> str:
+    for pattern, replacement in _REWRITES:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def is_bookkeeping(name: str) -> bool:
+    """State of the trainer that sits among the weights."""
+    last = name.partition("/")[0].rpartition(".")[2]
+    return last.rstrip("0123456789") in ("_extra_state", "inv_freq", "local_tokens_per_expert")
+
+
+def dist_keys(prefix: str, name: str, present: Container[str]) -> Iterator[str]:
+    """The keys for a layer's tensor. Layer specs disagree on some norms, so those get both."""
+    fused = False
+    for linear, norm in _FUSED_NORMS.items():
+        if found := re.fullmatch(rf"(|.+\.){re.escape(norm)}\.(weight|bias)", name):
+            inner = prefix + found[1]
+            there = f"{inner}{linear}.weight" in present
+            # The local spec renames this norm on saving, even in a layer with no such linear.
+            if there or linear == "mlp.linear_fc1":
+                yield f"{found[1]}{linear}.layer_norm_{found[2]}"
+            fused |= there and f"{inner}self_attention.linear_qkv.weight" in present
+    if not fused:
+        yield name
+
+
+def modules_with_state(key: str) -> tuple[str, ...]:
+    """The modules around a tensor for which Megatron's loader may want an `_extra_state`."""
+    module = key.rpartition(".")[0]
+    return module, re.sub(r"\.linear_proj$", ".core_attention", module)
+
+
+def first_expert(name: str) -> str:
+    """The like tensor of expert 0. Any other name stays as it is."""
+    expert = EXPERT.fullmatch(name)
+    return f"{expert[1]}.0.{expert[3]}" if expert else name
+
+
+def sizes_in(links: Iterable[Link], layers: int, stacked: bool) -> dict[str, Any]:
+    """The settings of a mixture of experts that show in its tensors."""
+    layered = [link for link in links if link.layer and link.layer.stack.endswith(DECODER)]
+    stacks = {link.layer.stack for link in layered if link.layer and link.expert is not None}
+    decoder = [link for link in layered if link.layer and link.layer.stack in stacks]
+    shapes = {k.megatron.partition(".mlp.")[2]: k.megatron_shape for k in decoder}
+    if "experts.0.linear_fc2.weight" not in shapes:
+        return {}
+    numbers = {k.layer.number for k in decoder if k.layer and k.expert is not None}
+    step = (1 + max(k.layer.number for k in decoder if k.layer)) // layers
+    # A list is also what makes Megatron look for one key a layer.
+    sparse = [int(step * (layer + 1) - 1 in numbers) for layer in range(layers)]
+    return {
+        "moe_layer_freq": 1 if stacked else sparse,
+        "moe_ffn_hidden_size": shapes["experts.0.linear_fc2.weight"][1],
+        "moe_shared_expert_intermediate_size": shapes.get(
+            "shared_experts.linear_fc2.weight", (0, None)
+        )[1],
+        "moe_shared_expert_gate": "shared_experts.gate_weight" in shapes,
+        "moe_router_enable_expert_bias": "router.expert_bias" in shapes,
+    }

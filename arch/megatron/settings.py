@@ -1,0 +1,138 @@
+"""What each of Megatron's settings means for a conversion."""
+
+from typing import Any
+
+TIED = "share_embeddings_and_output_weights"
+ZERO_CENTERED = "layernorm_zero_centered_gamma"
+GLU_INTERLEAVING = "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"
+UNDOES_INTERLEAVING = "mtp_ce_loss_weight"
+"""An argument that came with the first Megatron-LM to save gate and up rows in the plain order."""
+
+NEUTRAL: dict[str, Any] = {
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "activation_func_tanh_clamp_scale": None,
+    "activation_func_tanh_clamp_scale_linear": None,
+    "attention_latent_norm_epsilon": None,
+    "experimental_attention_variant": None,
+    "mrope_section": None,
+    "moe_latent_size": None,
+    "moe_use_norm_before_up_proj": False,
+    "moe_shortcut_connection": False,
+    "moe_num_hash_layers": 0,
+    "moe_router_force_load_balancing": False,
+    "moe_router_force_biased": None,
+    "enable_mhc_connections": False,
+    "wide_residual": None,
+    "heterogeneous_block_specs": False,
+    "gdp_g_clamp_value": None,
+    "dsa_fwd_use_dense_attn": False,
+    "dsa_indexer_mode": "standard",
+    "dsa_indexer_scoring_relu": True,
+    "dsa_indexer_kpool": 1,
+    "full_attention_layers": None,
+    "softmax_scale_factor": 1.0,
+}
+"""Features that change the logits, as they are in a family whose spec does not speak of them."""
+
+SWITCHES_OFF: dict[str, Any] = {
+    "add_qkv_bias": False,
+    "qk_layernorm": False,
+    "rotary_percent": 1.0,
+    "window_size": None,
+    "mtp_num_layers": 0,
+    "q_lora_rank": None,
+    "moe_router_pre_softmax": False,
+    "moe_router_topk_scaling_factor": 1.0,
+    "moe_router_num_groups": 1,
+    "moe_router_group_topk": 1,
+    "moe_shared_expert_intermediate_size": 0,
+    "moe_latent_size": None,
+    "full_attention_layers": [],
+}
+"""Optional features, as they are in a run that leaves them unset or predates them."""
+
+WORKED_OUT_FROM = {
+    "full_attention_layers": "window_attn_skip_freq",
+    "softmax_scale_factor": "rotary_scaling_factor and mscale_all_dim",
+}
+MOVES_ROWS = (
+    *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+    *("num_moe_experts", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
+    *("linear_num_key_heads", "linear_num_value_heads"),
+    *("linear_key_head_dim", "linear_value_head_dim"),
+    *("mamba_num_heads", "mamba_head_dim", "mamba_num_groups", "mamba_state_dim"),
+)
+"""These decide which rows go where, not only what the model computes."""
+ROUTING = (
+    *("moe_router_pre_softmax", "moe_router_topk_scaling_factor"),
+    *("moe_router_num_groups", "moe_router_group_topk"),
+)
+"""Trainers often set these a little unlike the config, and still export with that config."""
+
+ACTIVATIONS = {
+    "silu": ("silu", "swish"),
+    "gelu": ("gelu",),
+    "relu": ("relu",),
+    "relu2": ("squared_relu",),
+    "quick_gelu": ("quick_gelu",),
+    "gelu_pytorch_tanh": ("fast_gelu", "openai_gelu", "gelu_new", "gelu_fast"),
+}
+"""HF's name for a function -> its other names, Megatron's first."""
+YARN_DEFAULTS: dict[str, Any] = {
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.0,
+    "truncate": True,
+}
+"""What both Megatron and transformers use for a field that is not set."""
+YARN_LENGTH = 4096
+"""Megatron's `original_max_position_embeddings`, for which older releases have no argument."""
+
+
+def by_wavelength(factor: float, low: float, high: float, length: int) -> dict[str, object]:
+    """What Megatron's `use_rope_scaling` does in any family; HF names it after Llama 3.1."""
+    return {
+        "rope_type": "llama3",
+        "factor": factor,
+        "low_freq_factor": low,
+        "high_freq_factor": high,
+        "original_max_position_embeddings": length,
+    }
+
+
+PARALLEL_SIZES = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+    "dp": "data_parallel_size",
+}
+SIZES = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
+    *("num_moe_experts", "moe_router_topk", "vocab_size", "padded_vocab_size", "seq_length"),
+)
+"""What `inspect` shows of a run."""
+ARGUMENT_NAMES = {
+    "layernorm_epsilon": "norm_epsilon",
+    "num_moe_experts": "num_experts",
+    ZERO_CENTERED: "apply_layernorm_1p",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "bias_activation_fusion": "bias_gelu_fusion",
+}
+"""Settings that Megatron-LM's `args` have under another name."""
+RESTORED = """
+    num_layers hidden_size ffn_hidden_size seq_length num_attention_heads num_query_groups
+    group_query_attention kv_channels max_position_embeddings position_embedding_type
+    add_position_embedding rotary_base rotary_percent rotary_interleaved add_bias_linear
+    add_qkv_bias squared_relu swiglu untie_embeddings_and_output_weights apply_layernorm_1p
+    normalization mtp_num_layers num_experts moe_layer_freq moe_ffn_hidden_size moe_router_topk
+    moe_router_pre_softmax moe_shared_expert_intermediate_size moe_router_score_function
+    moe_router_enable_expert_bias moe_router_topk_scaling_factor mamba_state_dim mamba_head_dim
+    mamba_num_groups mamba_num_heads hybrid_layer_pattern moe_latent_size ckpt_format vocab_size
+    tensor_model_parallel_size pipeline_model_parallel_size
+""".split()  # noqa: SIM905
+"""The arguments that `--use-checkpoint-args` takes from a checkpoint, or that the job decides."""

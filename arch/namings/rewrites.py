@@ -1,0 +1,50 @@
+"""Namings that need no spec: patterns that turn a stored name into the Hub's."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+_compiled = lru_cache(maxsize=1024)(re.compile)
+
+
+class Rewrite(NamedTuple):
+    """What `pattern` finds in a name is replaced by each of `names`, which may use `\\1`."""
+
+    pattern: str
+    names: Sequence[str]
+    """With none, the Hub's model has no place for the tensor."""
+    steps: Sequence[Sequence[Any]] = ()
+    """What happens to the tensor, each step with its arguments:
+
+    `split AXIS` gives each name an equal share. `unstack` gives each index of the first axis to
+    the `*` in a name. `join AXIS INDEX COUNT` makes it one of several shares. `swap AXIS AXIS`
+    transposes, `pair AXIS` interleaves two halves, `unpair AXIS` undoes that, and `rotary` does
+    that in each attention head.
+    """
+    within: Sequence[str] = ("",)
+    """It applies to what follows the first of these that the name starts with."""
+
+    def apply(self, name: str) -> list[str] | None:
+        """The new names, or `None` if it does not apply."""
+        start = next((start for start in self.within if name.startswith(start)), None)
+        rest = name.removeprefix(start or "")
+        if start is None or not (found := _compiled(self.pattern).search(rest)):
+            return None
+        texts = (new.replace("\\1", found[1]) if "\\1" in new else new for new in self.names)
+        return [start + rest[: found.start()] + text + rest[found.end() :] for text in texts]
+
+
+class Rewrites(NamedTuple):
+    reshapes: Sequence[Rewrite] = ()
+    """The first that applies is used."""
+    renames: Sequence[Rewrite] = ()
+    """All of these are then applied in turn."""
+    to_stored: Sequence[Rewrite] = ()
+    """The reverse of `renames`."""
+
+
+def renamed(name: str, renames: Sequence[Rewrite]) -> str:
+    for rename in renames:
+        (name,) = rename.apply(name) or (name,)
+    return name

@@ -1,0 +1,115 @@
+"""What transformers' classes call their tensors in memory, and what the Hub calls them.
+
+`transformers.json` is derived from transformers itself by `tests/arch/derive_transformers.py`.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from unshard.arch.namings.rewrites import Rewrite, Rewrites
+
+SUB_CONFIGS = "thinker_config", "text_config", "llm_config", "language_config"
+"""Where the config of a multimodal model keeps that of its language model."""
+MTP_COUNTS = (
+    *("num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_num_layers"),
+    *("num_mtp_modules", "num_mtp_layers"),
+)
+MTP_WORDS = "mtp", "nextn", "eh_proj"
+EXPERT_COUNTS = (
+    *("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_routed_experts",
+)
+ROUTER_BIASES = "e_score_correction_bias", "expert_bias"
+"""For a config that does not count its experts in any of those fields."""
+STATISTICS = (
+    *("running_mean", "running_var", "num_batches_tracked", "tokens_per_expert"),
+    *ROUTER_BIASES,
+)
+"""Buffers that each rank updates for itself."""
+EMBEDDINGS = (
+    *("embed_tokens", "wte", "word_embeddings", "embed_in", "embeddings", "tok_embeddings"),
+)
+HEADS = "lm_head", "embed_out"
+"""The usual modules, for a class that transformers does not have."""
+
+_GEMMA3 = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
+_MODERNBERT = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+OLD_ROPE_NAMES: dict[str, dict[str, str]] = {
+    "gemma3_text": _GEMMA3,
+    "gemma3n_text": _GEMMA3,
+    "olmo3": {"full_attention": "rope_theta"},
+    "modernbert": _MODERNBERT,
+    "modernbert-decoder": _MODERNBERT,
+}
+"""Where transformers 4 reads the RoPE base of each type of layer, by `model_type`."""
+
+
+class Facts(NamedTuple):
+    """Of a class that generates text. Tensors have their names in memory."""
+
+    embedding: str | None
+    head: str | None
+    tied: bool
+
+
+@cache
+def _data() -> dict[str, Any]:
+    text = files(__package__).joinpath("transformers.json").read_text(encoding="utf-8")
+    return dict(json.loads(text))
+
+
+def version() -> str:
+    return str(_data()["version"])
+
+
+def has_class(name: str) -> bool:
+    return name in _data()["classes"] or name in _data()["other_classes"]
+
+
+def _entry(name: str, model_type: object) -> Any:
+    """A classifier has the body of its model type's generating class."""
+    classes = _data()["classes"]
+    if name in classes or not (not name or name.endswith("Classification")):
+        return classes.get(name)
+    return next((entry for entry in classes.values() if entry["model_type"] == model_type), None)
+
+
+def facts(name: str, model_type: object) -> Facts | None:
+    entry = _entry(name, model_type)
+    return entry and Facts(entry["embedding"], entry["head"], entry["tied"])
+
+
+def rewrites(name: str, config: Mapping[str, Any]) -> Rewrites | None:
+    """`None` if the class is not known, or changes its tensors in a way that unshard lacks."""
+    tables, model_type = _data()["rewrites"], config.get("model_type")
+    if entry := _entry(name, model_type):
+        uses = [(within, _key(key, path, config)) for within, key, path in entry["uses"]]
+    elif has_class(name) and not any(_is_model(value) for value in config.values()):
+        uses = [([""], name if name in tables else str(model_type))]
+    else:
+        return None
+    found = [(within, tables[key]) for within, key in uses if key in tables]
+    if any(table is None for _, table in found):
+        return None
+
+    def joined(kind: str, tables: Any) -> list[Rewrite]:
+        return [Rewrite(*row)._replace(within=at) for at, table in tables for row in table[kind]]
+
+    saving = found[::-1]
+    return Rewrites(joined("reshapes", saving), joined("renames", saving), joined("loads", found))
+
+
+def _key(key: str, path: list[str] | None, config: Mapping[str, Any]) -> str:
+    """A part may be of any model type, which its own config names."""
+    for step in path or ():
+        config = config[step] if isinstance(config.get(step), dict) else {}
+    return (
+        key if not path or not isinstance(config.get("model_type"), str) else config["model_type"]
+    )
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, dict) and "model_type" in value

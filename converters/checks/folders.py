@@ -1,0 +1,97 @@
+"""A model's folder beside the plan that should have made it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.configs.hf import Config, read_config
+from unshard.converters.configs.rope import scaling_of
+from unshard.converters.files.disk import names_in, read_json
+from unshard.converters.files.safetensors import read_metadata
+from unshard.converters.plan.plan import Plan
+from unshard.converters.sources import hf_files
+from unshard.converters.sources.catalogue import Hints
+from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
+from unshard.converters.tensors.computed import blobs_of, cast
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import LazyTensor
+from unshard.converters.writers.folder import FREE_FIELDS
+
+Tensors = dict[str, LazyTensor]
+BESIDE = f"{hf_files.ADAPTER_FOLDER}/"
+
+
+def stored_tensors(folder: Path) -> Tensors:
+    """Those of a model, of an adapter, or of a model with `lora_adapter/` in it."""
+    if not folder.is_dir():
+        raise UnshardError(f"{folder} is not a folder. Give a Hugging Face model's folder.")
+    found: Tensors = {}
+    for prefix, kind in ("", HfFolder), ("", PeftFolder), (BESIDE, PeftFolder):
+        if kind.detect(folder / prefix, names_in(folder / prefix)):
+            tensors = kind(folder / prefix).read(Hints(None, {})).tensors
+            found |= {prefix + name: tensor for name, tensor in tensors.items()}
+    if not found:
+        raise UnshardError(f"{folder} holds no weights. Give a Hugging Face model's folder.")
+    return found
+
+
+def planned_tensors(plan: Plan) -> Tensors:
+    inside, adapter = BESIDE if plan.model else "", plan.adapter.tensors if plan.adapter else {}
+    return {
+        **(plan.model.tensors if plan.model else {}),
+        **{inside + n: t for n, t in adapter.items()},
+    }
+
+
+def as_dtype(tensors: Tensors, dtype: DType) -> Tensors:
+    return {n: cast(n, t, dtype) if t.dtype.castable else t for n, t in tensors.items()}
+
+
+def config_differences(model: Path, plan: Plan, ours: bool) -> Iterator[str]:
+    """The right bytes under the wrong config are a wrong model."""
+    if plan.model:
+        defaults = plan.source.spec.defaults if plan.source.spec else {}
+        yield from _unlike(
+            hf_files.CONFIG, read_config(model)[1], plan.model.config, defaults, ours
+        )
+    if plan.adapter:
+        name = (BESIDE if plan.model else "") + hf_files.ADAPTER_CONFIG
+        actual, wanted = read_json(model / name), dict(plan.adapter.config)
+        if not ours:
+            del wanted["target_modules"]  # Each tool spells them its own way.
+        yield from _unlike(name, actual, wanted, {}, ours)
+
+
+def _unlike(
+    name: str, actual: Config, wanted: Config, defaults: Mapping[str, Any], ours: bool
+) -> Iterator[str]:
+    """Another tool may add or drop a field whose default we do not know; we never do."""
+    for key in sorted({*wanted, *defaults, "rope_scaling"} - {*FREE_FIELDS}):
+        got, value = (config.get(key, defaults.get(key)) for config in (actual, wanted))
+        unknown = not (key in actual and key in wanted) and None in (got, value)
+        if unknown and not ours and not key.startswith("rope"):
+            continue
+        if key == "rope_scaling":
+            got, value = scaling_of(got), scaling_of(value)
+        elif (
+            key == "rope_parameters" and wanted.get("rope_theta") and "rope_theta" in (value or ())
+        ):
+            continue  # Its contents are compared under their older names.
+        if isinstance(got, dict) and isinstance(value, dict) and key.endswith("_config"):
+            yield from _unlike(f"{name}'s {key}", got, value, {}, ours)
+        elif got != value and (got or value):
+            yield f"{name} has {key} = {got!r}, but the source implies {value!r}"
+
+
+def file_faults(model: Path, stored: Tensors) -> Iterator[str]:
+    """What would stop or mislead a loader, though every tensor is right."""
+    files = {Path(blob.path) for blob in blobs_of(stored.values())}
+    for file in sorted(file for file in files if file.suffix == ".safetensors"):
+        about = read_metadata(file)
+        if about is not None and (not isinstance(about, dict) or about.get("format") != "pt"):
+            yield f"{file.name} is not marked as PyTorch's format, which transformers requires"
+    named = (n for n in names_in(model) if n.startswith("model") and n.endswith(".safetensors"))
+    if strays := sorted(set(named) - {file.name for file in files}):
+        yield f"{listing(strays, 4)} is no part of the model, but some loaders would read it"

@@ -1,0 +1,1 @@
+"""Quantised weights, as lazy operations on Hugging Face's names."""

@@ -1,0 +1,82 @@
+"""Running queues of tasks on threads. File I/O and numpy release the interpreter's lock."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from unshard.arch import UnshardError
+from unshard.converters.files.reader import Reader
+
+T = TypeVar("T")
+Progress = Callable[[int, int], None]
+"""Called with the bytes done so far, and the total."""
+MOST_WORKERS = 256
+_OPEN_FILES = 128  # Sources held open by all threads together, well within `ulimit -n 256`.
+
+
+def worker_count(asked: int | None) -> int:
+    if asked is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(max(cores or 1, 2), 16)
+    if not 0 < asked <= MOST_WORKERS:
+        raise UnshardError(f"--workers is {asked}; give a number from 1 to {MOST_WORKERS}.")
+    return asked
+
+
+class Meter:
+    """Adds up the work of several threads for one progress callback."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total, self._progress, self._done = total, progress, 0
+        self._lock = threading.Lock()
+
+    def add(self, amount: int) -> None:
+        if self._progress:
+            with self._lock:
+                self._done += amount
+                self._progress(self._done, self._total)
+
+
+def run_queues(
+    queues: Sequence[Iterator[T]], do: Callable[[Reader, T], None], workers: int | None
+) -> None:
+    """Each thread drains a queue of its own while there are any, then helps with the others.
+
+    With a queue for each output file, threads seldom wait for one file's inode lock.
+    """
+    lock, stop = threading.Lock(), threading.Event()
+    helpers = dict.fromkeys(range(len(queues)), 0)
+
+    def tasks() -> Iterator[T]:
+        home = None
+        while not stop.is_set():
+            with lock:
+                if not helpers:
+                    return
+                if home not in helpers:
+                    home = min(helpers, key=helpers.__getitem__)
+                    helpers[home] += 1
+                assert home is not None
+                if (task := next(queues[home], None)) is None:
+                    del helpers[home]
+                    continue
+            yield task
+
+    def work() -> None:
+        try:
+            with Reader(max(1, _OPEN_FILES // count)) as reader:
+                for task in tasks():
+                    do(reader, task)
+        except BaseException:
+            stop.set()
+            raise
+
+    count = worker_count(workers)
+    with ThreadPoolExecutor(count, "unshard") as pool:
+        try:
+            for thread in [pool.submit(work) for _ in range(count)]:
+                thread.result()
+        finally:
+            stop.set()

@@ -1,0 +1,32 @@
+"""Arithmetic on blocks in torch, on whichever device they are."""
+
+import torch
+
+from unshard.converters.live.modules import torch_dtype
+from unshard.converters.tensors.computed import overflow
+from unshard.converters.tensors.dtypes import DType
+
+
+class TorchMath:
+    def floats(self, block: torch.Tensor, dtype: DType) -> torch.Tensor:
+        return block.float()
+
+    def rounded(self, values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
+        cast = values.to(torch_dtype(dtype))
+        narrowed = cast is not values and cast.element_size() <= values.element_size()
+        suspect = (
+            narrowed and cast.numel() and not torch.stack(torch.aminmax(cast)).isfinite().all()
+        )
+        if suspect and (cast.isinf() & values.isfinite()).any():
+            raise overflow(name, dtype)
+        return cast
+
+    def cast(self, block: torch.Tensor, source: DType, target: DType, name: str) -> torch.Tensor:
+        return self.rounded(block, target, name)
+
+    def product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        if left.is_cuda:
+            # The job may have TF32 on, which would cut fp32 factors to ten bits.
+            return (left.double() @ right.double()).float()
+        with torch.autocast(left.device.type, enabled=False):
+            return left @ right

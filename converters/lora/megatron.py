@@ -1,0 +1,69 @@
+"""Adapters on a Megatron model, cut along the same rows as the layers that they adapt."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from unshard.arch import Link, UnshardError
+from unshard.arch.language.errors import listing
+from unshard.converters.lora.adapter import Adapter, Factors, pair
+from unshard.converters.naming.model import Model
+from unshard.converters.naming.routes import Routes
+from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, rows, zeros
+
+
+def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[Adapter]:
+    """A fused adapter's B has its base's rows, so it follows the base's links."""
+    assert model.routes is not None
+    routes = model.routes
+    links = routes.by_megatron.get(f"{module}.weight")
+    if any(key.endswith("magnitude") for key in factors):
+        raise UnshardError(
+            "it is Megatron DoRA, whose row norms depend on the TP size it trained with, so "
+            "unshard does not apply it. Merge it with Megatron-Bridge."
+        )
+    if not links or len(links[0].megatron_shape) != 2 or links[0].role == "embedding":
+        raise UnshardError("the spec has no such linear layer, so it would not be applied.")
+    parts = {key.rpartition(".")[0] for key in factors}
+    if parts != {""} and not parts <= {link.part for link in links if link.part}:
+        raise UnshardError(f"its parts ({listing(sorted(factors))}) are not this layer's.")
+    targets: dict[tuple[str, int | None], list[Link]] = defaultdict(list)
+    for link in links:
+        if link.hf and not link.repeats:
+            targets[link.hf, link.slot].append(link)
+    for (name, slot), shared in targets.items():
+        own = sorted(parts if "" in parts else parts & {link.part for link in shared})
+        pairs = [_placed_pair(factors, part, shared, routes) for part in own]
+        if len({a.shape for a, _ in pairs}) > 1:
+            raise UnshardError("its parts differ in rank but share one HF matrix.")
+        if pairs:
+            # Adapters side by side are one of their summed rank; alpha grows with it.
+            yield Adapter(
+                name=name,
+                module=model.in_memory(name).removesuffix(".weight"),
+                a=concat([a for a, _ in pairs]),
+                b=concat([b for _, b in pairs], 1),
+                joined=len(pairs),
+                slot=slot,
+                transposed=shared[0].transposed,
+            )
+
+
+def _placed_pair(
+    factors: Factors, part: str, links: list[Link], routes: Routes
+) -> tuple[LazyTensor, LazyTensor]:
+    """One adapter's A, and its B in the rows of the HF matrix that `links` fill."""
+    prefix = f"{part}." if part else ""
+    a, b = pair(factors, f"{prefix}A", f"{prefix}B")
+    placed = []
+    for link in links:
+        if part and link.part != part:
+            placed.append(routes.place(link, zeros((len(link.put), a.shape[0]), b.dtype)))
+            continue
+        own = [k for k in links if k.part == part]
+        wanted = sum(len(k.put) for k in own) if part else link.megatron_shape[0]
+        if b.shape[0] != wanted and not (link.role == "lm_head" and b.shape[0] > wanted):
+            raise UnshardError(f"its B has {b.shape[0]} rows, but the config implies {wanted}.")
+        start = own.index(link) * len(link.put) if part else 0
+        taken = (range(start, start + len(link.put)),) if part else link.take
+        placed.append(routes.place(link, rows(b, taken)))
+    return rows(a, links[0].columns, axis=1) if links[0].columns else a, overlay(placed)

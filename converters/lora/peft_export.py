@@ -1,0 +1,193 @@
+"""Adapters as the folder that `PeftModel.from_pretrained` loads."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from unshard.arch import UnshardError
+from unshard.arch.megatron.modules import ROUTER
+from unshard.converters.findings import Findings
+from unshard.converters.lora.adapter import Adapter
+from unshard.converters.lora.experts import Place, join_stack, stacks_of
+from unshard.converters.lora.merge import updated
+from unshard.converters.lora.settings import LoraMode, LoraSettings
+from unshard.converters.naming.model import Model
+from unshard.converters.tensors.computed import operations
+from unshard.converters.tensors.lazy import LazyTensor, concat
+
+_PREFIX = "base_model.model."
+_TASKS = {"lm": "CAUSAL_LM", "token": "TOKEN_CLS", "sequence": "SEQ_CLS"}
+
+
+class _Target(NamedTuple):
+    name: str
+    """What the config calls it."""
+    key: str
+    """What its tensors' names start with."""
+    adapter: Adapter
+    rank: int
+    parameter: bool = False
+    """It is no linear module, so PEFT reaches it through `target_parameters`."""
+
+
+def exported(
+    adapters: Sequence[Adapter],
+    model: Model,
+    settings: LoraSettings,
+    mode: LoraMode,
+    findings: Findings,
+) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+    """The tensors, and `adapter_config.json`."""
+    # PEFT always saves a value head whole, so an adapter on it is folded in.
+    on_head = [adapter for adapter in adapters if adapter.name == model.roles.get("score")]
+    adapters = [adapter for adapter in adapters if adapter.name != model.roles.get("score")]
+    if not adapters:
+        raise _cannot("only the value head has one")
+    whole = _saved_whole(model, adapters, settings, alone=mode == "adapter")
+    outputs = {
+        _PREFIX + key: updated(
+            name, model.tensors[name], [x for x in on_head if x.name == name], settings
+        )
+        for name, key in whole.items()
+    }
+    as_trained = _has_expert_modules(adapters, model, settings)
+    if as_trained:
+        targets = [_Target(x.module, x.module, x, x.rank) for x in adapters]
+    else:
+        targets = list(_targets(adapters, model, settings))
+    if any(target.parameter for target in targets):
+        findings.notes.append(
+            "PEFT applies its adapters on experts and routers under transformers 5."
+        )
+    config = _config(targets, settings, model)
+    if as_trained:
+        # From these short names alone, PEFT finds the experts under transformers 5 too.
+        config["target_modules"] = sorted({t.name.rpartition(".")[2] for t in targets})
+    saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
+    config["modules_to_save"] = sorted(saved) or None
+    return dict(factor for target in targets for factor in _factors(target)) | outputs, config
+
+
+def _saved_whole(
+    model: Model, adapters: Sequence[Adapter], settings: LoraSettings, alone: bool
+) -> dict[str, str]:
+    """The tensors that go with the factors, such as a value head, and the key of each."""
+    own = model.own
+    names = {model.roles.get("score"), model.roles.get("score_bias")}
+    names.update(
+        model.from_own
+        if own.adapter_only and alone
+        else (model.renamed.get(name, name) for name in own.saved)
+    )
+    adapted = {adapter.name: adapter.module for adapter in adapters}
+    keys = {name: model.in_memory(name) for name in model.tensors if name in names}
+    bias = settings.fields.get("bias")
+    if alone and bias not in (None, "none"):
+        raise _cannot(f"the run also trained the base's biases (bias={bias})")
+    if alone and settings.fields.get("ensure_weight_tying"):
+        raise _cannot("the run tied its adapters with ensure_weight_tying")
+    if alone and any(any(operations(model.tensors[name])) for name in keys):
+        raise _cannot("the run also trained zero-centred norms")
+    for name in keys:
+        weight = f"{name.rpartition('.')[0]}.weight"
+        if weight not in keys or ((link := model.link(name)) and link.expert is not None):
+            raise _cannot(f"the run also trained {name}, which a PEFT adapter cannot hold")
+        if weight in adapted:
+            keys[name] = f"{adapted[weight]}.base_layer.{name.rpartition('.')[2]}"
+    return keys
+
+
+def _has_expert_modules(adapters: Sequence[Adapter], model: Model, settings: LoraSettings) -> bool:
+    """Whether PEFT trained experts one by one, under transformers 4, as it can load under both."""
+    found = filter(None, (re.search(r"\.experts\.\d+\.(\w+)$", x.module) for x in adapters))
+    if model.own.layout or not (linears := {match[1] for match in found}):
+        return False
+    alike = len({(x.rank, x.alpha) for x in adapters}) == 1 and len(linears) == 3
+    plain = not settings.fields.get("use_rslora") and not any(x.magnitude for x in adapters)
+    return alike and plain
+
+
+def _targets(
+    adapters: Sequence[Adapter], model: Model, settings: LoraSettings
+) -> Iterator[_Target]:
+    places = {Place(adapter.name, adapter.slot): adapter for adapter in adapters}
+    for module, stacks in stacks_of(model.routes).items():
+        key = model.in_memory(f"{module}.")[:-1]
+        # Each adapted parameter wraps the module once more, so the last has the shortest key.
+        for stack in reversed(stacks):
+            own = [place for expert in stack.experts.values() for place in expert]
+            if found := {place: places.pop(place) for place in own if place in places}:
+                yield _Target(
+                    model.in_memory(stack.name),
+                    key,
+                    *join_stack(stack, found, settings),
+                    parameter=True,
+                )
+                key += ".base_layer"
+    by_module = defaultdict(list)
+    for adapter in places.values():
+        by_module[adapter.module].append(adapter)
+    for adapter in map(_rejoined, by_module.values()):
+        link = model.link(adapter.name)
+        if link and link.megatron.endswith(ROUTER):
+            name = model.in_memory(adapter.name)
+            yield _Target(name, name.removesuffix(".weight"), adapter, adapter.rank, parameter=True)
+        else:
+            yield _Target(adapter.module, adapter.module, adapter, adapter.rank)
+
+
+def _rejoined(shares: list[Adapter]) -> Adapter:
+    """One module's adapter, where the Hub has the module's rows as several matrices."""
+    lengths = [share.magnitude for share in shares if share.magnitude]
+    return replace(
+        shares[0], b=concat([x.b for x in shares]), magnitude=concat(lengths) if lengths else None
+    )
+
+
+def _factors(target: _Target) -> Iterator[tuple[str, LazyTensor]]:
+    adapter = target.adapter
+    form = "lora_embedding_{}" if adapter.embedding else "lora_{}.weight"
+    for key, tensor in (
+        (form.format("A"), adapter.a),
+        (form.format("B"), adapter.b),
+        ("lora_magnitude_vector", adapter.magnitude),
+    ):
+        if tensor:
+            yield f"{_PREFIX}{target.key}.{key}", tensor
+
+
+def _config(targets: Sequence[_Target], settings: LoraSettings, model: Model) -> dict[str, Any]:
+    fields, adapters = settings.fields, [target.adapter for target in targets]
+    ((rank, _),) = Counter(target.rank for target in targets).most_common(1)
+    alphas = {target.name: _tidy(target.adapter.alpha) for target in targets}
+    ((alpha, _),) = Counter(alphas.values()).most_common(1)
+    task = fields.get("task_type")
+    parameters = sorted(target.name for target in targets if target.parameter)
+    return {
+        "peft_type": "LORA",
+        "task_type": task if model.head == "lm" and isinstance(task, str) else _TASKS[model.head],
+        "base_model_name_or_path": settings.base_name or fields.get("base_model_name_or_path"),
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": 0.0,
+        "rank_pattern": {target.name: target.rank for target in targets if target.rank != rank},
+        "alpha_pattern": {name: own for name, own in alphas.items() if own != alpha},
+        "target_modules": sorted(target.name for target in targets if not target.parameter),
+        # Older releases of PEFT fail on a field that they do not know.
+        **({"target_parameters": parameters} if parameters else {}),
+        "bias": "none",
+        "fan_in_fan_out": any(x.transposed and not x.embedding for x in adapters),
+        "use_rslora": bool(fields.get("use_rslora")),
+        "use_dora": any(adapter.magnitude for adapter in adapters),
+    }
+
+
+def _cannot(reason: str) -> UnshardError:
+    return UnshardError(f"the adapter cannot be written alone: {reason}. Use --lora merge.")
+
+
+def _tidy(number: float) -> float:
+    return int(number) if number == int(number) else number

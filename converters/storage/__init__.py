@@ -1,0 +1,1 @@
+"""Where files are: local folders, object stores and the Hub."""

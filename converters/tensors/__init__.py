@@ -1,0 +1,1 @@
+"""Tensors without their data, and arithmetic that has not been done yet."""

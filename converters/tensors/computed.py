@@ -1,0 +1,163 @@
+"""Arithmetic as a store. Its result is an ordinary lazy tensor, which any rule can cut and move."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from operator import mul
+from typing import Any, ClassVar, Protocol
+
+from unshard.arch import UnshardError
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, blocks, row_major
+
+Block = Any
+"""A numpy array for files, and a torch tensor in a training job."""
+
+
+class Math(Protocol):
+    """What differs between numpy and torch."""
+
+    def floats(self, block: Block, dtype: DType) -> Block:
+        """The values in fp32. They may share the block's memory."""
+
+    def rounded(self, values: Block, dtype: DType, name: str) -> Block:
+        """The reverse. A finite value that the dtype cannot hold is an error that names `name`."""
+
+    def cast(self, block: Block, source: DType, target: DType, name: str) -> Block: ...
+
+    def product(self, left: Block, right: Block) -> Block:
+        """Of two fp32 matrices, in full precision."""
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(ABC):
+    """A row-major tensor that is worked out from `source`, a box at a time."""
+
+    name: str
+    source: LazyTensor
+
+    exact: ClassVar[bool] = False
+    """It computes in fp32, so it can round straight to any dtype that it is asked for."""
+    roles: ClassVar[tuple[str, ...]] = ()
+    """What `inspect` calls the inputs after the first."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def grain(self) -> Shape:
+        """A box starts and ends at multiples of these, or at the tensor's edge."""
+        return (1,) * len(self.shape)
+
+    def tensor(self, dtype: DType) -> LazyTensor:
+        return LazyTensor.view(self, self.shape, dtype)
+
+    def inputs(self, box: Box) -> list[LazyTensor]:
+        return [self.source.crop(box)]
+
+    @abstractmethod
+    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+        """The box, from its inputs' values. It may overwrite the first of them, and no other."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Computed):
+    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+        return math.cast(blocks[0], self.source.dtype, dtype, self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Shift(Computed):
+    """Norms may be stored as their scale, or as the scale minus one."""
+
+    by: float
+    exact: ClassVar[bool] = True
+
+    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+        values = math.floats(blocks[0], self.source.dtype)
+        values += self.by
+        return math.rounded(values, dtype, self.name)
+
+
+def shifted(name: str, tensor: LazyTensor, by: float) -> LazyTensor:
+    return Shift(name, tensor, by).tensor(tensor.dtype) if by else tensor
+
+
+def cast(name: str, tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    """The result of arithmetic is rounded once, straight to `dtype`."""
+    if tensor.dtype == dtype:
+        return tensor
+    if not any(map(_is_exact, tensor.pieces)):
+        return Cast(name, tensor).tensor(dtype)
+    whole = Cast(name, tensor).tensor(dtype)
+    parts = (
+        piece if _is_exact(piece) else whole.crop(piece.box).pieces[0]._replace(box=piece.box)
+        for piece in tensor.pieces
+    )
+    return replace(tensor, dtype=dtype, pieces=tuple(parts))
+
+
+def _is_exact(piece: Piece) -> bool:
+    return isinstance(piece.store, Computed) and piece.store.exact
+
+
+def overflow(name: str, dtype: DType) -> UnshardError:
+    return UnshardError(
+        f"{name} holds a finite value that overflows to inf in {dtype}. "
+        "Use a dtype with more range: bfloat16, float32, or keep."
+    )
+
+
+def window(piece: Piece) -> tuple[Box, Piece]:
+    """The box of its store to compute for a piece, and the piece as a view of just that box."""
+    store = piece.store
+    assert isinstance(store, Computed)
+    steps = row_major(store.shape)
+
+    def index(offset: int) -> list[int]:
+        return [offset // step % size for step, size in zip(steps, store.shape)]
+
+    reach = sum((size - 1) * stride for size, stride in zip(piece.shape, piece.strides))
+    first, last = index(piece.offset), index(piece.offset + reach)
+    box = tuple(
+        range(low - low % grain, min(size, high + grain - high % grain))
+        for low, high, grain, size in zip(first, last, store.grain, store.shape)
+    )
+    inner = row_major(tuple(map(len, box)))
+    offset = sum((low - side.start) * step for low, side, step in zip(first, box, inner))
+    strides = tuple(sum(map(mul, index(stride), inner)) for stride in piece.strides)
+    return box, Piece(piece.box, None, offset, strides)
+
+
+def operations(tensor: LazyTensor) -> Iterator[Computed]:
+    """The arithmetic in a tensor, the outermost first."""
+    for store in dict.fromkeys(p.store for p in tensor.pieces if isinstance(p.store, Computed)):
+        yield store
+        yield from operations(store.source)
+
+
+def stored_pieces(tensor: LazyTensor) -> Iterator[Piece]:
+    """All that has to be read for a tensor, with each box in the input that it belongs to."""
+    for piece in tensor.pieces:
+        if isinstance(piece.store, Computed):
+            for each in piece.store.inputs(window(piece)[0]):
+                yield from stored_pieces(each)
+        elif piece.store:
+            yield piece
+
+
+def blocks_of(tensor: LazyTensor, most: int) -> Iterator[Box]:
+    """Boxes of about `most` elements, in the order of the bytes, that repeat no arithmetic."""
+    store = tensor.pieces[0].store if tensor.pieces else None
+    if isinstance(store, Computed) and len(tensor.shape) > 1 and prod(store.grain) > 1:
+        least = tensor.shape[-1] * (store.grain[-2] if len(store.grain) > 1 else 1)
+        most = max(most - most % least, least)
+    return blocks(tensor.shape, most)
+
+
+def blobs_of(tensors: Iterable[LazyTensor]) -> set[Blob]:
+    """The byte ranges that the tensors draw on."""
+    pieces = (piece for tensor in tensors for piece in stored_pieces(tensor))
+    return {piece.store for piece in pieces if isinstance(piece.store, Blob)}

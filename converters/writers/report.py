@@ -1,0 +1,67 @@
+"""What a conversion wrote."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from unshard.converters.configs.hf import class_of
+from unshard.converters.findings import Findings
+from unshard.converters.plan.plan import Plan
+from unshard.converters.sources import Checkpoint, hf_files
+from unshard.converters.writers.destination import Destination
+from unshard.converters.writers.folder import Folder
+from unshard.converters.writers.side_files import missing_code
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a conversion wrote."""
+
+    source: Path | None
+    """The checkpoint folder that was picked; `None` for a live model."""
+    format: str
+    output: Path
+    architecture: str | None
+    """The HF class of the output; `None` for an adapter alone."""
+    tensors: int
+    size: int
+    """Of the tensors, in bytes."""
+    dtypes: tuple[str, ...]
+    files: tuple[str, ...]
+    notes: tuple[str, ...]
+    """What the user should know: corrections to the config, things left out."""
+    losses: tuple[str, ...] = ()
+    """Every way in which the output holds less than the source, asked for or not."""
+    url: str | None = None
+
+
+def report_of(
+    plan: Plan,
+    findings: Findings,
+    folder: Folder,
+    destination: Destination,
+    source: Checkpoint | None,
+) -> Report:
+    written = (*(shard.name for shard in folder.shards), *folder.texts)
+    files = sorted({*written, *folder.copies, *hf_files.side_files(destination.path)})
+    notes = findings.remarks
+    if plan.model and not any(map(hf_files.is_tokenizer, files)):
+        notes.append(
+            "There is no tokenizer: copy the base model's tokenizer files into the output."
+        )
+    if plan.model and (absent := missing_code(plan.model.config, files)):
+        notes.append(
+            f"The config's auto_map names {', '.join(absent)}, which was not beside it: copy the "
+            "base model's remote code into the output."
+        )
+    return Report(
+        source=source.path if source else None,
+        format=source.format if source else "live",
+        output=destination.path,
+        architecture=(plan.model and class_of(plan.model.config)) or None,
+        tensors=len(plan.tensors),
+        size=plan.size,
+        dtypes=tuple(sorted({tensor.dtype.name for _, tensor in plan.tensors})),
+        files=tuple(files),
+        notes=tuple(notes),
+        losses=tuple(findings.lost),
+    )

@@ -1,0 +1,155 @@
+"""The spec language, spec files and the registry's names."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from support.corpus import CORPUS
+from support.families import TINY
+from unshard.arch import Direct, Linear, Link, Rule, Spec, UnknownArchitectureError, UnshardError
+from unshard.registry import convert, get_spec
+
+ROOT = Path(__file__).parents[2]
+CASE = "megatron-dist-qwen2-tied-tp2-pp2"
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("qwen2", "qwen2"),
+        ("QWEN2", "qwen2"),
+        ("Qwen2ForCausalLM", "qwen2"),
+        ("qwen2fortokenclassification", "qwen2"),
+        ("LlamaForSequenceClassification", "llama"),
+        ("qwen3-moe", "qwen3_moe"),
+        ("Qwen3MoeForCausalLM", "qwen3_moe"),
+        ("DeepseekV3ForCausalLM", "deepseek_v3"),
+        ("kimi_k2", "kimi_k2"),
+    ],
+)
+def test_names_resolve(name, short):
+    assert get_spec(name).name == short
+
+
+def test_an_unknown_name_lists_near_matches():
+    with pytest.raises(ValueError, match=r"Did you mean.*mistral") as error:
+        get_spec("mistrall")
+    assert isinstance(error.value, UnknownArchitectureError)
+
+
+def test_archs_lists_each_family_with_its_provider(cli):
+    listed = json.loads(cli("archs", "--json").out)
+    assert {a["name"] for a in listed} == {c["model_type"] for c in TINY.values()}
+    assert {a["provider"] for a in listed} == {"unshard"}
+    assert re.search(r"qwen3 +qwen3 +Qwen3ForCausalLM +unshard", cli("archs").out)
+
+
+def test_specs_are_frozen_all_the_way_down():
+    spec = get_spec("llama")
+    with pytest.raises(ValidationError):
+        spec.name = "other"
+    with pytest.raises(ValidationError):
+        spec.layer[0].hf = "other"
+    with pytest.raises(TypeError, match="frozen"):
+        spec.values["dense"] = False
+    assert {pickle.loads(pickle.dumps(spec))} == {spec}
+
+
+def test_derive_replaces_adds_and_drops_rules():
+    llama = get_spec("llama")
+    shape = "hidden_size", "intermediate_size"
+    derived = llama.derive(
+        "mine",
+        without=("input_layernorm",),
+        layer=(
+            Linear(megatron="mlp.linear_fc2", hf="mlp.out", shape=shape),
+            Direct(megatron="scale", hf="scale", shape=(3,), when="layer % 2"),
+        ),
+    )
+    before, after = ({k.hf for k in spec.links(TINY["llama"])} for spec in (llama, derived))
+    layers = [f"model.layers.{n}." for n in range(4)]
+    assert after - before == {f"{p}mlp.out.weight" for p in layers} | {
+        f"{p}scale" for p in layers[1::2]
+    }
+    assert before - after == {
+        f"{p}{n}.weight" for p in layers for n in ("input_layernorm", "mlp.down_proj")
+    }
+    with pytest.raises(ValueError, match="no rule or entry typo"):
+        llama.derive("mine", without=("typo",))
+
+
+@pytest.mark.parametrize(
+    "expr",
+    [
+        "__import__('os')",
+        "a.__class__",
+        "a.b()",
+        "[b for a in a for b in a]",
+        "2 ** 99",
+        "lambda: 1",
+        "open('f')",
+        "1 +",
+        "(" * 300,
+    ],
+)
+def test_an_expression_cannot_reach_outside(expr):
+    with pytest.raises(ValidationError):
+        Direct(megatron="a", hf="b", shape=(expr,))
+
+
+class HalfOnly(Rule):
+    kind: str = "half_only"
+
+    def links(self, scope):
+        size = scope.size("hidden_size")
+        yield Link(
+            megatron=f"{self.megatron}.weight",
+            megatron_shape=(size,),
+            take=(range(size // 2),) * 2,
+            hf="input_layernorm.weight",
+            hf_shape=(size,),
+            put=range(size),
+        )
+
+
+def test_a_rule_that_does_not_use_each_row_once_is_refused(out):
+    spec = get_spec("qwen2").derive("mine", layer=(HalfOnly(megatron="input_layernorm"),))
+    with pytest.raises(UnshardError, match=r"each row of decoder.layers.0.input_layernorm.weight"):
+        convert(CORPUS / CASE / "ckpt", out, arch=spec)
+    assert not out.exists()
+
+
+def test_two_rules_for_one_hf_tensor_are_refused(out):
+    twice = Direct(megatron="other", hf="input_layernorm.weight", shape=("hidden_size",))
+    with pytest.raises(UnshardError, match=r"each row of model.layers.0.input_layernorm.weight"):
+        convert(CORPUS / CASE / "ckpt", out, arch=get_spec("qwen2").derive("mine", layer=(twice,)))
+
+
+@pytest.mark.parametrize("model_type", sorted({c["model_type"] for c in TINY.values()}))
+def test_a_spec_survives_json(model_type):
+    spec = get_spec(model_type)
+    assert Spec.model_validate_json(spec.model_dump_json()) == spec
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("format_version: 3", "Upgrade unshard"),
+        ("{extends: qwen7, name: x}", "Did you mean"),
+        ("{extends: qwen2, name: x, layers: []}", "layers: Extra inputs"),
+        ("{extends: qwen2}", "name:"),
+        ("{extends: qwen2, name: x, layer: [{kind: fusd}]}", "fused_qkv"),
+        ("{extends: qwen2, name: x, values: {head_dim: 'a.b()'}}", "values.head_dim"),
+        ("{extends: qwen2, name: x, values: {head_dim: 'nothing'}}", "`nothing` is missing"),
+        ("{extends: qwen2, name: x, without: 3}", "`without` is a list"),
+        ("[1, 2]", "not a YAML mapping"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_spec_file_is_refused(refused, tmp_path, text, words):
+    (tmp_path / "spec.yaml").write_text(text)
+    refused(CORPUS / CASE / "ckpt", "--spec", tmp_path / "spec.yaml", words=words)

@@ -1,0 +1,97 @@
+"""A tiny model of any of transformers' generating classes."""
+
+import contextlib
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+_SIZES = {
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "text_vocab_size"), 96),
+    **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "emb_dim"), 48),
+    **dict.fromkeys(("out_hidden_size", "projection_dim", "word_embed_proj_dim"), 48),
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "n_inner", "ffn_hidden_size"), 40),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "intermediate_size_mlp"), 40),
+    **dict.fromkeys(("dense_intermediate_size", "shared_intermediate_size"), 40),
+    **dict.fromkeys(("moe_intermediate_size", "expert_ffn_hidden_size"), 20),
+    **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 28),
+    **dict.fromkeys(("num_attention_heads", "num_heads", "n_head", "n_heads"), 4),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads", "attention_heads"), 4),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 6),
+    **dict.fromkeys(("moe_num_experts", "zero_expert_num", "mamba_n_heads", "mamba_num_heads"), 6),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "num_key_value_heads"), 2),
+    **dict.fromkeys(("n_group", "topk_group", "n_groups", "first_k_dense_replace"), 1),
+    **dict.fromkeys(("head_dim", "v_head_dim", "qk_nope_head_dim", "global_head_dim"), 12),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "qk_rope_head_dim"), 12),
+    **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "o_lora_rank", "mamba_d_head"), 16),
+    **dict.fromkeys(("mamba_head_dim", "ssm_state_size", "mamba_d_state", "index_head_dim"), 16),
+    **dict.fromkeys(("hidden_size_per_layer_input", "index_n_heads"), 8),
+    "mamba_d_ssm": 96,
+    "max_position_embeddings": 128,
+    "num_kv_shared_layers": 0,
+}
+_DEPTHS = (
+    *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"),
+    *("encoder_layers", "decoder_layers", "num_decoder_layers"),
+)
+_LAYERS = 4
+_MOST_PARAMETERS = 30_000_000
+
+
+def generating_classes():
+    mappings = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    )
+    names = {name for mapping in mappings for name in mapping.values()}
+    for name in sorted(names):
+        with contextlib.suppress(Exception):  # Some need a library that is not installed.
+            kind = getattr(transformers, name)
+            if issubclass(kind, transformers.PreTrainedModel):
+                yield kind
+
+
+def _shrunk(fields):
+    depths = {fields[name] for name in _DEPTHS if type(fields.get(name)) is int}
+    small = {}
+    for name, value in fields.items():
+        if isinstance(value, dict) and (name.endswith("config") or "model_type" in value):
+            value = _shrunk(value)
+        elif name == "per_layer_config":
+            continue
+        elif type(value) is int and name in _DEPTHS:
+            value = min(value, _LAYERS)
+        elif type(value) is int and value and name in _SIZES:
+            value = _SIZES[name]
+        elif type(value) is int and name.endswith(("token_id", "token_index")):
+            value = min(value, 3)
+        elif isinstance(value, list) and len(value) in depths and len(value) > _LAYERS:
+            # The first layers and the last, which keeps most kinds of layer.
+            value = [*value[: _LAYERS - 1], value[-1]]
+        small[name] = value
+    return small
+
+
+def tiny_config(kind):
+    """`None` if the class rejects it."""
+    with contextlib.suppress(Exception):
+        fields = _shrunk(kind.config_class().to_dict())
+        return kind.config_class.from_dict(fields | {"architectures": [kind.__name__]})
+    return None
+
+
+def tiny_model(kind):
+    """With distinct random values everywhere; `None` if it does not build at a tiny size."""
+    try:
+        with torch.device("meta"):
+            model = kind(tiny_config(kind))
+    except Exception:
+        return None
+    if sum(tensor.numel() for tensor in model.state_dict().values()) > _MOST_PARAMETERS:
+        return None
+    model.to_empty(device="cpu").tie_weights()
+    generator = torch.Generator().manual_seed(0)
+    for tensor in model.state_dict().values():
+        tensor.normal_(generator=generator) if tensor.is_floating_point() else tensor.zero_()
+    return model
