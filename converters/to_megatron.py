@@ -25,12 +25,12 @@ from unshard.converters.sources import hf_files
 from unshard.converters.sources.layouts import TRACKER
 from unshard.converters.tensors.computed import shifted
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.folder import Folder, publishing, record
+from unshard.converters.writers.folder import Folder, record
 from unshard.converters.writers.report import Report
 from unshard.converters.writers.team import Team
+from unshard.converters.writers.torch_dist import BACKENDS, torch_dist_files
 
 FolderLayout = Literal["bare", "release"]
-_CHUNK_HEADERS = 4096
 
 
 def write_megatron(
@@ -42,10 +42,6 @@ def write_megatron(
     workers: int | None,
     progress: Progress | None,
 ) -> Report:
-    try:
-        from unshard.converters.writers.torch_dist import BACKENDS, write_torch_dist
-    except ImportError:
-        raise UnshardError("to-megatron needs torch (a CPU build will do). Install it.") from None
     plan, findings = job.checked(), job.findings
     assert plan.model and plan.source.spec
     routes, producer = _routes(plan, plan.model, producer, findings)
@@ -59,7 +55,9 @@ def write_megatron(
     made = record(
         plan, job.request, {"producer": producer}, source_format=job.source.checkpoint.format
     )
+    args = _arguments(routes, plan.model, entries, conventions, findings) if inside else None
     folder = Folder(
+        shards=torch_dist_files(entries, args, inside),
         texts={
             f"{inside}metadata.json": BACKENDS,
             f"{inside}transformer_config.json": conventions | {"producer": producer},
@@ -69,34 +67,20 @@ def write_megatron(
         },
         copies={f"huggingface/{name}": path for name, path in job.side_files.items()},
     )
-    args = _arguments(routes, plan.model, entries, conventions, findings) if inside else None
     if not inside:
         findings.notes.append(
             "This folder suits verl and dist_checkpointing.load. Megatron-LM's --load and "
             "Megatron-Bridge's pretrained_checkpoint need `--layout release`."
         )
     parts = [part for entry in entries.values() for part in entry.parts.values()]
-    size, destination = (
-        sum(part.nbytes for part in parts),
-        replace(destination, inputs=job.inputs()),
-    )
-    with publishing(folder, destination, Team(), size + _CHUNK_HEADERS * len(parts)) as stage:
-        write_torch_dist(
-            stage / inside,
-            entries,
-            args,
-            workers=workers,
-            fsync=destination.fsync,
-            progress=progress,
-        )
-        job.require_unchanged()
+    job.write(folder, replace(destination, inputs=job.inputs()), Team(), workers, progress)
     return Report(
         source=job.source.checkpoint.path,
         format=job.source.checkpoint.format,
         output=destination.path,
         architecture=routes.spec.hf_class(plan.source.head),
         tensors=len(entries),
-        size=size,
+        size=sum(part.nbytes for part in parts),
         dtypes=tuple(sorted({part.dtype.name for part in parts})),
         files=tuple(destination.entries()),
         notes=tuple(findings.remarks),

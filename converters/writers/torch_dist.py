@@ -1,22 +1,27 @@
-"""Writing `torch_dist`. torch pickles the metadata and the chunks, so its loader knows them."""
+"""The files of a `torch_dist` checkpoint, as shards that the file executor fills."""
 
-import io
-import os
-import pickle
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.distributed.checkpoint import filesystem, metadata
 
-from unshard.converters.files.reader import Reader
-from unshard.converters.files.workers import Meter, Progress, run_queues, worker_count
 from unshard.converters.naming.dist_keys import Entry, extra_state_keys
-from unshard.converters.tensors.lazy import LazyTensor, Shape, blocks
-from unshard.converters.writers.executor import created, write_at, writing
+from unshard.converters.tensors.computed import Block, Computed, Math
+from unshard.converters.tensors.dtypes import DTYPES, DType
+from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, blocks, slices, zeros
+from unshard.converters.writers.shards import Named, Shard
+from unshard.converters.writers.torch_pickles import (
+    Call,
+    Instance,
+    Name,
+    Pairs,
+    around_tensor,
+    dumps,
+    saved,
+)
 
 BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -24,96 +29,136 @@ BACKENDS = {
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_CHUNK = 16 << 20
-_FILE = 1 << 30
+_CHUNK = 16 << 20  # A rank that loads reads the whole of each chunk that it needs a part of.
+_FILE = 512 << 20
+_DCP = "torch.distributed.checkpoint"
+_BYTE = DTYPES["uint8"]
 
 
-class _Chunk(NamedTuple):
+@dataclass(frozen=True)
+class _File(Shard):
+    """The bytes `start`, and then those of the tensors."""
+
+    start: bytes = b""
+
+    @cached_property
+    def header(self) -> bytes:
+        return self.start
+
+
+@dataclass(frozen=True, eq=False)
+class _Literal(Computed):
+    data: bytes
+
+    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+        return np.frombuffer(self.data, np.uint8)[slices(box)]
+
+
+class _Place(NamedTuple):
+    """Where a chunk is stored, or an object, which has no corner."""
+
     key: str
-    corner: Shape
+    corner: Shape | None
     shape: Shape
-    values: LazyTensor
+    file: str
+    start: int
+    size: int
 
 
-def write_torch_dist(
-    folder: Path,
-    entries: Mapping[str, Entry],
-    args: Mapping[str, Any] | None,
-    *,
-    workers: int | None,
-    fsync: bool,
-    progress: Progress | None,
-) -> None:
+def torch_dist_files(
+    entries: Mapping[str, Entry], args: Mapping[str, Any] | None, inside: str
+) -> list[Shard]:
     """All but `metadata.json`, which marks the checkpoint as whole. Trainers want `args`."""
-    common = {"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": 0} if args else {}
-    chunks = {key: list(_chunks(key, entry)) for key, entry in entries.items()}
-    files: list[list[_Chunk]] = [[]]
-    size = total = 0
-    for chunk in (chunk for found in chunks.values() for chunk in found):
-        if size >= _FILE:
+    files: list[list[Named]] = [[]]
+    places, at = [], 0
+    for key, corner, shape, values in _chunks(entries):
+        if at >= _FILE:
             files.append([])
-            size = 0
-        files[-1].append(chunk)
-        size, total = size + chunk.values.nbytes, total + chunk.values.nbytes
-    meter, places = Meter(total, progress), []
+            at = 0
+        before, after = _framing(values.dtype, shape)
+        size = before.nbytes + values.nbytes + after.nbytes
+        places.append(_Place(key, corner, shape, _file_name(len(files) - 1), at, size))
+        files[-1] += (key, before), (key, values), (key, after)
+        at += size
 
-    def write(reader: Reader, task: tuple[str, list[_Chunk]]) -> None:
-        name, own = task
-        with created(folder / name, fsync) as fd, writing(folder / name):
-            for chunk in own:
-                data = torch.from_numpy(reader.read(chunk.values).reshape(-1).view(np.uint8))
-                tensor = data.view(getattr(torch, chunk.values.dtype.name)).view(chunk.shape)
-                index = metadata.MetadataIndex(chunk.key, chunk.corner)
-                places.append((index, _append(fd, name, _saved(tensor))))
-                meter.add(chunk.values.nbytes)
-
-    tasks = ((f"__{number}_0.distcp", own) for number, own in enumerate(files))
-    run_queues([tasks], write, min(worker_count(workers), 4))
-    described: dict[str, Any] = {
-        key: _described(entries[key], found) for key, found in chunks.items()
-    }
     # From megatron-core 0.19 the common state is an entry, and before that a file.
-    objects = dict.fromkeys(extra_state_keys(entries), _saved([None]))
-    objects["common_state/shard_0_1"] = _saved([common])
-    name = f"__{len(files)}_0.distcp"
-    with created(folder / name, fsync) as fd, writing(folder / name):
-        for key, data in objects.items():
-            described[key] = metadata.BytesStorageMetadata()
-            places.append((metadata.MetadataIndex(key), _append(fd, name, data)))
-    places.sort(key=lambda place: (place[1].relative_path, place[1].offset))
-    index = metadata.Metadata(described, storage_data=dict(places))
-    for name, data in (
-        ("common.pt", _saved(common)),
-        (".metadata", memoryview(pickle.dumps(index, 4))),
-    ):
-        with created(folder / name, fsync) as fd, writing(folder / name):
-            write_at(fd, data, 0)
+    common = {"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": 0} if args else {}
+    objects = dict.fromkeys(extra_state_keys(entries), saved([None]))
+    objects["common_state/shard_0_1"] = saved([common])
+    last, at = _file_name(len(files)), 0
+    for key, data in objects.items():
+        places.append(_Place(key, None, (), last, at, len(data)))
+        at += len(data)
+    return [
+        *(_File(inside + _file_name(number), parts) for number, parts in enumerate(files)),
+        _File(inside + last, [], b"".join(objects.values())),
+        _File(inside + "common.pt", [], saved(common)),
+        _File(inside + ".metadata", [], _metadata(entries, places)),
+    ]
 
 
-def _chunks(key: str, entry: Entry) -> Iterator[_Chunk]:
-    for index, tensor in entry.parts.items():
-        for box in blocks(tensor.shape, _CHUNK // tensor.dtype.size):
-            corner, part = (*index, *(side.start for side in box)), tensor.crop(box)
-            yield _Chunk(key, corner, (1,) * len(index) + part.shape, part)
+@cache
+def _file_name(number: int) -> str:
+    return f"__{number}_0.distcp"
 
 
-def _described(entry: Entry, chunks: list[_Chunk]) -> metadata.TensorStorageMetadata:
-    return metadata.TensorStorageMetadata(
-        properties=metadata.TensorProperties(dtype=getattr(torch, entry.first.dtype.name)),
-        size=torch.Size(entry.leading + entry.first.shape),
+def _chunks(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Shape, Shape, LazyTensor]]:
+    for key, entry in entries.items():
+        for index, tensor in entry.parts.items():
+            for box in blocks(tensor.shape, _CHUNK // tensor.dtype.size):
+                corner, part = (*index, *(side.start for side in box)), tensor.crop(box)
+                yield key, corner, (1,) * len(index) + part.shape, part
+
+
+@cache
+def _framing(dtype: DType, shape: Shape) -> list[LazyTensor]:
+    """Each chunk is a `torch.save` archive of its own."""
+    parts = around_tensor(dtype, shape)
+    return [_Literal("zip", zeros((len(data),), _BYTE), data).tensor(_BYTE) for data in parts]
+
+
+def _metadata(entries: Mapping[str, Entry], places: Sequence[_Place]) -> bytes:
+    by_key: dict[str, list[_Place]] = {}
+    for place in places:
+        by_key.setdefault(place.key, []).append(place)
+    described = (
+        (key, _tensor(entries[key], own) if key in entries else _record("BytesStorageMetadata"))
+        for key, own in by_key.items()
+    )
+    stored = Pairs(map(_located, places))
+    return dumps(_record("Metadata", state_dict_metadata=Pairs(described), storage_data=stored))
+
+
+def _tensor(entry: Entry, places: Sequence[_Place]) -> Instance:
+    properties = (
+        Name("torch", entry.first.dtype.name),
+        Call(Name("torch.serialization", "_get_layout"), ("torch.strided",)),
+        False,
+        Call(Name(f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"), (0,)),
+        False,
+    )
+    return _record(
+        "TensorStorageMetadata",
+        properties=Instance(Name(f"{_DCP}.metadata", "TensorProperties"), properties),
+        size=_size(entry.leading + entry.first.shape),
         chunks=[
-            metadata.ChunkStorageMetadata(torch.Size(c.corner), torch.Size(c.shape)) for c in chunks
+            _record("ChunkStorageMetadata", offsets=_size(place.corner), sizes=_size(place.shape))
+            for place in places
         ],
     )
 
 
-def _saved(value: object) -> memoryview:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getbuffer()
+def _located(place: _Place) -> tuple[Instance, Instance]:
+    where = {"relative_path": place.file, "offset": place.start, "length": place.size}
+    return (
+        _record("MetadataIndex", fqn=place.key, index=None, offset=_size(place.corner)),
+        Instance(Name(f"{_DCP}.filesystem", "_StorageInfo"), where),
+    )
 
 
-def _append(fd: int, name: str, data: memoryview) -> Any:
-    start = os.lseek(fd, 0, os.SEEK_END)
-    write_at(fd, data, start)
-    return filesystem._StorageInfo(name, start, len(data))
+def _record(kind: str, **fields: Any) -> Instance:
+    return Instance(Name(f"{_DCP}.metadata", kind), fields)
+
+
+def _size(shape: Shape | None) -> Call | None:
+    return None if shape is None else Call(Name("torch", "Size"), (shape,))

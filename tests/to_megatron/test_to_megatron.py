@@ -1,12 +1,25 @@
 """`unshard to-megatron`. That Megatron loads each family's result is in test_families.py."""
 
 import shutil
+import subprocess
+import sys
 
 import ml_dtypes
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support.corpus import CORPUS, assert_converted, edit_json, expected, snapshot
+from support.corpus import (
+    CORPUS,
+    assert_converted,
+    assert_same,
+    edit_json,
+    expected,
+    folder_of,
+    load_tensors,
+    read_json,
+    snapshot,
+)
 
 DENSE = "megatron-dist-qwen2-tied-tp2-pp2"
 
@@ -42,7 +55,6 @@ def test_it_converts_back_with_no_flag(cli, model, tmp_path, out, monkeypatch, c
     assert (out / "tokenizer.json").read_text() == "{}"
 
 
-@pytest.mark.slow
 def test_it_replaces_only_its_own_output_and_only_when_told(cli, model, tmp_path, out):
     cli("to-megatron", model, out)
     first = snapshot(out)
@@ -54,9 +66,15 @@ def test_it_replaces_only_its_own_output_and_only_when_told(cli, model, tmp_path
     assert snapshot(trained) == snapshot(CORPUS / DENSE / "ckpt" / "dist_ckpt")
 
 
-def test_a_quantised_config_is_refused_by_name(cli, model, out):
-    edit_json(model / "config.json", quantization_config={"quant_method": "gptq"})
-    assert "quantised (gptq)" in cli("to-megatron", model, out, status=2).err
+def test_a_gptq_model_is_refused_by_name(cli, model, out):
+    tensors, module = expected(DENSE), "model.layers.0.mlp.up_proj"
+    rows, columns = tensors.pop(f"{module}.weight").shape
+    tensors[f"{module}.qweight"] = np.ones((columns // 8, rows), np.int32)
+    tensors[f"{module}.qzeros"] = np.ones((1, rows // 8), np.int32)
+    tensors[f"{module}.scales"] = np.ones((1, rows), np.float16)
+    save_file(tensors, model / "model.safetensors")
+    edit_json(model / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
+    assert "up_proj.qweight" in cli("to-megatron", model, out, status=2).err
     assert not out.exists()
 
 
@@ -74,3 +92,65 @@ def test_unlike_layers_cannot_be_stacked(cli, out):
 
 def test_a_checkpoint_is_not_a_model(cli, out):
     assert "unshard convert" in cli("to-megatron", CORPUS / DENSE / "ckpt", out, status=2).err
+
+
+def test_it_imports_no_torch(model, out):
+    code = "import sys, unshard.registry as r; r.to_megatron(*sys.argv[1:]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, model, out], text=True)
+    assert "torch" not in modules.split()
+
+
+def test_the_adapter_beside_a_merged_model_is_folded_in(cli, tmp_path, out):
+    source = CORPUS / "fsdp-lora" / "ckpt"
+    cli("merge", "--backend", "fsdp", "--local_dir", source, "--target_dir", tmp_path / "merged")
+    cli("convert", tmp_path / "merged", tmp_path / "folded")
+    cli("to-megatron", tmp_path / "merged", tmp_path / "megatron")
+    cli("convert", tmp_path / "megatron", out)
+    back, base = load_tensors(out), load_tensors(tmp_path / "merged")
+    assert_same(back, load_tensors(tmp_path / "folded"))
+    assert any((back[name] != base[name]).any() for name in base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "centred"),
+    [("text-gemma2-tp2", True), ("text-qwen3next-tp2-ep2", True), ("text-olmoe-ep2", False)],
+)
+def test_norms_are_stored_as_bridge_stores_them_and_the_folder_says_how(
+    cli, tmp_path, out, case, centred
+):
+    """Qwen3-Next has norms of both kinds, and Megatron has one setting for all."""
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+    from torch.serialization import load
+
+    def norms(folder):
+        dcp_to_torch_save(next(folder.rglob(".metadata")).parent, tmp_path / "whole.pt")
+        whole = load(tmp_path / "whole.pt", weights_only=False)
+        return {k: v.tolist() for k, v in whole.items() if "norm" in k and "_extra_state" not in k}
+
+    written = tmp_path / "megatron"
+    told = cli("to-megatron", folder_of(case) / "expected", written, "--producer", "bridge").out
+    assert ("zero-centred" in told) == centred
+    settings = read_json(written / "transformer_config.json")
+    assert settings["layernorm_zero_centered_gamma"] is centred
+    ours, theirs = norms(written), norms(folder_of(case) / "ckpt")
+    assert {key: ours[key] for key in theirs} == theirs != {}
+    cli("convert", written, out)
+    assert_same(load_tensors(out), expected(case))
+
+
+@pytest.mark.slow
+def test_torch_loads_a_chunk_of_any_dtype():
+    import io
+
+    import torch
+
+    from unshard.converters.tensors.dtypes import DTYPES
+    from unshard.converters.writers.torch_pickles import around_tensor
+
+    for dtype in DTYPES.values():
+        data = bytes(byte % 2 if dtype.name == "bool" else byte for byte in range(6 * dtype.size))
+        before, after = around_tensor(dtype, (1, 2, 3))
+        tensor = torch.load(io.BytesIO(before + data + after), weights_only=True)
+        assert (tensor.dtype, tensor.shape) == (getattr(torch, dtype.name), (1, 2, 3))
+        assert tensor.view(torch.uint8).numpy().tobytes() == data
