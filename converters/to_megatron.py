@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from unshard.arch import UnshardError
 from unshard.arch.language.variants import variants
 from unshard.arch.megatron.modules import DECODER
 from unshard.arch.megatron.settings import ZERO_CENTERED
