@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state as mpu
-from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 
@@ -183,6 +182,8 @@ def _deepseek(hf):
 
 
 def _gpt_oss(hf):
+    from megatron.core.fusions.fused_bias_geglu import quick_gelu  # The oldest release lacks it.
+
     kinds = hf.get("layer_types")
     return _experts(hf) | {
         "add_bias_linear": True,

@@ -17,6 +17,8 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
 from megatron.core.transformer.moe.experts import GroupedMLP
 
+from support.fused_adam import FusedAdam
+
 FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 _groups = []  # those of the current layout
 
@@ -129,32 +131,6 @@ def _patch_adam():
     optimizer.Adam = optimizer.distrib_optimizer.Adam = FusedAdam
     optimizer.distrib_optimizer.HAVE_APEX_OR_TE = True
     optimizer.distrib_optimizer.USING_APEX_OPTIMIZER = True
-
-
-class FusedAdam(torch.optim.Optimizer):
-    """AdamW with the state of the fused GPU optimizers, which count steps per parameter group."""
-
-    def __init__(self, params, lr, betas, eps, weight_decay, **_):
-        super().__init__(
-            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        )
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            step = group["step"] = group.get("step", 0) + 1
-            first, second = group["betas"]
-            for param in group["params"]:
-                if param.grad is None:
-                    continue
-                state = self.state[param]
-                mean = state.setdefault("exp_avg", torch.zeros_like(param))
-                square = state.setdefault("exp_avg_sq", torch.zeros_like(param))
-                mean.lerp_(param.grad, 1 - first)
-                square.lerp_(param.grad.square(), 1 - second)
-                spread = (square / (1 - second**step)).sqrt() + group["eps"]
-                update = mean / (1 - first**step) / spread + group["weight_decay"] * param
-                param -= group["lr"] * update
 
 
 def _patch_grouped_experts():

@@ -1,0 +1,1 @@
+"""Other releases of megatron-core, and the trainers built on them, on a CPU."""
