@@ -1,6 +1,5 @@
 """One offline conversion: a source and a request, read, planned and checked."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,14 +19,13 @@ from unshard.converters.plan.planner import make_plan
 from unshard.converters.plan.request import Equal, Request, unread
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.source import Source
+from unshard.converters.storage.places import Version, path_of, versions
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.tensors.lazy import Blob
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.executor import write_shards
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 from unshard.converters.writers.team import Team
-
-Version = tuple[int, int, int] | None
 
 
 @dataclass(kw_only=True)
@@ -44,7 +42,7 @@ class Job:
     stored: list[Stored] = field(default_factory=list)
     """The checkpoint's tensors, then its base's, as far as they could be read."""
     plan: Plan | None = None
-    _versions: dict[str, Version] = field(default_factory=dict)
+    _versions: dict[Path, Version] = field(default_factory=dict)
 
     def prepare(self, equal: Equal) -> None:
         """Whatever would stop the conversion is among the findings' problems afterwards."""
@@ -56,7 +54,7 @@ class Job:
             self.plan = make_plan(
                 own, base, self.request, unread if findings.problems else equal, findings
             )
-            self._note_versions({blob.path for blob in self.blobs()})
+            self._note_versions(self._files_read())
         with findings.problems.noted():
             self._compare_with_run()
         findings.settle(self.strictness)
@@ -78,9 +76,7 @@ class Job:
 
     def _read(self, source: Source) -> Stored:
         folder = source.checkpoint.path
-        self._note_versions(
-            map(str, (*source.checkpoint.files(), *(folder / n for n in names_in(folder))))
-        )
+        self._note_versions((*source.checkpoint.files(), *(folder / n for n in names_in(folder))))
         catalogue = source.read(Hints(self.request.spec, self.request.config))
         self.findings.problems += catalogue.problems
         return Stored(catalogue, source.settings, source.producer, source.checkpoint.exported)
@@ -97,13 +93,16 @@ class Job:
                 spec, config, source.settings, self.findings, but=TIED if critic else ""
             )
 
-    def _note_versions(self, paths: Iterable[str]) -> None:
-        self._versions |= {path: _version(path) for path in paths if path not in self._versions}
+    def _note_versions(self, paths: Iterable[Path]) -> None:
+        self._versions |= versions({path for path in paths if path not in self._versions})
+
+    def _files_read(self) -> list[Path]:
+        return [path_of(path) for path in sorted({blob.path for blob in self.blobs()})]
 
     def require_unchanged(self) -> None:
         """A trainer may save over a checkpoint, and the output would then mix two saves."""
-        paths = sorted({blob.path for blob in self.blobs()})
-        if changed := [path for path in paths if _version(path) != self._versions[path]]:
+        now = versions(paths := self._files_read())
+        if changed := [path for path in paths if now.get(path) != self._versions.get(path)]:
             raise UnshardError(
                 f"{listing(changed, 2)} changed while it was read, so nothing is written or "
                 "deleted. Wait for whatever is saving there, and run again."
@@ -116,8 +115,9 @@ class Job:
     def inputs(self) -> tuple[Path, ...]:
         """The files and folders that writing must not touch."""
         folders = [c.path for s in self._sources for c in (s.checkpoint, s.adapters) if c]
-        files = {*(blob.path for blob in self.blobs()), *map(str, self.source.checkpoint.files())}
-        return (*folders, *map(Path, sorted(files)))
+        return tuple(
+            dict.fromkeys([*folders, *self._files_read(), *self.source.checkpoint.files()])
+        )
 
     def write(
         self,
@@ -137,11 +137,3 @@ class Job:
             check_shared(stage)
             write_shards(stage, own, workers=workers, fsync=destination.fsync, progress=progress)
             self.require_unchanged()
-
-
-def _version(path: str) -> Version:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator
+import time
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,49 +15,72 @@ import yaml
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import about
+from unshard.converters.storage.places import as_url
+from unshard.converters.storage.ranges import SLOW, SLOW_GAP, Range, at_once, merged, read_some
+from unshard.converters.storage.ranges import Handle as Handle
+from unshard.converters.storage.url import Url
 
 MOST_TEXT_BYTES = 128 << 20
 MOST_YAML_BYTES = 4 << 20
 MOST_JSON_NESTING = 100
 _MOST_MERGED = 100_000
+_PAGE = 4096
 _LFS = b"version https://git-lfs"
 
 
 @contextmanager
-def opened(path: Path | str) -> Iterator[tuple[int, int]]:
-    """A descriptor and the file's size. Refusals inside the block name the file."""
+def opened(path: Path | str) -> Iterator[tuple[Handle, int]]:
+    """The open file and its size. Refusals inside the block name the file."""
     with about(path):
         try:
+            url = as_url(path)
             # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            fd = url or os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            status = fd.stat() if isinstance(fd, Url) else os.fstat(fd)
         except FileNotFoundError:
             raise UnshardError("the file is missing. Copy the whole checkpoint again.") from None
+        except UnshardError:
+            raise
         except (OSError, ValueError) as error:
             raise UnshardError(f"cannot be opened ({reason(error)}).") from None
         try:
-            status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode):
                 raise UnshardError("this is not a regular file.")
-            if status.st_size < 1024 and os.pread(fd, len(_LFS), 0) == _LFS:
+            if len(_LFS) <= status.st_size < 1024 and read_some(fd, 0, len(_LFS)) == _LFS:
                 raise UnshardError("this is a Git LFS pointer, not the file. Run `git lfs pull`.")
             yield fd, status.st_size
         except OSError as error:
             raise UnshardError(f"cannot be read ({reason(error)}).") from None
         finally:
-            os.close(fd)
+            if isinstance(fd, int):
+                os.close(fd)
 
 
 def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def read_at(fd: int, start: int, size: int) -> bytes:
-    data = os.pread(fd, size, start)
-    while len(data) < size and (more := os.pread(fd, size - len(data), start + len(data))):
-        data += more
-    if len(data) < size:
+def read_at(fd: Handle, start: int, size: int) -> bytes:
+    if len(data := read_some(fd, start, size)) != size:
         raise UnshardError("the file is truncated. Copy it again, or use another save.")
     return data
+
+
+def read_ranges(fd: Handle, ranges: Sequence[Range]) -> list[bytes]:
+    """Many small ranges: in turn while reads are quick, and the rest at once when they are not."""
+    spans = list(merged(ranges, _PAGE if isinstance(fd, int) else SLOW_GAP))
+    parts: list[bytes] = []
+    slow = 0 if isinstance(fd, int) else 2
+    while slow < 2 and len(parts) < len(spans):
+        began = time.perf_counter()
+        parts.append(read_at(fd, *spans[len(parts)]))
+        slow += time.perf_counter() - began > SLOW
+    parts += at_once(lambda span: read_at(fd, *span), spans[len(parts) :])
+    starts, found = [start for start, _ in spans], []
+    for start, size in ranges:
+        index = bisect_right(starts, start) - 1
+        found.append(parts[index][start - starts[index] : start - starts[index] + size])
+    return found
 
 
 def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
@@ -138,7 +163,8 @@ def inside(folder: Path, name: object) -> Path:
     parts = PurePosixPath(str(name)).parts if usable else ()
     path = folder.joinpath(*parts)
     # The file itself may be a link, as in Hugging Face's cache; a folder on the way may not.
-    linked = any(map(os.path.islink, path.parents[: max(len(parts) - 1, 0)]))
+    on_the_way = () if as_url(folder) else path.parents[: max(len(parts) - 1, 0)]
+    linked = any(map(os.path.islink, on_the_way))
     if not parts or parts[0].startswith("/") or ".." in parts or linked:
         shown = repr(name[:200]) if isinstance(name, str) else "a file name"
         raise UnshardError(f"{shown} points outside the checkpoint, so it is not read.")
@@ -147,7 +173,7 @@ def inside(folder: Path, name: object) -> Path:
 
 def names_in(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(url.listing() if (url := as_url(folder)) else os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

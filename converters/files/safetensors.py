@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import opened, parse_json, read_at
+from unshard.converters.files.disk import Handle, opened, parse_json, read_at
 from unshard.converters.files.torch_file import sizes, well_formed
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import LazyTensor, Shape
@@ -16,7 +16,7 @@ MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 
 
-def _header(fd: int) -> tuple[dict[str, Any], int]:
+def _header(fd: Handle) -> tuple[dict[str, Any], int]:
     length = int.from_bytes(read_at(fd, 0, 8), "little")
     if length > MOST_HEADER_BYTES:
         raise UnshardError("this is not a safetensors file, or it is damaged. Copy it again.")
@@ -38,7 +38,7 @@ def read_header(path: Path) -> dict[str, LazyTensor]:
                 if entry["dtype"] not in _BY_CODE:
                     raise UnshardError(f"{name} is {entry['dtype']}, a quantised or unknown dtype.")
                 dtype, shape = _BY_CODE[entry["dtype"]], sizes(entry["shape"])
-                tensors[name] = LazyTensor.in_file(path, 8 + length + end, shape, dtype.name)
+                tensors[name] = LazyTensor.in_file(str(path), 8 + length + end, shape, dtype.name)
                 if entry["data_offsets"] != [end, end + tensors[name].nbytes]:
                     raise ValueError
                 end += tensors[name].nbytes

@@ -3,17 +3,19 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from typing import TypeVar
 
 from unshard.arch import UnshardError
+from unshard.converters.files.open_files import OpenFiles
 from unshard.converters.files.reader import Reader
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
 """Called with the bytes done so far, and the total."""
 MOST_WORKERS = 256
-_OPEN_FILES = 128  # Sources held open by all threads together, well within `ulimit -n 256`.
+_WAITING_WORKERS = 8  # Enough to hide slow storage, and few enough for their buffers to be small.
 
 
 def worker_count(asked: int | None) -> int:
@@ -40,11 +42,18 @@ class Meter:
 
 
 def run_queues(
-    queues: Sequence[Iterator[T]], do: Callable[[Reader, T], None], workers: int | None
+    queues: Sequence[Iterator[T]],
+    do: Callable[[Reader, T], None],
+    workers: int | None,
+    *,
+    small: bool = False,
+    waiting: bool = False,
 ) -> None:
     """Each thread drains a queue of its own while there are any, then helps with the others.
 
-    With a queue for each output file, threads seldom wait for one file's inode lock.
+    With a queue for each output file, threads seldom wait for one file's inode lock. Unless
+    `workers` is given, more threads join if the sources prove slow, or if the tasks are known to
+    be `waiting` for something else. Only then are `small` tasks worth a second thread.
     """
     lock, stop = threading.Lock(), threading.Event()
     helpers = dict.fromkeys(range(len(queues)), 0)
@@ -66,17 +75,22 @@ def run_queues(
 
     def work() -> None:
         try:
-            with Reader(max(1, _OPEN_FILES // count)) as reader:
+            with Reader(files) as reader:
                 for task in tasks():
                     do(reader, task)
         except BaseException:
             stop.set()
             raise
 
-    count = worker_count(workers)
-    with ThreadPoolExecutor(count, "unshard") as pool:
+    files, count = OpenFiles(), 1 if small else worker_count(workers)
+    most = worker_count(workers) if workers else max(count, _WAITING_WORKERS)
+    with closing(files), ThreadPoolExecutor(most, "unshard") as pool:
         try:
-            for thread in [pool.submit(work) for _ in range(count)]:
+            threads = [pool.submit(work) for _ in range(count)]
+            while len(threads) < most and wait(threads, 0 if waiting else 0.02).not_done:
+                if waiting or files.slow:
+                    threads += [pool.submit(work) for _ in range(most - count)]
+            for thread in threads:
                 thread.result()
         finally:
             stop.set()

@@ -4,13 +4,14 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
-from os import PathLike, fspath, listdir
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
+from unshard.converters.files.disk import names_in
 from unshard.converters.sources import hf_files
-from unshard.converters.storage.places import place
+from unshard.converters.storage.places import place, text_of
 
 _REPO = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PATIENCE = 10
@@ -29,16 +30,16 @@ def local_path(name: str | PathLike[str], flag: str, weights: bool) -> Path:
     """The path itself, or the cached download of a Hub id."""
     if (path := place(name)).exists():
         return path
-    absent = f"{flag} {fspath(name)} does not exist{_near_miss(path)}"
+    absent = f"{flag} {text_of(name)} does not exist{_near_miss(path)}"
     if not is_hub_id(name):
         raise UnshardError(f"{absent}. Give a folder or a Hub id.")
     with _hub(f"{absent}, and the Hub did not supply it") as hub:
-        return Path(_download(hub, fspath(name), weights))
+        return Path(_download(hub, text_of(name), weights))
 
 
 def _near_miss(path: Path) -> str:
-    with suppress(OSError):
-        for near in get_close_matches(path.name, listdir(path.parent), 1, 0.8):
+    with suppress(UnshardError):
+        for near in get_close_matches(path.name, names_in(path.parent), 1, 0.8):
             return f" (did you mean {path.parent / near}?)"
     return ""
 

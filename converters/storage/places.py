@@ -1,18 +1,111 @@
-"""What a user's name for a file or folder stands for."""
+"""What a user's name for a file or folder stands for: a local path, or a URL that acts like one."""
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, cast
 
 from unshard.arch import UnshardError
+from unshard.converters.storage.url import Url
 
 Location = str | os.PathLike[str]
+_URL = re.compile(r"((?:[\w+.-]+::)*[a-zA-Z][\w+.-]+://[^/]*)(.*)", re.DOTALL)
+_LOCAL = "file://", "local://"
 # pathlib turns `s3://bucket` into `s3:/bucket`.
-_URL = re.compile(r"[a-zA-Z][\w+.-]+:/")
+_FOLDED = re.compile(r"[a-zA-Z][\w+.-]+:/")
 
 
 def place(location: Location) -> Path:
-    text = os.fspath(location)
-    if _URL.match(text):
-        raise UnshardError(f"{text} is a URL, not a local folder. Give a local path.")
+    """Nothing is known of a URL yet, even if it was given as one that has been used."""
+    text = text_of(location)
+    if url := _URL.fullmatch(text):
+        if not url[1].startswith(_LOCAL):
+            return cast(Path, Url(url[1], PurePosixPath("/")) / url[2].lstrip("/"))
+        text = text.partition("://")[2]
+    elif _FOLDED.match(text) and not os.path.exists(text.partition("/")[0]):
+        raise UnshardError(
+            f"{text} looks like a URL that has lost a slash, as it does in a pathlib.Path. Give "
+            f"the text {text.replace(':/', '://', 1)}, or ./{text} for a local folder."
+        )
     return Path(os.path.expanduser(text))
+
+
+def text_of(location: Location) -> str:
+    """`os.fspath`, for URLs too."""
+    return os.fspath(location) if isinstance(location, os.PathLike) else str(location)
+
+
+def as_url(path: object) -> Url | None:
+    """`None` for a local path. Text is taken as a `Blob` has it."""
+    if isinstance(path, str) and "://" in path:
+        path = place(path)
+    return path if isinstance(path, Url) else None
+
+
+def path_of(text: str) -> Path:
+    """The reverse of `str(path)`, which is how a `Blob` names its file."""
+    return place(text) if "://" in text else Path(text)
+
+
+def absolute(path: Path) -> Path:
+    """Without `..`, and with its links left as they are."""
+    return path if as_url(path) else Path(os.path.abspath(path))
+
+
+def real(path: Path) -> Path:
+    """With its links followed. Unlike `resolve`, this bears a link that leads to itself."""
+    return path if as_url(path) else Path(os.path.realpath(path))
+
+
+def is_folder(path: Path) -> bool:
+    """Unlike `is_dir`, this is false for a local folder that is closed to us."""
+    return path.is_dir() if as_url(path) else os.path.isdir(path)
+
+
+def is_there(path: Path) -> bool:
+    """Even a link that leads nowhere is."""
+    return path.exists() if as_url(path) else os.path.lexists(path)
+
+
+def forget(path: Path) -> None:
+    """Call this before looking again at a place that another process may have changed."""
+    if url := as_url(path):
+        url.forget()
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """At any depth. Links to folders are not followed."""
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        yield from files_under(path) if path.is_dir() and not path.is_symlink() else [path]
+
+
+class Version(NamedTuple):
+    """What tells a file from another that took its name."""
+
+    number: int
+    size: int
+    modified: int
+
+
+def versions(paths: Iterable[Path]) -> dict[Path, Version]:
+    """Of those that exist, as they are now. A store is asked once for each folder."""
+    found, listings = {}, {}
+    for path in paths:
+        status = None
+        if url := as_url(path):
+            if url.parent not in listings:
+                try:
+                    listings[url.parent] = Url(url.root, url.key.parent).listing()
+                except OSError as error:
+                    raise UnshardError(
+                        f"{url.parent}: cannot be listed ({error.strerror})."
+                    ) from None
+            status = listings[url.parent].get(url.name)
+        else:
+            with suppress(OSError):
+                status = path.stat()  # type: ignore[assignment]
+        if status:
+            found[path] = Version(status.st_ino, status.st_size, status.st_mtime_ns)
+    return found

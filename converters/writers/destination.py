@@ -1,6 +1,5 @@
 """Whether a folder may be written to, and what of it may be replaced."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from unshard.arch.language.errors import listing
 from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.sources import hf_files
 from unshard.converters.sources.layouts import TRACKER
+from unshard.converters.storage.places import absolute, as_url, real
 
 STAGE = ".unshard"
 _TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.json", TRACKER
@@ -20,6 +20,8 @@ class Destination:
     path: Path
     overwrite: bool = False
     fsync: bool = False
+    resume: bool = False
+    """Keep the files that an earlier run finished, and those that this one does if it stops."""
     inputs: tuple[Path, ...] = ()
     """Files and folders that are read, and so must not be inside it."""
     config_folder: Path | None = None
@@ -33,12 +35,12 @@ class Destination:
 
     @property
     def real(self) -> Path:
-        return Path(os.path.realpath(self.path))
+        return real(self.path)
 
     @property
     def name(self) -> str:
         """What all ranks that write it must call it."""
-        return os.path.abspath(self.path)
+        return str(absolute(self.path))
 
     def entries(self) -> list[str]:
         return [
@@ -102,8 +104,11 @@ def contained(paths: Iterable[Path], folder: Path) -> Path | None:
         return None
     seen: set[Path] = set()
     for path in paths:
-        entry = Path(os.path.realpath(path.parent)) / path.name
-        for start in (Path(os.path.realpath(path)), Path(os.path.normpath(entry))):
+        if as_url(path) or as_url(folder):
+            if folder in (path, *path.parents):
+                return path
+            continue
+        for start in (real(path), absolute(real(path.parent) / path.name)):
             for place in (start, *start.parents):
                 if place not in seen and place.exists() and place.samefile(folder):
                     return path

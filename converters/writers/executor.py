@@ -14,9 +14,12 @@ from unshard.arch import UnshardError
 from unshard.converters.files.disk import reason
 from unshard.converters.files.reader import BLOCK, Reader, boxes
 from unshard.converters.files.workers import Meter, Progress, run_queues
+from unshard.converters.storage.places import as_url
+from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor, offset_of
 from unshard.converters.writers.shards import Shard
 
+NewFile = int | Upload
 _BATCH = 256
 _FILES_AT_ONCE = 64
 
@@ -25,7 +28,7 @@ class _Task(NamedTuple):
     """Blocks that follow each other in a file, from byte `start`."""
 
     path: Path
-    fd: int
+    fd: NewFile
     start: int
     blocks: list[tuple[LazyTensor, Box]]
 
@@ -44,12 +47,25 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def created(path: Path, fsync: bool) -> Iterator[int]:
-    """A descriptor of a new file."""
+def created(path: Path, fsync: bool, size: int | None = None) -> Iterator[NewFile]:
+    """A new file, in which each byte is to be written once."""
+    if url := as_url(path):
+        upload = Upload(url, size)
+        try:
+            yield upload
+            with writing(path):
+                upload.finish()
+        finally:
+            upload.abandon()
+        return
     with writing(path):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
+        # Writing into reserved space is faster. Where that fails, the writes will say why.
+        # os.posix_fallocate would not do: where it is unsupported, it writes every block.
+        if size and (reserve := getattr(ctypes.CDLL(None), "fallocate64", None)):
+            reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
         yield fd
         if fsync:
             with writing(path):
@@ -61,19 +77,18 @@ def created(path: Path, fsync: bool) -> Iterator[int]:
 
 
 @contextmanager
-def begun(folder: Path, shard: Shard, fsync: bool) -> Iterator[int]:
-    """A descriptor of a shard's new file, which has its header."""
-    with created(folder / shard.name, fsync) as fd:
-        # Writing into reserved space is faster. Where that fails, the writes will say why.
-        # os.posix_fallocate would not do: where it is unsupported, it writes every block.
-        if reserve := getattr(ctypes.CDLL(None), "fallocate64", None):
-            reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(shard.size))
+def begun(folder: Path, shard: Shard, fsync: bool) -> Iterator[NewFile]:
+    """A shard's new file, which has its header."""
+    with created(folder / shard.name, fsync, shard.size) as fd:
         with writing(folder / shard.name):
             write_at(fd, shard.header, 0)
         yield fd
 
 
-def write_at(fd: int, data: bytes | memoryview, start: int) -> None:
+def write_at(fd: NewFile, data: bytes | memoryview, start: int) -> None:
+    if isinstance(fd, Upload):
+        fd.write(data, start)
+        return
     view = memoryview(data)
     while view:
         done = os.pwrite(fd, view, start)
@@ -92,9 +107,10 @@ def write_shards(
 
     def write(reader: Reader, task: _Task) -> None:
         at = task.start
-        with writing(task.path):
-            for tensor, box in task.blocks:
-                data = reader.block(tensor.crop(box)).reshape(-1).view(np.uint8)
+        blocks = [tensor.crop(box) for tensor, box in task.blocks]
+        with reader.expecting(blocks), writing(task.path):
+            for block in blocks:
+                data = reader.block(block).reshape(-1).view(np.uint8)
                 write_at(task.fd, data.data, at)
                 at += len(data)
         meter.add(at - task.start)
@@ -108,7 +124,7 @@ def write_shards(
             run_queues(queues, write, workers)
 
 
-def _tasks(path: Path, fd: int, shard: Shard) -> Iterator[_Task]:
+def _tasks(path: Path, fd: NewFile, shard: Shard) -> Iterator[_Task]:
     """Small blocks go together, to spare the threads' lock."""
     task = _Task(path, fd, len(shard.header), [])
     for _, tensor, start in shard.placed():

@@ -1,12 +1,11 @@
 """Which tokenizer, templates and code go with a model."""
 
-import filecmp
 from contextlib import suppress
 from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.configs.hf import Config, levels
-from unshard.converters.files.disk import read_json
+from unshard.converters.files.disk import read_bytes, read_json
 from unshard.converters.findings import Findings
 from unshard.converters.sources import hf_files
 from unshard.converters.sources.source import Source
@@ -66,8 +65,8 @@ def _has_template(files: Files) -> bool:
 
 
 def _same(a: Path, b: Path) -> bool:
-    with suppress(OSError):
-        return filecmp.cmp(a, b, shallow=False)
+    with suppress(UnshardError):
+        return a == b or read_bytes(a) == read_bytes(b)
     return False
 
 
