@@ -10,6 +10,7 @@ from unshard.converters.checks.copies import equal
 from unshard.converters.files.disk import names_in
 from unshard.converters.files.workers import Progress, worker_count
 from unshard.converters.job import Job
+from unshard.converters.plan.request import Quantize
 from unshard.converters.sources import hf_files, hub
 from unshard.converters.storage.places import Location, place
 from unshard.converters.writers.destination import Destination
@@ -28,6 +29,7 @@ def convert(
     hf_config: Location | None = None,
     producer: str | None = None,
     dtype: object = "keep",
+    quantize: Quantize | None = None,
     head: HeadChoice = "auto",
     max_shard_size: int | str = "2GB",
     overwrite: bool = False,
@@ -54,6 +56,7 @@ def convert(
         hf_config=hf_config,
         producer=producer,
         dtype=dtype,
+        quantize=quantize,
         head=head,
         base=base,
         lora=one_of("lora", lora, (None, "merge", "adapter")),
@@ -89,6 +92,7 @@ def run(
         folder = hf_folder(plan, job.side_files, _record(job, options), max_shard_size)
         destination = replace(destination, inputs=job.inputs(), config_folder=job.config_folder)
     job.write(folder, destination, team, workers, progress)
+    plan.errors.pool(team.gather(dict(plan.errors.sums)))
     return report_of(plan, job.findings, folder, destination, job.source.checkpoint)
 
 
@@ -99,6 +103,7 @@ def upload(report: Report, repo: str, public: bool) -> str:
 def _record(job: Job, options: Options) -> dict[str, Any]:
     chosen = {
         "config": "derived" if job.derived else "given" if options.hf_config else "found",
+        "quantize": job.request.quantize,
         "lora_alpha": options.lora_alpha,
         "allow_mismatch": options.strictness == "allowing",
     }

@@ -14,7 +14,7 @@ from unshard.converters.configs.hf import class_of
 from unshard.converters.files.disk import opened
 from unshard.converters.findings import Problems
 from unshard.converters.job import Job
-from unshard.converters.plan.request import unread
+from unshard.converters.plan.request import Quantize, unread
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.source import Source
 from unshard.converters.storage.places import Location
@@ -36,6 +36,7 @@ def inspect(
     hf_config: Location | None = None,
     producer: str | None = None,
     dtype: object = "keep",
+    quantize: Quantize | None = None,
     head: HeadChoice = "auto",
     base: Location | None = None,
     lora: Literal["merge", "adapter"] | None = None,
@@ -52,6 +53,7 @@ def inspect(
         hf_config=hf_config,
         producer=producer,
         dtype=dtype,
+        quantize=quantize,
         head=head,
         base=base,
         lora=lora,
@@ -169,6 +171,7 @@ def _command(src: Location, options: Options, job: Job) -> str:
         "--lora": options.lora,
         "--lora-alpha": options.lora_alpha,
         "--dtype": None if options.dtype == "keep" else options.dtype,
+        "--quantize": options.quantize,
         "--head": None if options.head == "auto" else options.head,
     }
     if isinstance(options.arch, Spec):

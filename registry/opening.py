@@ -9,17 +9,21 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.configs.hf import Config, class_of, head_of_class, read_config
+from unshard.converters.files.disk import names_in
 from unshard.converters.findings import Findings, Mismatch, Strictness
 from unshard.converters.job import Job
 from unshard.converters.lora.settings import LoraMode, LoraSettings, alpha_disagreement
 from unshard.converters.naming.producers import producer_named
-from unshard.converters.plan.request import Equal, Request
+from unshard.converters.plan.decoding import Stated, quantization_of
+from unshard.converters.plan.request import Equal, Quantize, Request
 from unshard.converters.sources import HfFolder, hf_files, hub
+from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.locate import locate
 from unshard.converters.sources.source import Source
 from unshard.converters.sources.tokenizer import Tokenizer
 from unshard.converters.storage.places import Location, place
 from unshard.converters.tensors.dtypes import target_dtype
+from unshard.converters.tensors.lazy import LazyTensor
 from unshard.converters.writers.side_files import side_files
 from unshard.registry.guessing import suggestion
 from unshard.registry.lookup import find_spec, find_spec_for, get_spec, spec_for
@@ -37,6 +41,7 @@ class Options:
     hf_config: Location | None = None
     producer: str | None = None
     dtype: object = "keep"
+    quantize: Quantize | None = None
     head: HeadChoice = "auto"
     base: Location | None = None
     lora: LoraMode | None = None
@@ -87,6 +92,9 @@ def open_job(source: Source, options: Options, equal: Equal) -> Job:
         config=config,
         producer=producer_named(options.producer),
         dtype=target_dtype(options.dtype),
+        quantize=quantize_asked(options.quantize),
+        stored_as=(_stored_as(source, config), _stored_as(base, config)),
+        example=example_in(folder) if options.quantize == "config" else {},
         head=head_asked(options.head, options.arch),
         any_head=options.any_head and folder is None,
         lora=one_of("lora", options.lora or "merge", get_args(LoraMode)),
@@ -118,6 +126,23 @@ def one_of(name: str, value: T, choices: tuple[Any, ...]) -> T:
             f"{name} is {value!r}; it must be one of {', '.join(filter(None, choices))}."
         )
     return value
+
+
+def quantize_asked(quantize: Quantize | None) -> Quantize:
+    return one_of("quantize", quantize or "keep", get_args(Quantize))
+
+
+def example_in(folder: Path | None) -> dict[str, LazyTensor]:
+    """The tensors beside a config, if it is a whole model's."""
+    if folder and HfFolder.detect(folder, names_in(folder)):
+        return HfFolder(folder).read(Hints(None, {})).tensors
+    return {}
+
+
+def _stored_as(source: Source | None, config: Config) -> Stated:
+    """Only its own config can say how a source is quantised, unless it has none."""
+    folder = source and source.config_folder
+    return quantization_of(read_config(folder)[1] if folder else config)
 
 
 def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:

@@ -17,6 +17,8 @@ from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.files.workers import Progress
 from unshard.converters.job import Job
 from unshard.converters.lora import LoraMode, Update
+from unshard.converters.naming.contents import is_quantised
+from unshard.converters.plan.decoding import Stated, decoded_tensors, quantization_of
 from unshard.converters.sources import hf_files
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.storage.places import Location, place
@@ -110,7 +112,7 @@ def _against_model(
 ) -> Verification:
     result = Verification()
     got, wanted = (
-        _tensors_of(one, other, options, workers)
+        _tensors_of(one, other, options, workers, result.notes)
         for one, other in ((model, reference), (reference, model))
     )
     result.tensors = compare(
@@ -119,13 +121,25 @@ def _against_model(
     return result
 
 
-def _tensors_of(folder: Path, other: Path, options: Options, workers: int | None) -> Tensors:
-    """A model's own, or what converting a checkpoint would give."""
+def _tensors_of(
+    folder: Path, other: Path, options: Options, workers: int | None, notes: list[str]
+) -> Tensors:
+    """A model's own, dequantised, or what converting a checkpoint would give."""
     if any(kind.detect(folder, names_in(folder)) for kind in (HfFolder, PeftFolder)):
-        return stored_tensors(folder)
-    options = replace(options, fallback_config=other, any_head=True)
+        tensors, stated = stored_tensors(folder), _quantization(folder)
+        # Two models in a scheme that unshard lacks can still be compared code for code.
+        if not (stated and is_quantised(tensors)) or stated == _quantization(other):
+            return tensors
+        tensors, note = decoded_tensors(tensors, stated)
+        notes.append(f"In {folder}, {note}")
+        return tensors
+    options = replace(options, fallback_config=other, any_head=True, quantize="none")
     job = open_job(open_source(folder), options, partial(equal, workers=workers))
     return planned_tensors(job.check_copies(workers))
+
+
+def _quantization(folder: Path) -> Stated:
+    return quantization_of(read_config(folder)[1]) if (folder / hf_files.CONFIG).exists() else {}
 
 
 def against_source(
@@ -238,6 +252,7 @@ def _as_made(model: Path, stored: Tensors, made: dict[str, Any], given: Options)
         hf_config=given.hf_config or (model if own_config else None),
         producer=given.producer or made.get("producer"),
         dtype=made.get("dtype", "keep"),
+        quantize=made.get("quantize"),
         head=made.get("head") or head_of_class(class_of(config)) or "auto",
         lora=lora,
         lora_alpha=given.lora_alpha or alpha,

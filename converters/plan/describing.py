@@ -22,10 +22,11 @@ def described(config: Config, headed: Headed, request: Request, findings: Findin
     _correct_mtp(config, request.spec, sources, findings)
     packed = any(is_quantised(source.body) for source in sources)
     for level in levels(config):
-        if not packed and level.pop("quantization_config", None):
+        if not packed and level.pop("quantization_config", None) and request.quantize == "keep":
             findings.notes.append(
                 "The config promised quantised weights and their scales (FP8 or other), which the "
-                "checkpoint does not hold: quantization_config is removed."
+                "output does not hold: quantization_config is removed. `--quantize config` would "
+                "write them."
             )
     if not request.spec:
         _check_experts(config, sources[0], findings)

@@ -1,8 +1,9 @@
 """A plan: for each output tensor, the boxes that fill it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from unshard.converters.codecs.operations import RoundingErrors
 from unshard.converters.configs.hf import Config
 from unshard.converters.naming.model import Model
 from unshard.converters.sources.catalogue import Replica
@@ -29,6 +30,8 @@ class Plan:
     """What the plan takes for copies of tensors that it uses."""
     reading_notes: tuple[str, ...] = ()
     """How the stored values were changed on their way in, which whoever loads them should know."""
+    errors: RoundingErrors = field(default_factory=RoundingErrors)
+    """Filled as the quantised tensors are computed."""
 
     @property
     def tensors(self) -> list[tuple[str, LazyTensor]]:

@@ -7,15 +7,18 @@ from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters import lora
+from unshard.converters.codecs.operations import RoundingErrors
 from unshard.converters.configs.hf import class_of, finished
 from unshard.converters.findings import Findings
-from unshard.converters.naming.contents import Contents, Stored, sort_contents
+from unshard.converters.naming.contents import Contents, Stored, is_quantised, sort_contents
 from unshard.converters.naming.model import Model
 from unshard.converters.plan.assembly import assemble, gaps
 from unshard.converters.plan.casting import cast_all, main_dtype
+from unshard.converters.plan.decoding import decoded, holds_codes, quantization_of
 from unshard.converters.plan.describing import described
 from unshard.converters.plan.heads import with_one_head
 from unshard.converters.plan.plan import Output, Plan
+from unshard.converters.plan.quantising import quantised
 from unshard.converters.plan.request import Equal, Request
 from unshard.converters.plan.tying import tied
 from unshard.converters.tensors.computed import Shift, shifted
@@ -27,6 +30,19 @@ def make_plan(
 ) -> Plan:
     """Refuses if there are problems, which are then in `findings` too."""
     request.lora_settings.refuse_other_methods()
+    reading_notes: list[str] = []
+    errors = RoundingErrors()
+    if _stays_quantised(own, request):
+        findings.assume(
+            "It stays quantised, so its tensors are copied by name, and nothing proves that all "
+            "are there. `--quantize none` dequantises it."
+        )
+        request = replace(request, spec=None, quantize="keep")
+    else:
+        own = decoded(own, request.stored_as[0], reading_notes)
+    if base:
+        base = decoded(base, request.stored_as[1], reading_notes)
+    findings.notes += reading_notes
     sources = [
         sort_contents(
             s, request.spec, request.config, findings, request.producer, request.hub_names
@@ -48,6 +64,10 @@ def make_plan(
         findings.problems += gaps(model)
         findings.problems.refuse()
         whole = _output(lora.merged(merging, model, request.lora_settings), request, findings)
+        if request.quantize not in ("keep", "none"):
+            whole = quantised(whole, model, request, errors, findings)
+    elif request.quantize != "keep":
+        findings.problems.append("an adapter is not quantised. Leave out --quantize, or merge it.")
     findings.problems.refuse()
     if adapters and request.lora == "merge":
         findings.lose("The adapters are merged in.", asked=True)
@@ -55,8 +75,29 @@ def make_plan(
         findings.lose("It holds only the adapter.", asked=True)
     replicas = tuple(replica for source in sources for replica in source.catalogue.replicas)
     return Plan(
-        source=model, model=whole, adapter=adapter, adapters=len(adapters), replicas=replicas
+        source=model,
+        model=whole,
+        adapter=adapter,
+        adapters=len(adapters),
+        replicas=replicas,
+        reading_notes=tuple(reading_notes),
+        errors=errors,
     )
+
+
+def _stays_quantised(own: Stored, request: Request) -> bool:
+    """Quantising again what is in the wanted form already would only lose precision."""
+    stated = request.stored_as[0]
+    if not holds_codes(own, stated) or request.quantize not in ("keep", "config"):
+        return False
+    if quantization_of(request.config) == stated:
+        return True
+    if request.quantize == "keep":
+        raise UnshardError(
+            "the weights are quantised, and the given config's quantization_config is not theirs. "
+            "Leave out --hf-config, or say with --quantize what to write."
+        )
+    return False
 
 
 def _read(sources: list[Contents], request: Request, equal: Equal, findings: Findings) -> Model:
@@ -78,7 +119,7 @@ def _read(sources: list[Contents], request: Request, equal: Equal, findings: Fin
         findings.lose(f"Left out, as not the model's: {listing(own.catalogue.others)}.")
     if unused:
         findings.lose(f"The run trained {listing(unused, 2)}, for which HF's model has no place.")
-    if not request.spec:
+    if not (request.spec or (request.stored_as[0] and is_quantised(own.body))):
         kept = "have the Hub's names" if own.hub.known else "keep their names"
         name = class_of(config) or config.get("model_type")
         findings.assume(

@@ -1,7 +1,8 @@
 """What the planner is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from unshard.arch import Spec
 from unshard.arch.language.spec import HeadKind
@@ -12,6 +13,7 @@ from unshard.converters.tensors.lazy import LazyTensor
 
 Equal = Callable[[LazyTensor, LazyTensor], bool | None]
 """Whether two tensors hold the same bits; `None` if their values are not to be read."""
+Quantize = Literal["keep", "none", "fp8", "mxfp4", "int4", "config"]
 
 
 def unread(a: LazyTensor, b: LazyTensor) -> None:
@@ -25,6 +27,11 @@ class Request:
     config: Config
     producer: str | None = None
     dtype: DType | None = None
+    quantize: Quantize = "keep"
+    stored_as: tuple[Mapping[str, Any], Mapping[str, Any]] = {}, {}
+    """The `quantization_config` that the checkpoint came with, and that of its base."""
+    example: Mapping[str, LazyTensor] = field(default_factory=dict)
+    """For `quantize="config"`: the tensors of the model whose config it is, if they are at hand."""
     head: HeadKind | None = None
     any_head: bool = False
     """The config is of a model that is to be filled, whose head need not be the source's."""

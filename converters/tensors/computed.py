@@ -18,6 +18,9 @@ Block = Any
 class Math(Protocol):
     """What differs between numpy and torch."""
 
+    xp: Any
+    """The module itself, for the functions that both have."""
+
     def floats(self, block: Block, dtype: DType) -> Block:
         """The values in fp32. They may share the block's memory."""
 
@@ -50,6 +53,11 @@ class Computed(ABC):
     def grain(self) -> Shape:
         """A box starts and ends at multiples of these, or at the tensor's edge."""
         return (1,) * len(self.shape)
+
+    @property
+    def density(self) -> int:
+        """How many elements of `source` one of its own is made from."""
+        return 1
 
     def tensor(self, dtype: DType) -> LazyTensor:
         return LazyTensor.view(self, self.shape, dtype)
@@ -151,6 +159,8 @@ def stored_pieces(tensor: LazyTensor) -> Iterator[Piece]:
 def blocks_of(tensor: LazyTensor, most: int) -> Iterator[Box]:
     """Boxes of about `most` elements, in the order of the bytes, that repeat no arithmetic."""
     store = tensor.pieces[0].store if tensor.pieces else None
+    if isinstance(store, Computed):
+        most = max(most // store.density, 1)
     if isinstance(store, Computed) and len(tensor.shape) > 1 and prod(store.grain) > 1:
         least = tensor.shape[-1] * (store.grain[-2] if len(store.grain) > 1 else 1)
         most = max(most - most % least, least)

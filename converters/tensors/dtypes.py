@@ -56,6 +56,7 @@ DTYPES = {
         DType("bfloat16", "BF16", 2, "BFloat16Storage"),
         DType("float8_e4m3fn", "F8_E4M3", 1),
         DType("float8_e5m2", "F8_E5M2", 1),
+        DType("float8_e8m0fnu", "F8_E8M0", 1),
         DType("int64", "I64", 8, "LongStorage"),
         DType("int32", "I32", 4, "IntStorage"),
         DType("int16", "I16", 2, "ShortStorage"),
@@ -69,6 +70,7 @@ DTYPES = {
     )
 }
 FLOAT32, FLOAT16, BFLOAT16 = DTYPES["float32"], DTYPES["float16"], DTYPES["bfloat16"]
+E4M3, E8M0 = DTYPES["float8_e4m3fn"], DTYPES["float8_e8m0fnu"]
 _SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 

@@ -53,6 +53,8 @@ def report_of(
             f"The config's auto_map names {', '.join(absent)}, which was not beside it: copy the "
             "base model's remote code into the output."
         )
+    if worst := plan.errors.worst():
+        notes.append(f"The worst relative error of quantising is {worst[0]:.2%}, in {worst[1]}.")
     return Report(
         source=source.path if source else None,
         format=source.format if source else "live",

@@ -17,6 +17,7 @@ def convert(args: Namespace) -> int:
             args.dst,
             **reading(args),
             dtype=args.dtype,
+            quantize=args.quantize,
             head=args.head,
             max_shard_size=args.max_shard_size,
             overwrite=args.overwrite,

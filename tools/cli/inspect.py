@@ -9,7 +9,9 @@ from unshard.tools.cli.terminal import in_units, say, say_json, say_table
 
 
 def inspect(args: Namespace) -> int:
-    choices = {name: getattr(args, name) for name in ("dtype", "head", "lora", "pieces")}
+    choices = {
+        name: getattr(args, name) for name in ("dtype", "quantize", "head", "lora", "pieces")
+    }
     facts = registry.inspect(args.src, **reading(args), **choices)
     if args.json:
         say_json(facts)

@@ -191,6 +191,8 @@ def _reading(parser: ArgumentParser) -> None:
 def _choices(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--dtype", choices=_DTYPES, default="keep", help="cast floating weights (default: keep)")
+    about = "config follows its quantization_config; none dequantises (default: as it is)"
+    add("--quantize", choices=("fp8", "mxfp4", "int4", "config", "none"), help=about)
     about = "token is a critic, sequence a reward model (default: by the head's shape)"
     add("--head", choices=("auto", "lm", "token", "sequence"), default="auto", help=about)
     add(

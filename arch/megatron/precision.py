@@ -1,0 +1,31 @@
+"""Which matrices may be quantised. That follows from the rules, not from names."""
+
+from unshard.arch.language.links import Link
+from unshard.arch.megatron.modules import MTP, MTP_LAYER
+
+_ONE_ROW_A_HEAD = ".beta", ".alpha"
+"""The sections of a gated delta net that set its decay, which compounds over a sequence."""
+
+
+def is_projection(link: Link) -> bool:
+    """One of a layer's large matrices, which are those that Megatron cuts over TP ranks.
+
+    That leaves out embeddings, heads, norms, biases, convolutions, routers and gates, and the
+    matrix that feeds a multi-token-prediction layer.
+    """
+    if not (link.layer and link.hf and len(link.megatron_shape) == 2):
+        return False
+    if link.layer.stack.endswith(MTP) and f".{MTP_LAYER}." not in link.megatron:
+        return False
+    if link.transposed and link.expert is None:  # A Conv1D, which no loader quantises.
+        return False
+    return not link.cut or (link.cut.axis is not None and _section(link) not in _ONE_ROW_A_HEAD)
+
+
+def _section(link: Link) -> str:
+    assert link.cut is not None
+    end = 0
+    for key, rows in zip(link.cut.keys, link.cut.sections):
+        if link.take[0].start < (end := end + rows):
+            return key
+    return ""
