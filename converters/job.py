@@ -23,8 +23,9 @@ from unshard.converters.storage.places import Version, path_of, versions
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.tensors.lazy import Blob
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.executor import write_shards
-from unshard.converters.writers.folder import Folder, check_shared, publishing
+from unshard.converters.writers.executor import write_missing
+from unshard.converters.writers.folder import Folder, check_shared, staging
+from unshard.converters.writers.receipts import Recipes
 from unshard.converters.writers.team import Team
 
 
@@ -133,7 +134,13 @@ class Job:
             )
         owners = folder.owners(team.size)
         own = [shard for shard, owner in zip(folder.shards, owners) if owner == team.rank]
-        with publishing(folder, destination, team) as stage, team.together():
-            check_shared(stage)
-            write_shards(stage, own, workers=workers, fsync=destination.fsync, progress=progress)
-            self.require_unchanged()
+        with staging(folder, destination, team) as stage:
+            with team.together():
+                check_shared(stage.folder)
+                recipes = Recipes(versions(self._files_read(), strict=True))
+                kept = write_missing(stage, own, recipes, destination, workers, progress)
+                self.require_unchanged()
+            if kept := sum(team.gather(kept)):
+                self.findings.notes.append(
+                    f"{kept} of {len(folder.shards)} files were kept from an earlier run."
+                )

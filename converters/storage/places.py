@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple, cast
 
 from unshard.arch import UnshardError
-from unshard.converters.storage.url import Url
+from unshard.converters.storage.url import Status, Url
 
 Location = str | os.PathLike[str]
 _URL = re.compile(r"((?:[\w+.-]+::)*[a-zA-Z][\w+.-]+://[^/]*)(.*)", re.DOTALL)
@@ -89,23 +89,29 @@ class Version(NamedTuple):
     modified: int
 
 
-def versions(paths: Iterable[Path]) -> dict[Path, Version]:
-    """Of those that exist, as they are now. A store is asked once for each folder."""
+def versions(paths: Iterable[Path], strict: bool = False) -> dict[Path, Version]:
+    """Of those that exist, as they are now. A store is asked once for each folder.
+
+    A `strict` one notices a rewrite that restored the file's time, but also a mere `chmod`.
+    """
     found, listings = {}, {}
     for path in paths:
-        status = None
+        status: Status | os.stat_result | None = None
         if url := as_url(path):
             if url.parent not in listings:
-                try:
-                    listings[url.parent] = Url(url.root, url.key.parent).listing()
-                except OSError as error:
-                    raise UnshardError(
-                        f"{url.parent}: cannot be listed ({error.strerror})."
-                    ) from None
+                listings[url.parent] = _listing(url.parent)
             status = listings[url.parent].get(url.name)
         else:
             with suppress(OSError):
-                status = path.stat()  # type: ignore[assignment]
+                status = path.stat()
         if status:
-            found[path] = Version(status.st_ino, status.st_size, status.st_mtime_ns)
+            time = status.st_mtime_ns + (status.st_ctime_ns << 64 if strict else 0)
+            found[path] = Version(status.st_ino, status.st_size, time)
     return found
+
+
+def _listing(folder: Url) -> dict[str, Status]:
+    try:
+        return Url(folder.root, folder.key).listing()
+    except OSError as error:
+        raise UnshardError(f"{folder}: cannot be listed ({error.strerror}).") from None

@@ -19,52 +19,55 @@ class Upload:
         self._early: dict[int, bytes] = {}
         self._turn = threading.Condition()
         self._file: Any = None
-        self._over = False
+        self._over = self._whole = False
 
     def wait_for(self, start: int) -> bool:
         """Until all bytes before `start` are written. False if they never will be."""
         with self._turn:
             self._turn.wait_for(lambda: self._over or self._sent >= start)
-            return not self._over
+            return self._whole or not self._over
 
     def write(self, data: bytes | memoryview, start: int) -> None:
         with self._turn:
-            if not len(data):
+            if self._over or not len(data):  # Whoever abandoned it reports why.
                 return
-            if self._over or start < self._sent:
-                raise OSError(errno.ESPIPE, "its upload has stopped, or is past these bytes")
+            if start < self._sent:
+                raise OSError(errno.ESPIPE, "its upload is past these bytes")
             if start > self._sent:
                 self._early[start] = bytes(data)
                 return
-            self._send(data)
-            while self._sent in self._early:
-                self._send(self._early.pop(self._sent))
-            if self._sent == self._size:
-                self.finish()  # Frees the last part's memory.
+            try:
+                self._send(data)
+                while self._sent in self._early:
+                    self._send(self._early.pop(self._sent))
+                if self._sent == self._size:
+                    self.finish()  # Frees the last part's memory.
+            except BaseException:
+                self.abandon()
+                raise
             self._turn.notify_all()
 
     def _send(self, data: bytes | memoryview) -> None:
         if self._file is None:
             part = max(PART, (self._size or 0) // _MOST_PARTS >> 20 << 20)
             with self._url.changing() as (store, path):
-                self._file = store.open(path, "wb", block_size=part, autocommit=False)
+                self._file = store.open(path, "wb", block_size=part)
         with as_os_errors():
             self._file.write(data)
         self._sent += len(data)
 
     def finish(self) -> None:
         with self._turn:
-            if self._over:
+            if self._whole:
                 return
-            if self._early or self._size not in (None, self._sent):
+            if self._over or self._early or self._size not in (None, self._sent):
                 raise OSError(errno.ESPIPE, "some of its bytes are missing")
             if self._file is None:
                 self._url.write_bytes(b"")
             else:
                 with self._url.changing():
                     self._file.close()
-                    self._file.commit()
-            self._file, self._over = None, True
+            self._file, self._over, self._whole = None, True, True
 
     def abandon(self) -> None:
         """Has the store drop the parts, which it would otherwise keep and charge for."""

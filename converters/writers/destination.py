@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
@@ -27,6 +28,20 @@ class Destination:
     config_folder: Path | None = None
     copies: tuple[str, ...] = ()
     """The names of the side files that the new model brings."""
+
+    switches: ClassVar[tuple[str, ...]] = (
+        *(hf_files.INDEX, "model.safetensors", "adapter_model.safetensors"),
+        *("metadata.json", TRACKER),
+    )
+    """A loader sees a model only once one of these is there, so they come last and go first."""
+    stage_suffix: ClassVar[str] = STAGE
+
+    def lateness(self, name: str) -> int:
+        """Files arrive in this order, and leave in the reverse."""
+        return 2 if name in self.switches else int(name == hf_files.CONFIG)
+
+    def rescue(self, replaced: Path) -> None:
+        """A last look at the local folder of what has made way, before it is deleted."""
 
     @property
     def own_files(self) -> bool:

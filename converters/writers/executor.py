@@ -1,98 +1,105 @@
-"""The file executor: filling safetensors files from a plan, on threads, through bounded buffers."""
+"""The file executor: filling files from a plan, on threads, through bounded buffers."""
 
-import ctypes
-import errno
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from unshard.arch import UnshardError
-from unshard.converters.files.disk import reason
-from unshard.converters.files.reader import BLOCK, Reader, boxes
+from unshard.converters.files.reader import TASK, Reader, boxes
 from unshard.converters.files.workers import Meter, Progress, run_queues
-from unshard.converters.storage.places import as_url
+from unshard.converters.storage.places import as_url, versions
 from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor, offset_of
+from unshard.converters.writers.destination import Destination
+from unshard.converters.writers.new_files import NewFile as NewFile
+from unshard.converters.writers.new_files import begun as begun
+from unshard.converters.writers.new_files import created as created
+from unshard.converters.writers.new_files import write_at as write_at
+from unshard.converters.writers.new_files import writing as writing
+from unshard.converters.writers.receipts import Recipes
 from unshard.converters.writers.shards import Shard
+from unshard.converters.writers.stage import Staged
 
-NewFile = int | Upload
 _BATCH = 256
-_FILES_AT_ONCE = 64
 
 
 class _Task(NamedTuple):
     """Blocks that follow each other in a file, from byte `start`."""
 
-    path: Path
-    fd: NewFile
+    file: "_File"
     start: int
     blocks: list[tuple[LazyTensor, Box]]
 
 
-@contextmanager
-def writing(path: Path | str) -> Iterator[None]:
-    """Turns the system's refusal to write into ours."""
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        way_out = (
-            "Free some space, or write elsewhere." if full else "Check the disk and its rights."
-        )
-        raise UnshardError(f"{path}: cannot be written ({reason(error)}). {way_out}") from None
+class _File:
+    """Opened by the first of its tasks and closed by the last, so that a kill spares most files."""
+
+    def __init__(self, folder: Path, shard: Shard, fsync: bool) -> None:
+        self.shard, self.path = shard, folder / shard.name
+        self._begin = partial(begun, folder, shard, fsync)
+        self._fd: NewFile | None = None
+        self._left = shard.size - len(shard.header)
+        self._lock = threading.Lock()
+        self.closing = ExitStack()
+
+    def tasks(self) -> Iterator[_Task]:
+        """Small blocks go together, to spare the threads' lock and to be fetched together."""
+        task = _Task(self, len(self.shard.header), [])
+        for _, tensor, start in self.shard.placed():
+            for box in boxes(tensor):
+                at = start + offset_of(tensor, box)
+                if at - task.start > TASK * 7 // 8 or len(task.blocks) >= _BATCH:
+                    yield task
+                    task = _Task(self, at, [])
+                task.blocks.append((tensor, box))
+        yield task
+
+    def open(self) -> NewFile:
+        with self._lock:
+            if self._fd is None:
+                self._fd = self.closing.enter_context(self._begin())
+            return self._fd
+
+    def is_whole_after(self, written: int) -> bool:
+        with self._lock:
+            self._left -= written
+            return not self._left
 
 
-@contextmanager
-def created(path: Path, fsync: bool, size: int | None = None) -> Iterator[NewFile]:
-    """A new file, in which each byte is to be written once."""
-    if url := as_url(path):
-        upload = Upload(url, size)
-        try:
-            yield upload
-            with writing(path):
-                upload.finish()
-        finally:
-            upload.abandon()
-        return
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        # Writing into reserved space is faster. Where that fails, the writes will say why.
-        # os.posix_fallocate would not do: where it is unsupported, it writes every block.
-        if size and (reserve := getattr(ctypes.CDLL(None), "fallocate64", None)):
-            reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
-        yield fd
-        if fsync:
-            with writing(path):
-                os.fsync(fd)
-    finally:
-        # Network file systems report a failed write only here.
-        with writing(path):
-            os.close(fd)
+def write_missing(
+    stage: Staged,
+    shards: Sequence[Shard],
+    recipes: Recipes,
+    destination: Destination,
+    workers: int | None,
+    progress: Progress | None,
+) -> int:
+    """Writes the shards, but for those that the stage has already. Returns how many it had."""
+    folder, receipts = stage
+    # A run that is to be resumed may well be stopped by its machine's end.
+    fsync = destination.fsync or destination.resume
+    found = versions(folder / shard.name for shard in shards) if destination.resume else {}
+    missing = []
+    for shard in shards:
+        if folder / shard.name in found:
+            if (recipe := recipes.of(shard)) and recipe == receipts.recipe(shard.name):
+                continue
+            with writing(folder / shard.name):
+                receipts.withdraw(shard.name)
+                (folder / shard.name).unlink()
+        missing.append(shard)
 
+    def finished(shard: Shard) -> None:
+        receipts.give(folder, shard.name, recipes.of(shard), fsync)
 
-@contextmanager
-def begun(folder: Path, shard: Shard, fsync: bool) -> Iterator[NewFile]:
-    """A shard's new file, which has its header."""
-    with created(folder / shard.name, fsync, shard.size) as fd:
-        with writing(folder / shard.name):
-            write_at(fd, shard.header, 0)
-        yield fd
-
-
-def write_at(fd: NewFile, data: bytes | memoryview, start: int) -> None:
-    if isinstance(fd, Upload):
-        fd.write(data, start)
-        return
-    view = memoryview(data)
-    while view:
-        done = os.pwrite(fd, view, start)
-        view, start = view[done:], start + done
+    write_shards(
+        folder, missing, workers=workers, fsync=fsync, progress=progress, finished=finished
+    )
+    return len(shards) - len(missing)
 
 
 def write_shards(
@@ -102,36 +109,37 @@ def write_shards(
     workers: int | None,
     fsync: bool,
     progress: Progress | None,
+    finished: Callable[[Shard], None] = lambda shard: None,
 ) -> None:
     meter = Meter(sum(tensor.nbytes for shard in shards for _, tensor in shard.tensors), progress)
 
     def write(reader: Reader, task: _Task) -> None:
-        at = task.start
+        written = _write(reader, task)
+        if task.file.is_whole_after(written):
+            task.file.closing.close()
+            with writing(task.file.path):
+                finished(task.file.shard)
+        meter.add(written)
+
+    with ExitStack() as unfinished:
+        files = [_File(folder, shard, fsync) for shard in shards]
+        for file in files:
+            unfinished.push(file.closing)
+        run_queues([file.tasks() for file in files], write, workers, waiting=bool(as_url(folder)))
+
+
+def _write(reader: Reader, task: _Task) -> int:
+    fd, at = task.file.open(), task.start
+    try:
         blocks = [tensor.crop(box) for tensor, box in task.blocks]
-        with reader.expecting(blocks), writing(task.path):
+        with reader.expecting(blocks), writing(task.file.path):
             for block in blocks:
                 data = reader.block(block).reshape(-1).view(np.uint8)
-                write_at(task.fd, data.data, at)
+                write_at(fd, data.data, at)
                 at += len(data)
-        meter.add(at - task.start)
-
-    for first in range(0, len(shards), _FILES_AT_ONCE):
-        with ExitStack() as files:
-            queues = [
-                _tasks(folder / shard.name, files.enter_context(begun(folder, shard, fsync)), shard)
-                for shard in shards[first : first + _FILES_AT_ONCE]
-            ]
-            run_queues(queues, write, workers)
-
-
-def _tasks(path: Path, fd: NewFile, shard: Shard) -> Iterator[_Task]:
-    """Small blocks go together, to spare the threads' lock."""
-    task = _Task(path, fd, len(shard.header), [])
-    for _, tensor, start in shard.placed():
-        for box in boxes(tensor):
-            at = start + offset_of(tensor, box)
-            if at - task.start >= 4 * BLOCK or len(task.blocks) >= _BATCH:
-                yield task
-                task = _Task(path, fd, at, [])
-            task.blocks.append((tensor, box))
-    yield task
+    except BaseException:
+        if isinstance(fd, Upload):
+            fd.abandon()  # Later tasks are waiting for these bytes.
+        raise
+    # Bytes that came early are in memory, so no more are made until they have left.
+    return at - task.start if not isinstance(fd, Upload) or fd.wait_for(at) else 0

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import opened, read_at
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.request import Request
 from unshard.converters.sources import hf_files
+from unshard.converters.storage.places import as_url, forget
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.executor import created, write_at, writing
+from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
 from unshard.converters.writers.shards import Shard, model_shards, one_shard
+from unshard.converters.writers.stage import Stage, Staged
 from unshard.converters.writers.staging import staged
 from unshard.converters.writers.team import Team
 
@@ -102,28 +103,42 @@ def hf_folder(
 
 
 @contextmanager
-def publishing(
+def staging(
     folder: Folder, destination: Destination, team: Team, extra: int = 0
-) -> Iterator[Path]:
+) -> Iterator[Staged]:
     """A stage for the team to write the weights into. The first member does all else.
 
     `extra` is the size of any weights that are not among the folder's shards.
     """
     destination = replace(destination, copies=tuple(Path(name).name for name in folder.copies))
+    names = [] if extra else [shard.name for shard in folder.shards]
     with ExitStack() as stack:
         stage = None
         with team.together():
             if team.rank == 0:
-                copied = sum(_size(path) for path in folder.copies.values())
+                copied = sum(map(size_of, folder.copies.values()))
                 size = extra + copied + sum(shard.size for shard in folder.shards)
-                stage = stack.enter_context(staged(destination, size))
-                _write_small_files(folder, stage.folder, destination)
-        yield Path(team.first(str(stage.folder) if stage else ""))
-        with team.together():
+                stage = stack.enter_context(staged(destination, size, names))
+                _write_small_files(folder, stage, destination)
+        yield cast(Staged, team.first(stage and Staged(stage.weights, stage.receipts)))
+
+        def commit() -> None:
             if stage:
                 with writing(destination.path):
                     stage.commit()
                 stack.close()
+
+        team.each(commit, long=bool(as_url(destination.path)))
+    forget(destination.path)
+
+
+@contextmanager
+def publishing(
+    folder: Folder, destination: Destination, team: Team, extra: int = 0
+) -> Iterator[Path]:
+    """`staging`, for a writer that cannot resume."""
+    with staging(folder, replace(destination, resume=False), team, extra) as stage:
+        yield stage.folder
 
 
 def check_shared(stage: Path) -> None:
@@ -134,25 +149,16 @@ def check_shared(stage: Path) -> None:
         )
 
 
-def _size(path: Path) -> int:
-    with opened(path) as (_, size):
-        return size
-
-
-def _write_small_files(folder: Folder, stage: Path, destination: Destination) -> None:
-    staying = set(destination.entries()) - set(destination.to_replace())
+def _write_small_files(folder: Folder, stage: Stage, destination: Destination) -> None:
+    staying = set()
+    if stage.weights == stage.folder:
+        staying = set(destination.entries()) - set(destination.to_replace())
     for name, source in folder.copies.items():
         if name.partition("/")[0] not in staying:
-            with writing(stage / name):
-                (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            with created(stage / name, destination.fsync) as to, opened(source) as (fd, size):
-                for start in range(0, size, 1 << 22):
-                    data = read_at(fd, start, min(1 << 22, size - start))
-                    with writing(stage / name):
-                        write_at(to, data, start)
+            copy_file(source, stage.folder / name, destination.fsync)
     for name, value in folder.texts.items():
         text = (
             value if isinstance(value, str) else json.dumps(value, indent=2, sort_keys=True) + "\n"
         )
-        with created(stage / name, destination.fsync) as to, writing(stage / name):
+        with created(stage.folder / name, destination.fsync) as to, writing(stage.folder / name):
             write_at(to, text.encode(), 0)

@@ -10,10 +10,8 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import suppress
-from contextvars import ContextVar
-from itertools import count
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -21,27 +19,21 @@ from uuid import uuid4
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
 from unshard.converters.sources import hf_files
-from unshard.converters.sources.layouts import TRACKER
+from unshard.converters.storage.places import files_under
 from unshard.converters.writers.destination import STAGE, Destination
+from unshard.converters.writers.stage import Stage
+from unshard.converters.writers.stage import finish_regardless as finish_regardless
 
-# A loader sees a model only once one of these is there, so they come last and go first.
-_SWITCHES = (
-    hf_files.INDEX,
-    "model.safetensors",
-    "adapter_model.safetensors",
-    "metadata.json",
-    TRACKER,
-)
 _NOT_HERE = errno.EXDEV, errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOSYS, errno.EOPNOTSUPP
-finish_regardless: ContextVar[Callable[[], bool]] = ContextVar("finish_regardless")
-"""Called once the new model is in place. It returns whether signals are ignored from then on."""
 
 
-class Stage:
+class SwitchedStage(Stage):
     def __init__(self, destination: Destination, root: Path) -> None:
-        self._destination, self._target, self._root = destination, destination.real, root
-        self.folder, self._old, self._journal = root / "new", root / "old", root / "journal.json"
+        super().__init__(destination, root)
         self._parents = [folder for folder in self._target.parents if not folder.exists()]
+
+    def was_switching(self) -> bool:
+        return self._old.exists()
 
     def commit(self) -> None:
         leaving = self._destination.to_replace()
@@ -58,8 +50,7 @@ class Stage:
                 raise
         self._sync(self._target, self._target.parent, *(made.parent for made in self._parents))
 
-    def clear(self) -> None:
-        """Takes back an unfinished switch, and deletes all that was staged."""
+    def clear(self, names: Collection[str] = ()) -> None:
         if names_in(self.folder) or not self._holds_model():
             journal: dict[str, list[Any]] = {"before": [], "arriving": []}
             with suppress(FileNotFoundError, ValueError):
@@ -67,10 +58,19 @@ class Stage:
             self._take_back(journal["arriving"])
             self._restore_old(journal["before"])
         elif self._old.exists():
-            # Under its own name, half a model would be taken for one to restore.
-            os.rename(self._old, self._root / f"trash-{uuid4().hex}")
+            self._destination.rescue(self._old)
+            with suppress(FileNotFoundError):
+                # Under its own name, half a model would be taken for one to restore.
+                os.rename(self._old, self._root / f"trash-{uuid4().hex}")
         self._journal.unlink(missing_ok=True)
-        for folder in (self.folder, *self._root.glob("trash-*")):
+        doomed = [self.receipts.folder, self.folder]
+        if kept := self._finished(self.folder, names):
+            doomed = []
+            for path in set(files_under(self.folder)) - {self.folder / name for name in kept}:
+                path.unlink()
+                with suppress(OSError):
+                    path.parent.rmdir()
+        for folder in (*doomed, *self._root.glob("trash-*")):
             shutil.rmtree(folder, ignore_errors=True)
             if folder.exists():
                 warnings.warn(f"{folder} is left over and cannot be deleted.", stacklevel=1)
@@ -78,9 +78,6 @@ class Stage:
     def _sync(self, *paths: Path) -> None:
         if self._destination.fsync:
             sync(*paths)
-
-    def _holds_model(self) -> bool:
-        return any(os.path.lexists(self._target / name) for name in _SWITCHES)
 
     def _stand_in(self) -> bool:
         """Replaces the whole folder, if nobody would notice that it is another one afterwards."""
@@ -103,8 +100,9 @@ class Stage:
         return True
 
     def _switch_files(self, leaving: list[str]) -> None:
+        lateness = self._destination.lateness
         staying = set(self._destination.entries()) - set(leaving)
-        if hf_files.INDEX in staying:
+        if hf_files.INDEX in staying and hf_files.INDEX in self._destination.switches:
             # A stale index would list the new shards while they are still arriving.
             self._keep_original(hf_files.INDEX)
             staying.remove(hf_files.INDEX)
@@ -116,22 +114,21 @@ class Stage:
             else:
                 # Replaced in one step: the next run may need this very config to start.
                 originals[name] = self._keep_original(name)
-        arriving = sorted(names_in(self.folder), key=lambda n: (_lateness(n), n in originals))
+        arriving = sorted(names_in(self.folder), key=lambda n: (lateness(n), n in originals))
         steps = [(name, _stamp(self.folder / name), originals.get(name)) for name in arriving]
         self._journal.write_text(json.dumps({"before": names_in(self._target), "arriving": steps}))
         self._old.mkdir()
         self._sync(self._journal, self.folder, self._root)
-        for name in sorted(leaving, key=_lateness, reverse=True):
+        for name in sorted(leaving, key=lateness, reverse=True):
             _move(self._target / name, self._old / name)
         for name in arriving:
-            if _lateness(name):
+            if lateness(name) > 0:
                 self._sync(self._old, self._target)
             os.rename(self.folder / name, self._target / name)
 
     def _keep_original(self, name: str) -> str:
         """Stages a copy of the destination's own file, under a name that is free."""
-        names = (f"{name}.{number}.orig" if number else f"{name}.orig" for number in count())
-        free = next(n for n in names if not os.path.lexists(self._target / n))
+        free = self._free_name(name)
         shutil.copyfile(self._target / name, self.folder / free, follow_symlinks=False)
         self._sync(*filter(Path.exists, [self.folder / free]))
         return free
@@ -149,7 +146,7 @@ class Stage:
 
     def _restore_old(self, before: list[str]) -> None:
         names = names_in(self._old)
-        in_the_way = {*names, *(name for name in _SWITCHES if name not in before)}
+        in_the_way = {*names, *({*self._destination.switches} - {*before})}
         if names and in_the_way.intersection(names_in(self._target)):
             raise UnshardError(
                 f"an interrupted run moved the earlier model from {self._destination.path} to "
@@ -159,7 +156,7 @@ class Stage:
         if self._old.exists() and not self._target.exists():
             os.rename(self._old, self._target)
         elif self._old.exists():
-            for name in sorted(names, key=_lateness):
+            for name in sorted(names, key=self._destination.lateness):
                 os.rename(self._old / name, self._target / name)
             self._old.rmdir()
 
@@ -185,10 +182,6 @@ def sync(*paths: Path) -> None:
             # Some file systems cannot sync a folder, and a parent may be closed to us.
             if not (path.is_dir() and error.errno in (errno.EINVAL, *_NOT_HERE)):
                 raise
-
-
-def _lateness(name: str) -> int:
-    return 2 if name in _SWITCHES else int(name == hf_files.CONFIG)
 
 
 def _stamp(path: Path) -> Any:
