@@ -1,12 +1,13 @@
 """Arithmetic on blocks in numpy, rounding as torch does, in buffers that are reused."""
 
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unshard.converters.files.numpy_fp8 import to_float8
 from unshard.converters.tensors.computed import overflow
 from unshard.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from unshard.converters.tensors.lazy import Shape
@@ -20,6 +21,8 @@ _BYTE, _U32, _F32 = np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.float32
 
 class NumpyMath:
     """One thread's buffers. A block is the bits of its values, as unsigned integers."""
+
+    xp: Any = np
 
     def __init__(self) -> None:
         self._buffers: dict[int | str, Array] = {}
@@ -59,10 +62,11 @@ class NumpyMath:
             out.view(dtype.numpy)[...] = values
             return out
         source, target = np.ascontiguousarray(values).reshape(-1).view(_U32), out.reshape(-1)
-        narrow = self._to_bfloat16 if dtype == BFLOAT16 else self._to_float16
+        narrow = {BFLOAT16: self._to_bfloat16, FLOAT16: self._to_float16}.get(dtype)
+        narrow = narrow or partial(to_float8, dtype, self.scratch)
         for start in range(0, len(source), STEP):
             narrow(source[start : start + STEP], target[start : start + STEP])
-        if not all_finite(out, dtype):
+        if dtype.size > 1 and not all_finite(out, dtype):
             self._check_range(np.isfinite(values), out, dtype, name)
         return out
 
