@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 QWEN2 = TINY["qwen2"]
 TIED = QWEN2 | {"tie_word_embeddings": True}
-STORED = Path(__file__).parent / "stored" / "manager-v1"
+STORED = Path(__file__).parents[1] / "stored" / "manager-v1"
 
 
 @pytest.fixture(scope="module", autouse=True)

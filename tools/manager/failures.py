@@ -1,6 +1,7 @@
 """Raising one rank's error on all ranks, also from inside Megatron's saver."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ _PACKAGE = "megatron.core.dist_checkpointing"
 _ON_EVERY_RANK = (
     ("state_dict_utils", "validate_sharding_integrity"),
     ("strategies.common", "TorchCommonSaveStrategy.save_common"),
+    ("serialization", "save_common"),
     ("strategies.torch", "save_state_dict_async_plan"),
     ("strategies.filesystem_async", "FileSystemWriterAsync.retrieve_write_results"),
 )
@@ -77,6 +79,11 @@ def saving_jointly(team: Team, doing: str) -> Iterator[None]:
         yield
         if held:
             raise held[0]
+
+
+def warn(team: Team, text: str) -> None:
+    if team.rank == 0:
+        warnings.warn(text, stacklevel=3)
 
 
 def _told(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """One load: refuse what cannot work before anything changes, then restore part by part."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,15 @@ from unshard.converters.writers.team import Team
 from unshard.registry import load_hf
 from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.failures import jointly, warn
+from unshard.tools.manager.formats import BY_BUCKET
 from unshard.tools.manager.job import Job
 from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, Manifest
 from unshard.tools.manager.remote import Remote
 from unshard.tools.manager.shards import State
 from unshard.tools.manager.staging import Stage
 
-_WEIGHTS = "model", "hf_model"
+WEIGHTS = "model", "hf_model"
 _WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
 
 
@@ -45,18 +45,6 @@ def find(team: Team, path: Path, remote: Remote | None) -> Manifest | None:
     return team.first(manifest)
 
 
-def load_foreign(team: Team, job: Job, path: Path) -> None:
-    if set(_WEIGHTS) & set(job.load_contents):
-        load_hf(job.models, job.hf_config, path, arch=job.arch)
-        _follow_weights(team, job)
-    if {"optimizer", "extra"} & set(job.load_contents):
-        warn(
-            team,
-            f"{path} was not written by this manager, so only its model weights are loaded: "
-            "optimizer state, the scheduler and RNG state are not read.",
-        )
-
-
 def load(
     team: Team, job: Job, chunks: Sequence[Any], path: Path, saved: Manifest, now: Manifest
 ) -> None:
@@ -65,6 +53,8 @@ def load(
         parts = _parts(team, job, path, saved, now)
         saved.require(path, saved.files_of(parts)[team.rank :: team.size])
         hf_side.require_same_vocabulary(path / FOLDERS["hf_model"], job)
+    if "optimizer" in parts:
+        _require_fit(team, job, chunks, path, saved, now)
     if "model" in parts:
         weights.load(team, path / FOLDERS["model"], chunks)
     elif "hf_model" in parts:
@@ -73,8 +63,8 @@ def load(
     if "optimizer" in parts:
         folder, kind = path / FOLDERS["optimizer"], saved.optimizer_sharding
         state |= optimizer.load(team, folder, job.optimizer, chunks, kind)
-    elif set(_WEIGHTS) & set(parts):
-        _follow_weights(team, job)
+    elif set(WEIGHTS) & set(parts):
+        follow_weights(team, job)
     if "extra" in parts:
         folder = path / FOLDERS["extra"]
         if changed := layout.changes(saved.layout, now.layout, layout.RNG):
@@ -83,18 +73,17 @@ def load(
         else:
             state |= shards.read(team, folder, lambda: rng.sharded(None))
     with jointly(team, doing):
-        if job.scheduler is not None and job.restore_scheduler:
-            if "lr_scheduler" in state:
-                optimizer.load_scheduler(job.scheduler, state["lr_scheduler"])
-            elif state:
-                warn(team, f"{path} was saved without a scheduler, so the schedule starts anew.")
+        restore_scheduler(team, job, path, state)
         if "rng_state" in state:
             rng.restore(state["rng_state"])
 
 
-def warn(team: Team, text: str) -> None:
-    if team.rank == 0:
-        warnings.warn(text, stacklevel=3)
+def restore_scheduler(team: Team, job: Job, path: Path, state: State) -> None:
+    if job.scheduler is not None and job.restore_scheduler:
+        if "lr_scheduler" in state:
+            optimizer.load_scheduler(job.scheduler, state["lr_scheduler"])
+        elif state:
+            warn(team, f"{path} was saved without a scheduler, so the schedule starts anew.")
 
 
 def _parts(team: Team, job: Job, path: Path, saved: Manifest, now: Manifest) -> list[str]:
@@ -105,9 +94,9 @@ def _parts(team: Team, job: Job, path: Path, saved: Manifest, now: Manifest) -> 
             f"{path} is the {saved.role}'s checkpoint: {has} has a value head, and {lacks} has "
             f"none. Give the {now.role}'s folder."
         )
-    parts = [part for part in job.load_contents if part not in _WEIGHTS]
+    parts = [part for part in job.load_contents if part not in WEIGHTS]
     if len(parts) < len(job.load_contents):
-        held = [part for part in _WEIGHTS if part in saved.contents]
+        held = [part for part in WEIGHTS if part in saved.contents]
         if not held:
             raise UnshardError(
                 f"{path} was saved without model weights. Leave `model` out of load_contents."
@@ -117,22 +106,24 @@ def _parts(team: Team, job: Job, path: Path, saved: Manifest, now: Manifest) -> 
     for part in parts:
         if part not in saved.contents:
             warn(team, f"{path} was saved without `{part}`, so that state is not restored.")
-    parts = [part for part in parts if part in saved.contents]
-    if "optimizer" in parts:
-        changed = ""
-        if (saved.optimizer_sharding is None) != (now.optimizer_sharding is None):
-            changed = "use_distributed_optimizer has changed"
-        elif saved.optimizer_sharding == optimizer.BY_BUCKET:
-            changed = layout.changes(saved.layout, now.layout, layout.OPTIMIZER)
-        if changed:
-            raise UnshardError(
-                f"the optimizer state in {path} does not fit this job: {changed}. Resume as it "
-                f"was saved, or with a fresh optimizer: {_WITHOUT_OPTIMIZER}."
-            )
-    return parts
+    return [part for part in parts if part in saved.contents]
 
 
-def _follow_weights(team: Team, job: Job) -> None:
+def _require_fit(
+    team: Team, job: Job, chunks: Sequence[Any], path: Path, saved: Manifest, now: Manifest
+) -> None:
+    folder, kind = path / FOLDERS["optimizer"], saved.optimizer_sharding
+    changed = (
+        layout.changes(saved.layout, now.layout, layout.OPTIMIZER) if kind == BY_BUCKET else ""
+    )
+    if why := changed or optimizer.misfit(team, folder, job.optimizer, chunks, kind):
+        raise UnshardError(
+            f"the optimizer state in {path} does not fit this job: {why}. Resume as it "
+            f"was saved, or with a fresh optimizer: {_WITHOUT_OPTIMIZER}."
+        )
+
+
+def follow_weights(team: Team, job: Job) -> None:
     """Or the optimizer's own copy of the old weights would be back after the next step."""
     with jointly(team, "the optimizer could not take the loaded weights"):
         if job.optimizer is not None:

@@ -4,6 +4,7 @@ import operator
 import os
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -12,16 +13,16 @@ from unshard.converters.live.modules import check_param_gather, finish_param_gat
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.storage.places import Location
 from unshard.converters.writers.team import Team
-from unshard.tools.manager import loading, retention, saving, weights
+from unshard.tools.manager import foreign, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.failures import jointly
-from unshard.tools.manager.job import Job, contents
+from unshard.tools.manager.failures import jointly, warn
+from unshard.tools.manager.job import Job, contents, setting, wants_resharding
 from unshard.tools.manager.remote import Remote
 
 # verl passes these too. The model and the optimizer say the same, and cannot be mistaken.
 _WORKED_OUT = {
-    *("config", "transformer_config", "param_dtype", "share_embeddings_and_output_weights"),
-    *("use_distributed_optimizer", "use_dist_checkpointing", "bridge", "provider", "peft_cls"),
+    *("transformer_config", "param_dtype", "share_embeddings_and_output_weights"),
+    *("use_distributed_optimizer", "use_dist_checkpointing", "bridge", "provider"),
 }
 
 
@@ -48,6 +49,9 @@ class CheckpointManager:
         processing_class: Any = None,
         lr_scheduler: Any = None,
         checkpoint_config: Any = None,
+        config: Any = None,
+        peft_cls: Any = None,
+        use_megatron_fsdp: bool = False,
         **others: Any,
     ) -> None:
         if unknown := sorted(others.keys() - _WORKED_OUT):
@@ -60,8 +64,18 @@ class CheckpointManager:
                 f"{type(optimizer).__name__} is not one of Megatron's optimizers. "
                 "Give what get_megatron_optimizer returned."
             )
-        save, load = contents(
-            _either(checkpoint_contents, checkpoint_config), optimizer is not None
+        if use_megatron_fsdp:
+            raise UnshardError(
+                "this manager cannot save a Megatron-FSDP model. Use verl's own for this run; "
+                "`unshard convert` reads what it writes."
+            )
+        given = _either(checkpoint_contents, checkpoint_config)
+        save, load = contents(given, optimizer is not None)
+        # verl's workers read this around each save.
+        self.checkpoint_config = (
+            given
+            if hasattr(given, "async_save")
+            else SimpleNamespace(save_contents=save, load_contents=load, async_save=False)
         )
         self._job = Job(
             models=model,
@@ -74,6 +88,9 @@ class CheckpointManager:
             restore_scheduler=use_checkpoint_opt_param_scheduler,
             save_contents=save,
             load_contents=load,
+            peft=peft_cls,
+            adapters_only=bool(setting(given, "save_lora_only")),
+            reshardable=wants_resharding(config, role),
         )
         self._saved: list[Path] = []
 
@@ -113,8 +130,7 @@ class CheckpointManager:
         path, remote, chunks = self._begin(team, local_path, hdfs_path, doing)
         saved = loading.find(team, path, remote)
         if saved is None:
-            loading.load_foreign(team, self._job, path)
-            return None
+            return foreign.load(team, self._job, chunks, path)
         now = saving.describe(team, self._job, chunks, saved.global_step)
         loading.load(team, self._job, chunks, path, saved, now)
         with jointly(team, doing):
@@ -124,7 +140,7 @@ class CheckpointManager:
                         raise UnshardError(f"{remote.url} holds no whole copy of it.")
                     manifests.delete(path, saved)
                 except Exception as error:  # The job has resumed, whatever became of the copy.
-                    loading.warn(team, f"{path} is not deleted: {error}")
+                    warn(team, f"{path} is not deleted: {error}")
         return saved.global_step
 
     def _begin(

@@ -18,6 +18,7 @@ MANIFEST = "unshard_checkpoint.json"
 MARKER = ".unshard_checkpoint"
 """Arrives first and leaves last: without it, an unfinished folder would pass for one of verl's."""
 SETTINGS = "transformer_config.json"
+LORA_SETTINGS = "lora_train_meta.json"
 FOLDERS = {
     "model": "dist_ckpt",
     "optimizer": "optimizer/dist_ckpt",

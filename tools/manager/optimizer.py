@@ -11,45 +11,96 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from unshard.converters.writers.team import Team
-from unshard.tools.manager import shards, weights
+from unshard.tools.manager import formats, shards, weights
 from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.formats import BY_BUCKET, BY_PARAMETER, FLATTENED, RELEASE
 from unshard.tools.manager.shards import State
 
-BY_BUCKET = "dp_reshardable"
-"""Follows the gradient buffers, so it loads only at the model-parallel layout that saved it."""
+_GROUP_IDENTITY = "wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr"
 
 
-def sharding(optimizer: Any) -> str | None:
+def is_distributed(optimizer: Any) -> bool:
+    return any(isinstance(part, DistributedOptimizer) for part in _parts(optimizer))
+
+
+def sharding(optimizer: Any, reshardable: bool) -> str | None:
     """How a distributed optimizer's state is cut; `None` for any other optimizer."""
-    if not any(isinstance(part, DistributedOptimizer) for part in _parts(optimizer)):
+    if not is_distributed(optimizer):
         return None
-    # Not `fully_reshardable`: in 0.16 it resumes wrongly with embeddings tied across stages.
-    by_bucket = hasattr(DistributedOptimizer, "sharded_param_state_dp_reshardable")
-    return BY_BUCKET if by_bucket else "fully_sharded_model_space"
+    if not hasattr(DistributedOptimizer, "sharded_param_state_dp_reshardable"):
+        return FLATTENED
+    return BY_PARAMETER if reshardable else BY_BUCKET
+
+
+def misplaces_parameters(optimizer: Any) -> bool:
+    """Before 0.21, a save by parameter takes wrong values from any bucket after a padded one."""
+    buffers = (buffer for part in _parts(optimizer) for buffer in getattr(part, "buffers", ()))
+    buckets = (bucket for buffer in buffers for bucket in buffer.buckets[:-1])
+    return RELEASE < (0, 21) and any(b.numel_unpadded < b.grad_data.numel() for b in buckets)
 
 
 @torch.no_grad()
-def sharded(optimizer: Any, chunks: Sequence[Any], kind: str | None, loading: bool) -> State:
+def sharded(optimizer: Any, chunks: Sequence[Any], metadata: State, loading: bool) -> State:
     _allocate(optimizer, loading)
     keywords: State = {"is_loading": loading}
     if "metadata" in inspect.signature(DistributedOptimizer.sharded_state_dict).parameters:
-        chosen = {"distrib_optim_sharding_type": kind} if kind else {}
-        keywords["metadata"] = weights.metadata() | chosen
+        keywords["metadata"] = weights.metadata() | metadata
     state = {"optimizer": optimizer.sharded_state_dict(weights.sharded(chunks), **keywords)}
-    if kind == BY_BUCKET:
+    if metadata.get(formats.KIND) == BY_BUCKET:
         _trim_padding(state)
     return state
+
+
+def misfit(
+    team: Team, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
+) -> str:
+    """Why the folder's state cannot load, if it cannot. Megatron would stop halfway."""
+    if (kind is not None) != any(team.gather(is_distributed(optimizer))):
+        return "use_distributed_optimizer has changed"
+    with jointly(team, f"{folder} could not be loaded"):
+        stored = shards.shapes(folder)
+        unreadable = formats.unreadable(kind, stored)
+        by_bucket = kind == BY_BUCKET and not unreadable
+        state = sharded(optimizer, chunks, formats.of(kind), loading=False) if by_bucket else {}
+        own = {s.key: s.global_shape for s in nested_values(state) if isinstance(s, ShardedTensor)}
+    wanted = set().union(*team.gather(formats.buckets(own)))
+    if by_bucket and wanted != formats.buckets(stored):
+        return "it follows other gradient buckets, so the layout, bucket size or model has changed"
+    return unreadable
 
 
 def load(
     team: Team, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
 ) -> State:
     """Restores the optimizer, and returns all that the folder holds."""
-    loaded = shards.read(team, folder, lambda: sharded(optimizer, chunks, kind, loading=True))
+
+    def wanted() -> State:
+        return sharded(optimizer, chunks, formats.as_stored(kind, shards.shapes(folder)), True)
+
+    loaded = shards.read(team, folder, wanted)
     with jointly(team, f"{folder} could not be loaded"), torch.no_grad():
+        before = _group_settings(optimizer)
         optimizer.load_state_dict(loaded["optimizer"])
+        _match_groups(optimizer, before)
         _restore_steps(optimizer)
     return loaded
+
+
+def _group_settings(optimizer: Any) -> list[list[State]]:
+    return [
+        [{name: value for name, value in group.items() if name != "params"} for group in groups]
+        for groups in (part.optimizer.param_groups for part in _parts(optimizer))
+    ]
+
+
+def _match_groups(optimizer: Any, before: list[list[State]]) -> None:
+    """Early releases deal out rank 0's groups by position, and so can swap weight decays."""
+    if RELEASE >= (0, 14):
+        return
+    for part, own, saved in zip(_parts(optimizer), before, _group_settings(optimizer)):
+        for group, old in zip(part.optimizer.param_groups, own):
+            alike = (s for s in saved if all(s.get(n) == old.get(n) for n in _GROUP_IDENTITY))
+            group.update(next(alike, {name: old[name] for name in old.keys() - {"step"}}))
 
 
 def load_scheduler(scheduler: Any, state: State) -> None:

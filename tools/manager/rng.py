@@ -11,6 +11,8 @@ from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from unshard.tools.manager import layout
 from unshard.tools.manager.shards import State
 
+_VERLS_NAMES = {"random": "python", "np": "numpy", "rng_tracker_states": "tracker"}
+
 
 def capture() -> State:
     numpy_state: Any = np.random.get_state()
@@ -24,9 +26,15 @@ def capture() -> State:
         "python": random.getstate(),
         "numpy": (kind, keys.tolist(), *rest),
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_available() else None,
+        "cuda": None,
+        **{name: module.get_rng_state() for name, module in _accelerators().items()},
         "tracker": tracker,
     }
+
+
+def _accelerators() -> dict[str, Any]:
+    modules = {name: getattr(torch, name, None) for name in ("cuda", "npu", "xpu", "musa", "mlu")}
+    return {name: module for name, module in modules.items() if module and module.is_available()}
 
 
 def sharded(state: State | None) -> State:
@@ -34,12 +42,24 @@ def sharded(state: State | None) -> State:
     return {"rng_state": ShardedObject("rng_state", state, *layout.place())}
 
 
+def verls() -> State:
+    """verl keeps one state for all data-parallel ranks."""
+    grid, cell = layout.place()
+    return {"rng_state": ShardedObject("rng_state", None, grid[:2], cell[:2])}
+
+
+def from_verls(saved: list[State]) -> State:
+    state = {name.removesuffix("_rng_state"): value for name, value in saved[0].items()}
+    return state | {_VERLS_NAMES[name]: state[name] for name in _VERLS_NAMES}
+
+
 def restore(state: State) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    for name, module in _accelerators().items():
+        if state.get(name) is not None:
+            module.set_rng_state(state[name])
     tracker = get_cuda_rng_tracker()
     states = dict(tracker.get_states())
     for name, saved in state["tracker"].items():

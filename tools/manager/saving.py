@@ -16,11 +16,20 @@ from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import packages, run_fields
 from unshard.converters.sources.settings import producer_of
 from unshard.converters.writers.team import Team
-from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
+from unshard.tools.manager import (
+    adapters,
+    formats,
+    hf_side,
+    layout,
+    optimizer,
+    rng,
+    shards,
+    weights,
+)
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.job import Job
-from unshard.tools.manager.manifest import FOLDERS, MARKER, SETTINGS, Manifest
+from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MARKER, SETTINGS, Manifest
 from unshard.tools.manager.shards import State
 from unshard.tools.manager.staging import Stage
 
@@ -31,6 +40,15 @@ def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> M
         vocab = language_config(config_dict(job.hf_config), None).get("vocab_size") or 4
         own = weights.has_value_head(chunks, vocab // mpu.get_tensor_model_parallel_world_size())
     value_head = any(team.gather(own))
+    reshardable = job.reshardable and not any(
+        team.gather(optimizer.misplaces_parameters(job.optimizer))
+    )
+    if job.reshardable and not reshardable:
+        warn(
+            team,
+            "dist_ckpt_optim_fully_reshardable is not followed: for this model, megatron-core "
+            "before 0.21 would save wrong values. The optimizer resumes only at this layout.",
+        )
     manifest = Manifest(
         id=uuid.uuid4().hex,
         role=job.role or ("critic" if value_head else "actor"),
@@ -38,7 +56,7 @@ def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> M
         global_step=global_step,
         contents=list(job.save_contents),
         layout=layout.current(chunks),
-        optimizer_sharding=optimizer.sharding(job.optimizer),
+        optimizer_sharding=optimizer.sharding(job.optimizer, reshardable),
         versions={"megatron-core": megatron.core.__version__, "torch": str(torch.__version__)},
     )
     return team.first(manifest)
@@ -46,6 +64,7 @@ def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> M
 
 def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Manifest) -> Manifest:
     stage, doing = Stage(path), f"{path} could not be saved"
+    lora = adapters.settings(team, job, chunks)
     try:
         with jointly(team, doing):
             if team.rank == 0:
@@ -57,7 +76,7 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
                     f"rank {team.rank} does not see what rank 0 wrote beside {path}. "
                     "Save on a file system that all ranks share."
                 )
-            states = _states(job, chunks, manifest)
+            states = _states(job, chunks, manifest, adapted=lora is not None)
         hf_side.write(team, stage.folder / FOLDERS["hf_model"], job, manifest, doing)
         for part in manifest.contents:
             if part in states:
@@ -67,6 +86,8 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
                 built_by = {"producer": producer_of(packages(list(chunks)))}
                 settings = json.dumps(run_fields(chunks[0]) | built_by, indent=2)
                 (stage.folder / SETTINGS).write_text(settings + "\n")
+                if lora:
+                    (stage.folder / LORA_SETTINGS).write_text(json.dumps(lora, indent=2) + "\n")
                 stage.seal(manifest)
                 stage.finish()
                 manifest = manifests.read(stage.target) or manifest
@@ -76,13 +97,16 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
     return team.first(manifest)
 
 
-def _states(job: Job, chunks: Sequence[Any], manifest: Manifest) -> dict[str, Callable[[], State]]:
+def _states(
+    job: Job, chunks: Sequence[Any], manifest: Manifest, adapted: bool
+) -> dict[str, Callable[[], State]]:
     # Either part may be saved or loaded without the other, and the schedule goes with both.
     schedule = {} if job.scheduler is None else {"lr_scheduler": job.scheduler.state_dict()}
     generators = rng.capture() if "extra" in manifest.contents else None
-    kind = manifest.optimizer_sharding
+    kind = formats.of(manifest.optimizer_sharding)
+    model = weights.trained if adapted and job.adapters_only else weights.sharded
     return {
-        "model": lambda: weights.sharded(chunks),
+        "model": lambda: model(chunks),
         "optimizer": lambda: optimizer.sharded(job.optimizer, chunks, kind, False) | schedule,
         "extra": lambda: rng.sharded(generators) | schedule,
     }

@@ -7,7 +7,10 @@ from typing import Any
 # Megatron imports these when it first saves; `saving_jointly` needs them before that.
 import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
 from megatron.core import dist_checkpointing
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from unshard.converters.tensors.lazy import Shape
 from unshard.converters.writers.team import Team
 from unshard.tools.manager.failures import jointly, saving_jointly
 
@@ -20,6 +23,16 @@ def write(team: Team, folder: Path, state: Callable[[], State], doing: str) -> N
         sharded = state()
     with saving_jointly(team, doing):
         dist_checkpointing.save(sharded, str(folder))
+
+
+def entries(folder: Path) -> State:
+    """What it holds, tensors and objects, by key."""
+    return FileSystemReader(folder).read_metadata().state_dict_metadata
+
+
+def shapes(folder: Path) -> dict[str, Shape]:
+    stored = entries(folder).items()
+    return {key: tuple(e.size) for key, e in stored if isinstance(e, TensorStorageMetadata)}
 
 
 def read(team: Team, folder: Path, state: Callable[[], State]) -> State:

@@ -8,15 +8,15 @@ import torch
 from megatron.core import parallel_state as mpu
 from megatron.core.dist_checkpointing.dict_utils import extract_matching_values, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, apply_factories
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.modules import HEAD_MODULES
 from unshard.converters.naming.cuts import is_value_head
+from unshard.converters.sources.trainer_state import is_trainers
 from unshard.converters.writers.team import Team
 from unshard.tools.manager import shards
+from unshard.tools.manager.adapters import is_adapter
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.shards import State
 
@@ -79,15 +79,31 @@ def sharded(chunks: Sequence[Any]) -> State:
     return state
 
 
+def trained(chunks: Sequence[Any]) -> State:
+    """The shards of a LoRA run's adapters, and of whatever else it does not freeze."""
+    named = (pair for chunk in chunks for pair in chunk.named_parameters())
+    frozen = {id(value) for name, value in named if not (value.requires_grad or is_adapter(name))}
+
+    def changes(entry: Any) -> bool:
+        return not isinstance(entry, ShardedObject) and id(entry.data) not in frozen
+
+    kept: State = extract_matching_values(sharded(chunks), changes)[0]
+    return kept
+
+
 def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
+    """Adapters that were saved without their base leave the model's base as it is."""
     doing = f"{folder} could not be loaded"
     with jointly(team, doing):
-        stored = FileSystemReader(folder).read_metadata().state_dict_metadata
-        state = sharded(chunks)
-        apply_factories(state)
-        keys = {shard.key for shard in nested_values(state) if isinstance(shard, ShardedTensor)}
+        stored = shards.entries(folder)
+        tensors = {key for key in shards.shapes(folder) if not is_trainers(key)}
+        keys = _keys(sharded(chunks))
     wanted = set().union(*team.gather(keys))
-    tensors = {key for key, entry in stored.items() if isinstance(entry, TensorStorageMetadata)}
+    if tensors < wanted and any(map(is_adapter, tensors)):
+        with jointly(team, doing):
+            keys = _keys(trained(chunks))
+        if tensors in (set().union(*team.gather(keys)), set(filter(is_adapter, wanted))):
+            wanted = tensors
     if wanted != tensors:
         raise UnshardError(
             f"{folder} holds another model. Only in the checkpoint: "
@@ -97,7 +113,9 @@ def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
 
     def kept(entry: Any) -> bool:
         # Which modules have an `_extra_state` depends on the release and on TransformerEngine.
-        return not isinstance(entry, ShardedObject) or entry.unique_key in stored
+        if isinstance(entry, ShardedObject):
+            return entry.unique_key in stored
+        return _keys({"entry": entry}) <= tensors
 
     loaded = shards.read(team, folder, lambda: extract_matching_values(sharded(chunks), kept)[0])
     with jointly(team, doing), torch.no_grad():
@@ -109,6 +127,11 @@ def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
             for key in passed_over:
                 if isinstance(targets.get(key), torch.Tensor) and "_extra_state" not in key:
                     targets[key].copy_(values[key])
+
+
+def _keys(state: State) -> set[str]:
+    apply_factories(state)
+    return {shard.key for shard in nested_values(state) if isinstance(shard, ShardedTensor)}
 
 
 def _named(chunks: Sequence[Any]) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""A LoRA run's adapters: their settings, which no shard records, and verl 0.7's files of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as mpu
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing
+from unshard.arch.namings.adapters import factor_of
+from unshard.converters.live.hf_objects import config_dict
+from unshard.converters.live.modules import adapter_alpha
+from unshard.converters.writers.team import Team
+from unshard.tools.manager.failures import jointly, warn
+from unshard.tools.manager.job import Job
+
+
+def is_adapter(name: str) -> bool:
+    return factor_of(name, megatron=True) is not None
+
+
+def settings(team: Team, job: Job, chunks: Sequence[Any]) -> dict[str, Any] | None:
+    """Under PEFT's names. `None` for a model with no adapter."""
+    with jointly(team, "the adapters could not be described"):
+        named = [(c, name) for c in chunks for name, _ in c.named_parameters() if is_adapter(name)]
+        own = {adapter_alpha(chunk, name) for chunk, name in named}
+        base = config_dict(job.hf_config).get("_name_or_path") or None
+    if not (found := set().union(*team.gather(own))):
+        return None
+    alphas = found - {None} or {getattr(job.peft, "alpha", None)}
+    if len(alphas) > 1:
+        warn(
+            team,
+            f"The adapters have several alphas ({listing(sorted(alphas))}), and the checkpoint "
+            "records none. Add `hf_model` to its contents, or export the model with save_hf.",
+        )
+    return {
+        "lora_alpha": alphas.pop() if len(alphas) == 1 else None,
+        "r": getattr(job.peft, "dim", None),
+        "base_model_name_or_path": base,
+    }
+
+
+def load_rank_file(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
+    """verl 0.7 writes a file for each rank, which holds its first virtual stage alone."""
+    with jointly(team, f"{folder} could not be loaded"):
+        path = folder / f"{_rank_name()}_adapter.pt"
+        saved = torch.load(path, "cpu", weights_only=True)["adapter_state_dict"]
+        own = {name: value for name, value in chunks[0].named_parameters() if is_adapter(name)}
+        alike = own.keys() == saved.keys() and all(own[n].shape == saved[n].shape for n in own)
+        if len(chunks) > 1 or not alike:
+            raise UnshardError(
+                f"{path} does not hold this rank's adapters. Resume at the layout that saved it; "
+                "with virtual pipeline stages, verl 0.7 saved only the first one's."
+            )
+    with torch.no_grad():
+        for name, parameter in own.items():
+            parameter.copy_(saved[name])
+
+
+def _rank_name() -> str:
+    name = f"mp_rank_{mpu.get_tensor_model_parallel_rank():02}"
+    for group in mpu.get_pipeline_model_parallel_group(), mpu.get_expert_model_parallel_group():
+        name += f"_{group.rank():03}" if group.size() > 1 else ""
+    return name
