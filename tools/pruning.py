@@ -11,7 +11,17 @@ from unshard.converters.checks.compare import Tolerance
 from unshard.converters.checks.folders import stored_tensors
 from unshard.converters.files.disk import names_in, read_json, reason
 from unshard.converters.files.workers import Progress
-from unshard.converters.storage.places import Location, place
+from unshard.converters.storage.places import (
+    Location,
+    as_url,
+    files_under,
+    is_folder,
+    is_there,
+    path_of,
+    place,
+    real,
+    versions,
+)
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.executor import writing
 from unshard.converters.writers.switch import sync
@@ -34,12 +44,14 @@ class Prunable:
 
 
 def prunable(checkpoint: Location, model: Path) -> Prunable:
-    weights = sorted({Path(blob.path) for blob in blobs_of(stored_tensors(model).values())})
-    for journal in _journals(place(checkpoint), _DEPTH):
+    weights = sorted({path_of(blob.path) for blob in blobs_of(stored_tensors(model).values())})
+    given = place(checkpoint)
+    # A file that stood for its checkpoint may be among those that are gone.
+    for journal in _journals(given, _DEPTH) if is_folder(given) else _journals(given.parent, 0):
         if found := _resumed(journal, weights):
             return found
     source = open_source(checkpoint)
-    files = {path: path.lstat().st_size for path in source.files() if os.path.lexists(path)}
+    files = {path: path.lstat().st_size for path in source.files() if is_there(path)}
     if not files:
         raise UnshardError(
             f"{source.checkpoint.path} holds no shards to delete. Give the training checkpoint."
@@ -48,10 +60,10 @@ def prunable(checkpoint: Location, model: Path) -> Prunable:
 
 
 def _journals(folder: Path, depth: int) -> Iterator[Path]:
-    for name in names_in(folder) if os.access(folder, os.R_OK) else ():
+    for name in names_in(folder) if as_url(folder) or os.access(folder, os.R_OK) else ():
         if name == JOURNAL:
             yield folder / name
-        elif depth and name[0] != "." and (folder / name).is_dir():
+        elif depth and name[0] != "." and is_folder(folder / name):
             yield from _journals(folder / name, depth - 1)
 
 
@@ -81,16 +93,8 @@ def prove(
 ) -> Verification:
     """Puts the model on the disk for good, and then verifies every byte of it."""
     before = _versions(found.files)
-    doomed = {os.path.join(os.path.realpath(path.parent), path.name) for path in found.files}
-    with writing(model):
-        for folder, _, names in os.walk(model):
-            for path in (Path(folder, name) for name in names):
-                if path.is_symlink() and os.path.realpath(path) in doomed:
-                    raise UnshardError(f"{path} is a link into the checkpoint. Copy the file.")
-                if path.is_file():
-                    sync(path)
-            sync(Path(folder))
-        sync(model.resolve().parent)
+    if not as_url(model):
+        _put_on_disk(model, {real(path.parent) / path.name for path in found.files})
     result, job = against_source(model, checkpoint, options, Tolerance(), workers, progress)
     if job.source.checkpoint.path != found.checkpoint:
         raise UnshardError(
@@ -104,29 +108,44 @@ def prove(
     return result
 
 
+def _put_on_disk(model: Path, doomed: set[Path]) -> None:
+    with writing(model):
+        files = list(files_under(model))
+        for path in files:
+            if path.is_symlink() and real(path) in doomed:
+                raise UnshardError(f"{path} is a link into the checkpoint. Copy the file.")
+        folders = {path.parent for path in files} | {real(model).parent}
+        for path in (*filter(Path.is_file, files), *folders):
+            sync(path)
+
+
 def _versions(files: Iterable[Path]) -> dict[Path, list[int]]:
-    found = {
-        path: path.stat() if path.exists() else path.lstat()
-        for path in files
-        if os.path.lexists(path)
+    """A link that leads nowhere has none, and is deleted all the same."""
+    found = versions(files := list(files))
+    return {p: list(found.get(p, (0, 0, 0))) for p in files if p in found or p.is_symlink()}
+
+
+def _note_verified(found: Prunable, journal: Path) -> None:
+    home = str(real(found.checkpoint))
+    files = {
+        os.path.relpath(str(real(path.parent) / path.name), home): version
+        for path, version in _versions(found.files).items()
     }
-    return {path: [s.st_ino, s.st_size, s.st_mtime_ns] for path, s in found.items()}
+    text = json.dumps({"model": list(_versions(found.model_files).values()), "files": files})
+    with writing(journal):
+        if as_url(journal):
+            journal.write_text(text)
+            return
+        draft = journal.with_suffix(".draft")
+        draft.write_text(text)
+        sync(draft)
+        draft.rename(journal)
 
 
 def delete(found: Prunable) -> None:
-    journal, home = found.checkpoint / JOURNAL, found.checkpoint.resolve()
+    journal = found.checkpoint / JOURNAL
     if not found.begun:
-        versions = _versions(found.files).items()
-        files = {
-            os.path.relpath(path.parent.resolve() / path.name, home): v for path, v in versions
-        }
-        draft = journal.with_suffix(".draft")
-        with writing(journal):
-            draft.write_text(
-                json.dumps({"model": list(_versions(found.model_files).values()), "files": files})
-            )
-            sync(draft)
-            draft.rename(journal)
+        _note_verified(found, journal)
     for done, path in enumerate((*found.files, journal)):
         try:
             path.unlink(missing_ok=True)

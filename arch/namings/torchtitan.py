@@ -55,3 +55,5 @@ _LATENT = Rewrites(
     ],
 )
 BY_CLASSES = {"Llama": _INTERLEAVED, "Qwen3": _PLAIN, "Qwen3Moe": _PLAIN, "DeepseekV3": _LATENT}
+CONFIG = {"rope_interleave": True}
+"""What a config must not contradict, since the rows are written as they are."""

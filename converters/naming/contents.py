@@ -9,10 +9,11 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.modules import MTP
-from unshard.arch.namings import adapters, transformers
+from unshard.arch.megatron.settings import PARALLEL_SIZES
+from unshard.arch.namings import adapters, torchtitan, transformers
 from unshard.arch.namings.adapters import factor_of
 from unshard.converters.configs.hf import Config, class_of, language_config, with_language
-from unshard.converters.findings import Findings
+from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.naming.dist_keys import from_keys
 from unshard.converters.naming.heads import Heads, take_heads
 from unshard.converters.naming.hub import HubNames
@@ -71,6 +72,8 @@ def sort_contents(
         assert spec is not None
         sized = with_language(config, spec, **{spec.language.mtp_count: mtp_in(catalogue)})
         layout = detect(catalogue, spec, sized, stored.producer, producer)
+        if catalogue.in_rank_order:
+            _check_sections_apart(stored, layout)
         catalogue = whole_tensors(catalogue, layout, findings)
     contents = Contents(
         catalogue=catalogue, settings=stored.settings, hub=HubNames(), layout=layout
@@ -82,6 +85,8 @@ def sort_contents(
     elif hub_names and not is_quantised(contents.body):
         contents.hub = hub = HubNames.of(spec, config, list(contents.body))
         contents.body = _with_base_prefix(contents.body, spec, config)
+        if hub.foreign:
+            _check_torchtitan(config, findings)
         recent = not str(config.get("transformers_version")).startswith("4.")
         in_memory = recent and not stored.exported
         contents.body = hub.tensors(contents.body, in_memory, contents.left_out, findings.notes)
@@ -97,6 +102,30 @@ def whole_tensors(stored: Catalogue, layout: Layout, findings: Findings) -> Cata
         catalogue.tensors |= beside.tensors
         catalogue.replicas += beside.replicas
     return catalogue
+
+
+def _check_sections_apart(stored: Stored, layout: Layout) -> None:
+    tp = stored.settings.get(PARALLEL_SIZES["tp"])
+    for name in stored.catalogue.tensors if tp != 1 else ():
+        factor = factor_of(name, megatron=True)
+        link = layout.link(f"{factor.module}.weight" if factor else name)
+        fused = not factor or (factor.side == "B" and not factor.part)
+        if fused and link and link.cut and link.cut.sections:
+            raise UnshardError(
+                f"{name} is stored with its sections under one key, and with TP "
+                f"{tp or 'not recorded'}: unshard does not read that variant of fsdp_dtensor. "
+                "Save it again with `--ckpt-format torch_dist`."
+            )
+
+
+def _check_torchtitan(config: Config, findings: Findings) -> None:
+    for name, value in torchtitan.CONFIG.items():
+        if config.get(name, value) != value:
+            text = f"torchtitan's model has {name} = {value}, but the config has {config[name]}"
+            findings.mismatches.append(Mismatch(text, moves_rows=True))
+    findings.unproven.append(
+        "That the config's RoPE and epsilon are the run's: torchtitan keeps them in its code."
+    )
 
 
 def mtp_in(catalogue: Catalogue) -> int:
@@ -142,7 +171,10 @@ def _names(contents: Contents, spec: Spec | None, config: Config) -> dict[str, s
     if not (facts and facts.embedding and contents.hub.known):
         return {}
     embedding = contents.hub.on_hub(facts.embedding)
-    if embedding in contents.body or contents.adapter_only:
+    partial = contents.catalogue.only_trained and any(
+        name.startswith(embedding.partition(".")[0]) for name in contents.body
+    )
+    if embedding in contents.body or contents.adapter_only or partial:
         return {"embedding": embedding, "lm_head": contents.hub.on_hub(facts.head or "")}
     if "auto_map" in config or "auto_map" in language_config(config, None):
         return {}  # The model's own code may name its tensors otherwise.

@@ -92,9 +92,9 @@ def _supplied(
     if own.adapter_only:
         return from_base
     begun = {None, *(groups.get(name) for name in from_own)}
-    frozen = set(map(own.hub.on_hub, own.catalogue.frozen))
     wanted = (name for name in from_base if name not in from_own)
-    taken = {n: from_base[n] for n in wanted if groups[n] not in begun or n in frozen}
+    frozen = own.catalogue.only_trained
+    taken = {name: from_base[name] for name in wanted if frozen or groups[name] not in begun}
     if taken:
         parts = dict.fromkeys(n if groups[n] in begun else groups[n] for n in taken)
         findings.notes.append(
@@ -204,7 +204,9 @@ def gaps(model: Model) -> Iterator[str]:
             if link.hf not in model.present or _lacks_source(model, link.megatron)
         ]
         way_out = "Check the config, and that the checkpoint was copied whole."
-        if [link.role for link in absent] == ["lm_head"]:
+        if model.own.catalogue.only_trained and model.from_base is None:
+            way_out = "If the run froze that and left it out, give its first model with --base."
+        elif [link.role for link in absent] == ["lm_head"]:
             way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
         elif all(_group(model.spec, link.hf, [link]) for link in absent):
             way_out += " If the run froze that part and did not save it, give --base."

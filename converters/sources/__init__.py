@@ -1,10 +1,13 @@
 """One reader for each checkpoint format. They know layouts and rank arithmetic, no architecture."""
 
+from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.deepspeed import DeepSpeedZero
 from unshard.converters.sources.fsdp import FsdpShards
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.plain_dcp import PlainDcp
 from unshard.converters.sources.rank_files import AdapterFiles, RankFiles
+from unshard.converters.sources.sharded_safetensors import ShardedSafetensors
 from unshard.converters.sources.torch_dist import TorchDist
 
 __all__ = ["FORMATS", "Checkpoint", "HfFolder"]
@@ -14,6 +17,9 @@ FORMATS: tuple[type[Checkpoint], ...] = (
     RankFiles,
     AdapterFiles,
     FsdpShards,
+    DeepSpeedZero,
+    AccelerateFiles,
+    ShardedSafetensors,
     PlainDcp,
     PeftFolder,
     HfFolder,

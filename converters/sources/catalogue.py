@@ -67,6 +67,10 @@ class Catalogue:
     """Its names are `torch_dist`'s keys, which hold the sections of a tensor apart."""
     frozen: set[str] = field(default_factory=set)
     """Tensors that the save names, but left out because they were not trained."""
+    only_trained: bool = False
+    """It is proven to hold all that the run trained, and may have left out the rest."""
+    in_rank_order: bool = False
+    """TP ranks' rows follow each other, even in a tensor that each holds several sections of."""
 
     def add(self, name: str, tensor: LazyTensor) -> None:
         if len(self.tensors) >= MOST_TENSORS:
@@ -81,20 +85,26 @@ class Catalogue:
 
 
 class Hints:
-    """What the config implies, for plugins' formats that do not record how tensors were cut."""
+    """What the config implies, for formats that do not record how tensors were cut."""
 
     def __init__(self, spec: Spec | None, config: Mapping[str, Any]) -> None:
-        self._spec, self._config = spec, config
+        self._spec, self.config, self.has_spec = spec, config, spec is not None
 
     @cached_property
     def scope(self) -> Scope:
-        return self._spec.scope(self._config) if self._spec else Scope(self._config, {})
+        return self._spec.scope(self.config) if self._spec else Scope(self.config, {})
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:
-        links = linking.sample(self._spec, self._config) if self._spec else []
+        links = linking.sample(self._spec, self.config) if self._spec else []
         return {link.megatron: link.megatron_shape for link in links}
 
     def shape(self, name: str) -> Shape:
         """The whole shape of a Megatron tensor; empty if the spec has no such tensor."""
         return self._shapes.get(first_expert(name), ())
+
+    def size(self, field: str) -> int:
+        """A size that the language model's config states; 0 if it does not."""
+        levels = self.config.get("text_config"), self.config.get("llm_config"), self.config
+        found = (level.get(field) for level in levels if isinstance(level, Mapping))
+        return next((size for size in found if type(size) is int), 0)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 TRACKER = "latest_checkpointed_iteration.txt"
-POINTERS = TRACKER, "latest", "LATEST"
-"""Files that name a run's latest save."""
+POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt"
+"""Files, or links, that name a run's latest save."""
 SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", "trainer_state.json"
 """Files that a user may name for the folder that they are in."""
 
@@ -29,12 +29,41 @@ PEFT_FOLDERS = ".", "lora_adapter", "huggingface/adapter", "model/huggingface/ad
 EXPORTS = "huggingface", "model/huggingface", "model/dist_ckpt", "adapter_checkpoint"
 """Where a save with no weights of its own may have put them."""
 
-STATE_CHECKPOINTS = "dist_ckpt", "optimizer/dist_ckpt", "extra/dist_ckpt"
+UNFINISHED = ".incomplete"
+"""NeMo AutoModel keeps this file in a save until all of it is written."""
+
+STATE_CHECKPOINTS = (
+    *("dist_ckpt", "optimizer/dist_ckpt", "extra/dist_ckpt"),
+    *("optim", "optimizer", "optimizer/optim", "optimizer_0"),
+)
 """Distributed checkpoints that may hold nothing but optimizer and RNG state."""
 STATE_FILES = {
     "optim": re.compile(r"(distrib_)?optim.*\.pt"),
     "rng_states": re.compile(r"rng_states.*\.pt"),
+    "rng": re.compile(r"rng_(dp|global)_rank_\d+\.pt"),
 }
+ACCELERATE_SIGNS = re.compile(r"trainer_state\.json|random_states_0\.pkl|pytorch_model_fsdp.*")
+"""Any of these shows that a folder is a save of HF's Trainer or of Accelerate."""
+ACCELERATE_STATE = re.compile(
+    r"(optimizer|scheduler|scaler)\.(pt|bin)|optimizer_0_rank\d+\.bin"
+    r"|rng_state(_\d+)?\.pth|random_states_\d+\.pkl"
+)
+FURTHER_MODEL = re.compile(r"(pytorch_model(_fsdp)?|model)_[1-9]\d*(_rank\d+)?(\.\w+)?")
+"""Accelerate numbers the models of a save, and their optimizers apart from them."""
+
+UNREAD = {
+    r".*\.nemo|model_config\.yaml": "a NeMo 1 checkpoint",
+    r"consolidated(\.\d+)?\.(pth|safetensors)": "a checkpoint in Meta's or Mistral's own format",
+    r"(meta|hf|torchtune)_model_\d+.*\.pt": "a torchtune checkpoint",
+    r".*\.gguf": "a GGUF model",
+    r"_CHECKPOINT_METADATA|manifest\.ocdbt|flax_model.*\.msgpack": "an Orbax or Flax checkpoint",
+    r"tf_model.*\.h5": "a TensorFlow model",
+    r".*\.ckpt": "a Lightning checkpoint",
+    r"(ep\d+-)?(ba\d+|latest)-rank\d+\.pt": "a Composer checkpoint",
+    r".*rank-?\d+-of-\d+.*\.pth": "a PyTorch/XLA FSDP checkpoint",
+    r".*_pp-rank-\d+-of-\d+_tp-rank-.*|checkpoint_metadata\.json": "a Nanotron checkpoint",
+}
+"""Files of formats that unshard does not read, so that it can at least name them."""
 
 
 def step_of(name: str) -> int | None:
@@ -49,3 +78,7 @@ def in_step_order(paths: Iterable[Path]) -> list[Path]:
         ]
 
     return sorted(paths, key=key)
+
+
+def unread_format(name: str) -> str | None:
+    return next((kind for pattern, kind in UNREAD.items() if re.fullmatch(pattern, name)), None)

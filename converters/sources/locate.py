@@ -4,45 +4,56 @@ import re
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from os.path import abspath, isdir, realpath
 from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import names_in, read_word, reason
+from unshard.converters.files.disk import names_in, reason
+from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.hf_files import RECORD
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.layouts import (
     EXPORTS,
     NO_WEIGHTS,
     SAVE,
     SIGNPOSTS,
-    TRACKER,
+    UNFINISHED,
     WEIGHT_PARTS,
     in_step_order,
+    unread_format,
 )
+from unshard.converters.sources.plain_dcp import PlainDcp
+from unshard.converters.sources.pointers import latest_save
 from unshard.converters.sources.rank_files import AdapterFiles
 from unshard.converters.sources.source import Source
+from unshard.converters.storage.places import absolute, is_folder, real
 
 Formats = Sequence[type[Checkpoint]]
-_DEPTH = 4
+DEPTH = 4
 _MOST_FOLDERS = 5000
 
 
 def locate(given: Path, formats: Formats) -> Source:
     root = _folder_of(given, formats)
+    named = "" if root == given else given.name
+    if export := _export_named(root, named):
+        return Source(export, root)
     search = _Search(formats)
-    search.visit(root, _DEPTH)
+    search.visit(root, DEPTH)
     found = search.candidates()
-    if found and len(paths := {*(c.path for c in found), *search.refused, *search.rivals()}) > 1:
-        names = listing(in_step_order(paths), 20)
-        raise UnshardError(f"{given} holds several checkpoints. Name one: {names}")
+    if len(paths := search.choices()) > 1 and (found or len(search.refused) > 2):
+        raise UnshardError(_several(given, paths))
     if search.refused:
         raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
     if not found:
-        raise UnshardError(_nothing(given, search.empty))
+        raise UnshardError(search.unread or _nothing(given, search.empty))
     (main,) = found
-    around = Path(abspath(main.path)).parent
+    if isinstance(main, PlainDcp):
+        main = main.reader()
+    elif isinstance(main, AccelerateFiles):
+        main = AccelerateFiles(main.path, named)
+    around = absolute(main.path).parent
     if isinstance(main, AdapterFiles):
         # Named on their own, adapters may still have their base beside them.
         beside = _Search(formats)
@@ -51,6 +62,27 @@ def locate(given: Path, formats: Formats) -> Source:
     sibling = around / "adapter_checkpoint"
     adapted = not main.exported and AdapterFiles.detect(sibling, names_in(sibling))
     return Source(main, root, AdapterFiles(sibling) if adapted else None)
+
+
+def choices(folder: Path, formats: Formats) -> list[Path]:
+    """The checkpoints in a folder, sound or not, that a user would have to choose among."""
+    search = _Search(formats)
+    search.visit(folder, DEPTH)
+    return search.choices()
+
+
+def _several(given: Path, paths: list[Path]) -> str:
+    """Of a long run, the latest saves are the ones that are wanted."""
+    shown = ("... " if len(paths) > 20 else "") + listing(paths[-20:], 20)
+    steps = {next(filter(SAVE.fullmatch, reversed(path.parts)), None) for path in paths}
+    every = ", or convert them all with `convert --all`" if len(steps) > 1 else ""
+    return f"{given} holds several checkpoints. Name one{every}: {shown}"
+
+
+def _export_named(folder: Path, name: str) -> Checkpoint | None:
+    """Naming a file of an exported model picks it over the shards that may lie with it."""
+    kinds = (kind for kind in (PeftFolder, HfFolder) if kind.detect(folder, [name]))
+    return next((kind(folder) for kind in kinds), None)
 
 
 def _folder_of(given: Path, formats: Formats) -> Path:
@@ -62,10 +94,12 @@ def _folder_of(given: Path, formats: Formats) -> Path:
     except (OSError, ValueError) as error:
         raise UnshardError(f"{given} cannot be opened ({reason(error)}).") from None
     folder = given.parent if is_file else given
-    for path in (Path(abspath(folder)), folder.resolve()):
+    for path in (absolute(folder), folder.resolve()):
         if re.fullmatch(r"mp_rank_[\d_]+", path.name):
             return path.parent
-    if is_file and given.name not in SIGNPOSTS and not _format_of(folder, formats):
+    if is_file and unread_format(given.name):
+        raise UnshardError(_unread(given))
+    if is_file and given.name not in SIGNPOSTS and not format_of(folder, formats):
         raise UnshardError(
             f"{given} is a file, and no part of a checkpoint. Give a checkpoint's folder; "
             "unpack an archive first."
@@ -73,14 +107,14 @@ def _folder_of(given: Path, formats: Formats) -> Path:
     return folder
 
 
-def _format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
+def format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
     names = names_in(folder)
     return next((kind for kind in formats if kind.detect(folder, names)), None)
 
 
 def _save_of(path: Path) -> Path:
     """The folder of the save, such as `actor`, that `path` is a part of."""
-    path = Path(abspath(path))
+    path = absolute(path)
     return next(folder for folder in (path, *path.parents) if folder.name not in WEIGHT_PARTS)
 
 
@@ -90,33 +124,41 @@ class _Search:
     found: list[Checkpoint] = field(default_factory=list)
     empty: list[Path] = field(default_factory=list)
     refused: dict[Path, UnshardError] = field(default_factory=dict)
-    seen: set[str] = field(default_factory=set)
+    seen: set[Path] = field(default_factory=set)
+    unread: str = ""
+    """What to say of the first file that is in a format with no reader."""
 
     def visit(self, folder: Path, depth: int) -> None:
-        if (real := realpath(folder)) in self.seen:
+        if real(folder) in self.seen:
             return
-        self.seen.add(real)
+        self.seen.add(real(folder))
         if len(self.seen) > _MOST_FOLDERS:
             raise UnshardError(
                 f"there are over {_MOST_FOLDERS:,} folders to search. Name the checkpoint's own."
             )
         try:
-            kind = _format_of(folder, self.formats)
+            names = names_in(folder)
+            if UNFINISHED in names:
+                raise UnshardError(
+                    f"{folder} is marked {UNFINISHED}: the save never finished. Use an earlier one."
+                )
+            kind = format_of(folder, self.formats)
             if kind and self._note(kind(folder)):
                 return
-            names = names_in(folder)
-            latest = _latest(folder, names) if TRACKER in names else None
+            latest = latest_save(folder, names)
         except UnshardError as error:
             self.refused[folder] = error
             return
         if latest:
-            self.visit(latest, _DEPTH)
+            self.visit(latest, DEPTH)
             return
+        if not self.unread and (odd := next(filter(unread_format, names), None)):
+            self.unread = _unread(folder / odd)
         for name in names:
             wanted = name in WEIGHT_PARTS or (
                 depth > 0 and name[0] != "." and not NO_WEIGHTS.fullmatch(name)
             )
-            if wanted and isdir(folder / name):
+            if wanted and is_folder(folder / name):
                 self.visit(folder / name, depth - 1)
 
     def _note(self, checkpoint: Checkpoint) -> bool:
@@ -145,41 +187,43 @@ class _Search:
         adapters = [c for c in self.found if c not in models]
         return models if models and self.found[0] is models[0] else adapters or models
 
-    def rivals(self) -> set[Path]:
-        """Saves without shards. An actor that was only exported must not yield to its critic."""
-        chosen = [Path(abspath(checkpoint.path)) for checkpoint in self.candidates()]
+    def choices(self) -> list[Path]:
+        paths = {*(c.path for c in self.candidates()), *self.refused}
+        known = set(map(absolute, paths))
+        rivals = (path for path in self._rivals() if path not in known)
+        return in_step_order({*paths, *rivals} if paths else ())
+
+    def _rivals(self) -> set[Path]:
+        """Saves without shards. An actor or a step that was only exported yields to no other."""
+        chosen = [absolute(p) for p in (*(c.path for c in self.candidates()), *self.refused)]
         others = (*self.empty, *(c.path for c in self.found if c.exported))
         saves = {_save_of(path) for path in others if path.name in WEIGHT_PARTS}
+        # An earlier output may be named for its step too.
+        exports = (c.path for c in self.found if c.exported and not (c.path / RECORD).exists())
+        saves |= {absolute(path) for path in exports if SAVE.fullmatch(path.name)}
         return {save for save in saves if not any(path.is_relative_to(save) for path in chosen)}
 
 
-def _latest(folder: Path, names: Sequence[str]) -> Path | None:
-    """The save that the run's tracker file points to."""
-    step = read_word(folder / TRACKER)
-    saves = {
-        (save[1] or save[0]).lstrip("0") or "0": folder / save[0]
-        for save in filter(None, map(SAVE.fullmatch, names))
-    }
-    if saves and (step.lstrip("0") or "0") not in saves:
-        raise UnshardError(
-            f"{folder / TRACKER} names iteration {step!r}, which is not there. "
-            f"Name one of: {listing(saves.values(), 20)}"
-        )
-    return saves.get(step.lstrip("0") or "0")
+def _unread(path: Path) -> str:
+    return (
+        f"{path} belongs to {unread_format(path.name)}, which unshard does not read. Export it in "
+        "Hugging Face's format with the tool that wrote it."
+    )
 
 
 def _nothing(given: Path, empty: list[Path]) -> str:
     if not empty:
         return (
             f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "
-            "checkpoints, mp_rank_* folders, model_world_size_*_rank_*.pt shards and PEFT folders."
+            "checkpoints, mp_rank_* folders, model_world_size_*_rank_*.pt shards, DeepSpeed ZeRO, "
+            "sharded safetensors, Accelerate's .bin files, and Hugging Face and PEFT folders."
         )
-    for home in Path(abspath(empty[0])).parents[:2]:
+    for home in absolute(empty[0]).parents[:2]:
         for other in EXPORTS:
             for folder in (home / other, home / other / "adapter"):
                 names = names_in(folder)
                 exported = HfFolder.detect(folder, names) or PeftFolder.detect(folder, names)
-                shards = "huggingface" not in other and names and str(folder) != abspath(empty[0])
+                shards = "huggingface" not in other and names and folder != absolute(empty[0])
                 if exported or shards:
                     return f"{empty[0]} holds no model weights. They are in {folder}."
     return (

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.arch.megatron.modules import WITNESS
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.dcp import Dcp, is_dcp
-from unshard.converters.sources.trainer_state import is_trainers, other_objects
+from unshard.converters.sources.megatron_fsdp import MegatronFsdp
+from unshard.converters.sources.trainer_state import flattened_prefix, is_trainers, other_objects
 
 _STATE = re.compile(r"(train_?)?state", re.I)
 _COUNTER = re.compile(r"(global_)?steps?|epoch|iteration|(best_)?loss|lr", re.I)
@@ -40,7 +40,6 @@ class PlainDcp(Checkpoint):
         return found
 
     def holds_weights(self) -> bool:
-        self._refuse_megatron()
         return bool(self._dicts)
 
     def files(self) -> list[Path]:
@@ -61,7 +60,7 @@ class PlainDcp(Checkpoint):
         (keys,) = models.values()
         catalogue = Catalogue(naming="hf", layout={"files": len(self.files()) - 1})
         stored = self._dcp.tensors(keys.values(), catalogue.problems)
-        prefix = _flattened_prefix(list(keys))
+        prefix = flattened_prefix(list(keys))
         for name, key in keys.items():
             if key in stored:
                 catalogue.add(name.removeprefix(prefix), stored[key])
@@ -71,18 +70,9 @@ class PlainDcp(Checkpoint):
         catalogue.others += other_objects(self._dcp)
         return catalogue
 
-    def _refuse_megatron(self) -> None:
-        for key in self._dcp.tensor_keys:
-            if WITNESS.search(key):
-                if key.startswith("decoder."):
-                    raise UnshardError(
-                        f"{self.path} has no metadata.json, which Megatron writes last: the "
-                        "save never finished. Use an earlier one."
-                    )
-                raise UnshardError(
-                    f"{self.path} is in Megatron's fsdp_dtensor or torch_dcp format, which "
-                    "unshard does not read. Save it again with `--ckpt-format torch_dist`."
-                )
+    def reader(self) -> Checkpoint:
+        """Megatron writes plain DCPs too."""
+        return MegatronFsdp(self.path, self._dcp) if MegatronFsdp.holds(self._dcp) else self
 
 
 def _is_trainers(outer: list[str], name: str) -> bool:
@@ -99,12 +89,3 @@ def _is_trainers(outer: list[str], name: str) -> bool:
     # `state` is where optimizers keep their moments, and where some trainers keep everything.
     moment = "." not in name if outer else name.endswith((".step", ".exp_avg", ".exp_avg_sq"))
     return any(map(_STATE.fullmatch, words)) and moment
-
-
-def _flattened_prefix(names: list[str]) -> str:
-    """What a script put before every name, where it joined the keys itself."""
-    for name in names:
-        for root in ("base_model.model.", "pretrained_model.", "model.embed_tokens.", "lm_head."):
-            if (at := f".{name}".find(f".{root}")) >= 0:
-                return name[:at] if all(other.startswith(name[:at]) for other in names) else ""
-    return ""

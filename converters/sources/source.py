@@ -1,24 +1,23 @@
 """A checkpoint with what trainers keep around it: config, settings, LoRA metadata, optimizer."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import abspath
 from pathlib import Path
 from typing import Any
 
-from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, UNDOES_INTERLEAVING
 from unshard.arch.namings.adapters import VALUE_HEAD_FILES, factor_of
 from unshard.converters.files.disk import names_in, read_json, read_yaml
 from unshard.converters.sources import layouts, settings
+from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import read_tensors
+from unshard.converters.sources.hf_folder import HfFolder, read_tensors
 from unshard.converters.sources.layouts import INNER, SAVE
-from unshard.converters.sources.torch_dist import TorchDist
+from unshard.converters.sources.state_files import state_files
 from unshard.converters.sources.trainer_state import other_files
+from unshard.converters.storage.places import absolute, path_of
 from unshard.converters.tensors.computed import blobs_of
 
 _BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
@@ -34,9 +33,12 @@ class Source:
     @cached_property
     def homes(self) -> list[Path]:
         """The checkpoint's folder, and those around it that belong to the same save."""
-        homes, given = [Path(abspath(self.checkpoint.path))], Path(abspath(self.given))
+        homes, given = [absolute(self.checkpoint.path)], absolute(self.given)
         while (last := homes[-1]) != last.parent and (
-            INNER.fullmatch(last.name) or SAVE.fullmatch(last.name) or given in last.parents
+            INNER.fullmatch(last.name)
+            or SAVE.fullmatch(last.name)
+            or given in last.parents
+            or (last.parent / "latest").is_file()  # DeepSpeed's saves may have any name.
         ):
             homes.append(last.parent)
         return homes
@@ -117,9 +119,10 @@ class Source:
             for name in set(VALUE_HEAD_FILES).intersection(names):
                 for key, tensor in read_tensors(self.checkpoint.path / name).items():
                     catalogue.add(key, tensor)
-        if self.checkpoint.exported:
-            used = {Path(blob.path).name for blob in blobs_of(catalogue.tensors.values())}
+        if self.checkpoint.exported or isinstance(self.checkpoint, AccelerateFiles):
+            used = {path_of(blob.path).name for blob in blobs_of(catalogue.tensors.values())}
             catalogue.others += (name for name in other_files(names) if name not in used)
+        catalogue.notes += self._passed_over()
         for name in GLU_INTERLEAVING:
             if self._recorded.get(name) and name not in self.settings:
                 catalogue.notes.append(
@@ -128,31 +131,21 @@ class Source:
                 )
         return catalogue
 
+    def _passed_over(self) -> Iterator[str]:
+        """HF's Trainer leaves its final model in the folder that holds its saves."""
+        run = absolute(self.given)
+        saves = [home for home in self.homes if home.parent == run and "checkpoint-" in home.name]
+        if saves and (final := [n for n in names_in(run) if HfFolder.detect(run, [n])]):
+            yield (
+                f"{self.given} also holds a model, which may be later than {saves[0].name}. To "
+                f"convert that one, name {self.given / final[0]}."
+            )
+
     def files(self) -> list[Path]:
         """This save's shard, optimizer and RNG files."""
         files = self.checkpoint.files() + (self.adapters.files() if self.adapters else [])
-        # FSDP keeps all beside its shards. `homes` may be misled by a `..` after a link.
-        apart = self.checkpoint.needs_spec or self.checkpoint.exported
-        if apart and self.homes[0].resolve() == self.checkpoint.path.resolve():
-            for home in self.homes:
-                files += _trainer_files(home)
-                if not INNER.fullmatch(home.name):
-                    break
+        # `homes` may be misled by a `..` after a link.
+        if self.homes[0].resolve() == self.checkpoint.path.resolve():
+            files += state_files(self.checkpoint, self.homes)
         by_place = {file.parent.resolve() / file.name: file.absolute() for file in files}
         return list(by_place.values())
-
-
-def _trainer_files(home: Path) -> Iterator[Path]:
-    """Optimizer and RNG state in verl's folders. What a link leads to may be another save's."""
-
-    def own(folder: str) -> list[str]:
-        linked = (home / folder).resolve() != home.resolve() / folder
-        return [] if linked else names_in(home / folder)
-
-    for folder in layouts.STATE_CHECKPOINTS:
-        state = TorchDist(home / folder)
-        with suppress(UnshardError):  # What cannot be read is not known to hold no weights.
-            if state.detect(state.path, own(folder)) and not state.holds_weights():
-                yield from state.files()
-    for folder, pattern in layouts.STATE_FILES.items():
-        yield from (home / folder / name for name in own(folder) if pattern.fullmatch(name))

@@ -21,8 +21,9 @@ _STATE = re.compile(
 _CHAINED = re.compile(r"(chained_\d+\.)*")
 _FILES = re.compile(r"(.+)\.(safetensors|bin|pt|pth)")
 _MODEL_FILES = re.compile(
-    r"(pytorch_|adapter_|shard-\d+-)?model([-_].*)?|consolidated.*|common|data|latest_train_state"
+    r"(pytorch_|adapter_|shard-\d+-)?model((-|_[a-z]).*)?|consolidated.*|common|data|latest_train_state"
     r"|(extra_state|optim)_world_size_.*|(bf16_)?(zero_pp|mp)_rank_.*|sampler(_\d+)?"
+    r"|optimizer_\d+_rank\d+|dl_state_dict(_\d+)?"
 )
 _MOST_OBJECTS = 64
 
@@ -57,6 +58,15 @@ def other_files(names: Sequence[str]) -> list[str]:
     return [
         n for n, stem in stems.items() if not (is_trainers(stem) or _MODEL_FILES.fullmatch(stem))
     ]
+
+
+def flattened_prefix(names: list[str]) -> str:
+    """What a script or a wrapping module put before every name of the model."""
+    for name in names:
+        for root in ("base_model.model.", "pretrained_model.", "model.embed_tokens.", "lm_head."):
+            if (at := f".{name}".find(f".{root}")) >= 0:
+                return name[:at] if all(other.startswith(name[:at]) for other in names) else ""
+    return ""
 
 
 def _holds_tensor(value: Any, seen: set[int]) -> bool:

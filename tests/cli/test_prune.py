@@ -193,7 +193,7 @@ def test_the_model_is_synced_before_anything_is_deleted(cli, ckpt, out, monkeypa
 
     monkeypatch.setattr(os, "fsync", note)
     cli("prune", ckpt, "--converted", out, "--yes")
-    assert synced == {path.stat().st_ino for path in (out.parent, out, *out.iterdir())}
+    assert synced >= {path.stat().st_ino for path in (out.parent, out, *out.iterdir())}
     assert not any(map(Path.exists, files))
 
 

@@ -1,0 +1,76 @@
+"""The `.bin` files of Accelerate's FSDP: a model's whole state dict, or one for each rank."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing, spans
+from unshard.converters.files.disk import names_in
+from unshard.converters.sources.catalogue import Catalogue, Hints
+from unshard.converters.sources.fsdp import FsdpShards
+from unshard.converters.sources.hf_folder import read_tensors
+
+_FILE = re.compile(r"pytorch_model_fsdp(?:_(?P<model>\d{1,6}))?(?:_rank(?P<rank>\d{1,6}))?\.bin")
+
+
+class AccelerateFiles(FsdpShards):
+    format = "accelerate"
+
+    def __init__(self, path: Path, named: str = "") -> None:
+        """`named` is one of its files, which picks a model where there are several."""
+        super().__init__(path)
+        self._named = _FILE.fullmatch(named)
+
+    @classmethod
+    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+        return any(map(_FILE.fullmatch, names))
+
+    def holds_weights(self) -> bool:
+        return True
+
+    def _found(self) -> list[re.Match[str]]:
+        saves: dict[tuple[str | None, bool], list[re.Match[str]]] = {}
+        for file in filter(None, map(_FILE.fullmatch, names_in(self.path))):
+            saves.setdefault(_save_of(file), []).append(file)
+        if self._named and _save_of(self._named) in saves:
+            return saves[_save_of(self._named)]
+        if len(saves) != 1:
+            names = listing(self.path / files[0][0] for files in saves.values())
+            raise UnshardError(f"{self.path} holds several models. Name the file of one: {names}")
+        return saves.popitem()[1]
+
+    def files(self) -> list[Path]:
+        return [self.path / file[0] for file in self._found()]
+
+    def _rank_files(self) -> list[Path]:
+        found = {int(file["rank"]): file for file in self._found()}
+        if not next(iter(found.values()))["model"]:
+            raise UnshardError(
+                f"{self.path} holds FSDP's LOCAL_STATE_DICT, whose flat parameters record no names "
+                "or shapes. Save with SHARDED_STATE_DICT or FULL_STATE_DICT."
+            )
+        if absent := set(range(max(found))) - set(found):
+            raise UnshardError(
+                f"{self.path} lacks rank {spans(absent)}. After a run on several machines, gather "
+                "the files from all of them."
+            )
+        return [self.path / found[rank][0] for rank in sorted(found)]
+
+    def read(self, hints: Hints) -> Catalogue:
+        first = self._found()[0]
+        if first["rank"] is None:
+            return Catalogue(naming="hf", tensors=read_tensors(self.path / first[0]))
+        catalogue = super().read(hints)
+        # No name has the world size, so only the tensors show that the last ranks are absent.
+        if any("leave holes" in problem for problem in catalogue.problems):
+            catalogue.problems.insert(
+                0,
+                f"{self.path} has no file for rank {catalogue.layout['world']}, and the others do "
+                "not make whole tensors. Gather the files of all ranks of one save.",
+            )
+        return catalogue
+
+
+def _save_of(file: re.Match[str]) -> tuple[str | None, bool]:
+    return file["model"], file["rank"] is None

@@ -1,0 +1,81 @@
+"""Megatron-FSDP's `fsdp_dtensor`: a plain DCP of the live modules, with gate and up rows apart."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.arch.megatron.modules import WITNESS, canonical, is_bookkeeping
+from unshard.arch.megatron.settings import PARALLEL_SIZES
+from unshard.converters.sources import settings
+from unshard.converters.sources.catalogue import Catalogue, Hints
+from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.dcp import Dcp
+from unshard.converters.sources.trainer_state import is_trainers, other_objects
+
+_MODEL = "model."
+_STAGE = re.compile(r"model\d+\.")
+_SAVE_AGAIN = "Save it again with `--ckpt-format torch_dist`."
+
+
+class MegatronFsdp(Checkpoint):
+    """Only the keys in its metadata tell it from any other DCP, so `PlainDcp` hands it over."""
+
+    format = "fsdp_dtensor"
+
+    def __init__(self, path: Path, dcp: Dcp) -> None:
+        super().__init__(path)
+        self._dcp = dcp
+
+    @classmethod
+    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+        return False
+
+    @staticmethod
+    def holds(dcp: Dcp) -> bool:
+        return any(WITNESS.search(key) and not is_trainers(key) for key in dcp.tensor_keys)
+
+    @cached_property
+    def _settings(self) -> Mapping[str, Any]:
+        return settings.from_args(self._dcp.saved_object("args"))
+
+    def settings(self) -> Mapping[str, Any]:
+        self._refuse_variants()
+        return self._settings
+
+    def files(self) -> list[Path]:
+        return self._dcp.files()
+
+    def _refuse_variants(self) -> None:
+        keys = [key for key in self._dcp.tensor_keys if WITNESS.search(key)]
+        stages = self._settings.get(PARALLEL_SIZES["pp"]) or 1
+        if stages != 1 or any(map(_STAGE.match, keys)):
+            raise UnshardError(
+                f"{self.path} is in Megatron's fsdp_dtensor format with pipeline stages, which "
+                f"unshard does not read. {_SAVE_AGAIN}"
+            )
+        written = self._settings.get("ckpt_format")
+        if not any(key.startswith(_MODEL) for key in keys) and written is None:
+            raise UnshardError(
+                f"{self.path} holds a Megatron model, but has no metadata.json, which Megatron "
+                "writes last: the save never finished. Use an earlier one."
+            )
+        wrapped = any(key.startswith(f"{_MODEL}module.") for key in keys)
+        if written == "torch_dcp" or not (wrapped or written == self.format):
+            raise UnshardError(
+                f"{self.path} is in Megatron's torch_dcp format, which unshard does not read. "
+                f"{_SAVE_AGAIN}"
+            )
+
+    def read(self, hints: Hints) -> Catalogue:
+        self._refuse_variants()
+        catalogue = Catalogue(naming="megatron", in_rank_order=True)
+        keys = [k for k in self._dcp.tensor_keys if not (is_trainers(k) or is_bookkeeping(k))]
+        own = [key for key in keys if key.startswith(_MODEL)]
+        for key, tensor in self._dcp.tensors(own, catalogue.problems).items():
+            catalogue.add(canonical(key.removeprefix(_MODEL)), tensor)
+        catalogue.others = [key for key in keys if not key.startswith(_MODEL)]
+        catalogue.others += other_objects(self._dcp)
+        return catalogue

@@ -1,0 +1,173 @@
+"""Safetensors files of one rank each, from PyTorch's HF writer: NeMo's trainers and torchtitan.
+
+They record where each piece starts, but neither a tensor's whole shape nor the number of ranks.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from operator import add
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.language.errors import listing, spans
+from unshard.converters.files.disk import names_in, parse_json, read_json
+from unshard.converters.files.safetensors import read_header, read_metadata
+from unshard.converters.files.torch_file import sizes, well_formed
+from unshard.converters.findings import about
+from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
+from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.tensors.coverage import tiling_fault
+from unshard.converters.tensors.lazy import LazyTensor, Shape, overlay
+
+Tensors = dict[str, LazyTensor]
+_FILE = re.compile(
+    r"shard-(?P<rank>\d{1,6})-model-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors"
+)
+_OFFSETS = "DCP_SHARDING_INFO"
+_LISTED = ".hf_metadata/fqn_to_file_index_mapping.json"
+_GATHER = "Gather the shard-* files of all ranks of one save."
+
+
+class ShardedSafetensors(Checkpoint):
+    format = "sharded safetensors"
+    needs_spec = False
+
+    @classmethod
+    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+        return any(map(_FILE.fullmatch, names))
+
+    def _found(self) -> list[re.Match[str]]:
+        return list(filter(None, map(_FILE.fullmatch, names_in(self.path))))
+
+    def files(self) -> list[Path]:
+        return [self.path / file[0] for file in self._found()]
+
+    def read(self, hints: Hints) -> Catalogue:
+        found = self._found()
+        if len(counts := {file["count"]: file[0] for file in found}) > 1:
+            raise UnshardError(
+                f"{self.path} holds {listing(counts.values())}, which are from different saves. "
+                "Keep the files of one."
+            )
+        ranks = {int(file["rank"]) for file in found}
+        catalogue = Catalogue(naming="hf", layout={"world": max(ranks)})
+        pieces: dict[str, list[tuple[Shape, LazyTensor]]] = defaultdict(list)
+        for file in found:
+            with catalogue.problems.noted():
+                for name, corner, piece in _pieces(self.path / file[0]):
+                    pieces[name].append((corner, piece))
+        catalogue.problems.refuse()
+        for name, own in pieces.items():
+            with catalogue.problems.noted(name):
+                catalogue.tensors[name] = _whole(name, own, catalogue.replicas)
+        with about(self.path):
+            if catalogue.problems and (absent := set(range(1, max(ranks))) - ranks):
+                raise UnshardError(f"it has no files of shard {spans(absent)}. {_GATHER}")
+            if not catalogue.problems:
+                _check_last_ranks(catalogue, hints, max(ranks))
+            if not (catalogue.problems or hints.has_spec):
+                self._check_all_listed(catalogue.tensors, found)
+        return catalogue
+
+    def _check_all_listed(self, tensors: Tensors, found: list[re.Match[str]]) -> None:
+        """A spec proves that every tensor is there. Without one, these are the only lists."""
+        numbers = set(range(1, int(found[0]["count"]) + 1)) - {int(f["number"]) for f in found}
+        if numbers:
+            raise UnshardError(f"no rank has file {spans(numbers)} of the model. {_GATHER}")
+        listed = read_json(self.path / _LISTED) if (self.path / _LISTED).exists() else {}
+        # A tied head is listed but not saved.
+        if absent := [n for n in listed if n not in tensors and not n.endswith("lm_head.weight")]:
+            raise UnshardError(f"{_LISTED} lists {listing(absent)}, which no file holds. {_GATHER}")
+
+
+def _pieces(path: Path) -> Iterator[tuple[str, Shape, LazyTensor]]:
+    tensors, metadata = read_header(path), read_metadata(path)
+    with about(path), well_formed(_OFFSETS):
+        if tensors and _OFFSETS not in (metadata or {}):
+            raise UnshardError(
+                f"it has no {_OFFSETS}, so nothing says where its pieces belong. Use the files as "
+                "the trainer wrote them."
+            )
+        places = parse_json(metadata[_OFFSETS]) if tensors else {}
+        for name, tensor in tensors.items():
+            corner = sizes(places[name]["saved_offsets"])
+            if len(corner) != len(tensor.shape):
+                raise ValueError
+            yield name, corner, tensor
+
+
+def _whole(
+    name: str, pieces: list[tuple[Shape, LazyTensor]], replicas: list[Replica]
+) -> LazyTensor:
+    if len({len(corner) for corner, _ in pieces}) > 1:
+        raise UnshardError(f"its pieces differ in their number of axes. {_GATHER}")
+    ends = (map(add, corner, piece.shape) for corner, piece in pieces)
+    shape, kept = tuple(map(max, zip(*ends))), dict[tuple[Shape, Shape], LazyTensor]()
+    for corner, piece in pieces:
+        if (first := kept.setdefault((corner, piece.shape), piece)) is not piece:
+            replicas.append(Replica(name, first, piece, inferred=True))
+    whole = overlay([kept[place].at(place[0], shape) for place in sorted(kept)])
+    if fault := tiling_fault(whole):
+        raise UnshardError(f"{fault}. {_GATHER}")
+    return whole
+
+
+def _check_last_ranks(catalogue: Catalogue, hints: Hints, last: int) -> None:
+    """Without them each tensor is whole, only shorter. The config and its peers tell."""
+    tensors = catalogue.tensors
+    hidden, vocab = hints.size("hidden_size"), hints.size("vocab_size")
+    matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.pieces]
+    widest = max((t for t in matrices if t.shape[1] == hidden), key=_rows, default=None)
+    short = []
+    # An adapter alone has no tensor of the hidden size to go by, but its two factors share a rank.
+    if any(".lora_" in name for name in tensors):
+        short += _short_factors(tensors)
+    elif widest:
+        vectors = [t for t in tensors.values() if len(t.shape) == 1]
+        if vectors and all(t.shape != (hidden,) for t in vectors):
+            short.append(f"no vector has the config's hidden_size, {hidden}")
+        if _rows(widest) < vocab and _is_even(widest):
+            short.append(f"no matrix has the {vocab} rows of the config's vocab_size")
+    elif hints.config and not hints.has_spec and all(map(_is_even, matrices)):
+        catalogue.notes.append(
+            f"Nothing proves that shard {last} was the last: the files record no whole shapes, and "
+            "the config has no hidden_size to check them by."
+        )
+    short += _short_beside_peers(tensors, widest, last)
+    if short:
+        raise UnshardError(
+            f"the tensors are too short, as when the last rank's files are lost: {short[0]}. "
+            f"Shard {last} is the last one here. {_GATHER} If they are all here, check the config."
+        )
+
+
+def _rows(tensor: LazyTensor) -> int:
+    return tensor.shape[0]
+
+
+def _is_even(tensor: LazyTensor) -> bool:
+    """Only the last piece of a tensor can be smaller than the others."""
+    return len({piece.shape for piece in tensor.pieces}) == 1
+
+
+def _short_factors(tensors: Tensors) -> Iterator[str]:
+    for name, down in tensors.items():
+        up = tensors.get(name.replace(".lora_A.", ".lora_B.")) if ".lora_A." in name else None
+        if up and len(up.shape) == len(down.shape) == 2 and down.shape[0] < up.shape[1]:
+            yield f"{name} has {down.shape[0]} rows for a rank of {up.shape[1]}"
+
+
+def _short_beside_peers(tensors: Tensors, widest: LazyTensor | None, world: int) -> Iterator[str]:
+    """One of a rank's several files is lost: layers with equal pieces have unequal numbers."""
+    kinds: dict[tuple[str, Shape], dict[int, str]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if tensor.pieces and tensor.shape:
+            first = tensor.pieces[0].shape
+            by_token = widest and first == widest.pieces[0].shape and not re.search(r"\d", name)
+            kinds["" if by_token else re.sub(r"\d+", "", name), first][len(tensor.pieces)] = name
+    for (_, first), names in kinds.items():
+        fewest, most = min(names), max(names)
+        # A short tensor leaves the last ranks empty, but only by less than a row for each rank.
+        if first[0] * (most - fewest) >= world and _is_even(tensors[names[fewest]]):
+            yield f"{names[fewest]} has {fewest} pieces, and {names[most]} {most}"
