@@ -1,27 +1,43 @@
+"""Every checkpoint that a real trainer wrote gives the right tensors, and the trainer's logits."""
+
 import pytest
 
-from support.corpus import CASES, CORPUS, assert_converted, case_args, read_json
+from support.corpus import CASES, assert_converted, case_args, folder_of, packed, read_json
+
+ALL = [*CASES, *packed("run-*", "text-*", "vision-*", "names-*")]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_converts(cli, out, case):
-    cli("convert", CORPUS / case / "ckpt", out, *case_args(case))
+@pytest.mark.parametrize("case", ALL)
+def test_converts_and_verifies(cli, out, case):
+    source = folder_of(case) / "ckpt"
+    cli("convert", source, out, *case_args(case))
     assert_converted(out, case)
-    hf_class = read_json(CORPUS / case / "case.json")["hf_class"]
+    hf_class = read_json(folder_of(case) / "case.json")["hf_class"]
     assert read_json(out / "config.json")["architectures"] == [hf_class]
+    if case not in CASES:
+        cli("verify", out, "--source", source)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ALL)
 def test_transformers_reproduces_the_trainers_logits(cli, out, case):
     import torch
     import transformers
     from safetensors.torch import load_file
 
-    cli("convert", CORPUS / case / "ckpt", out, *case_args(case), "--max-shard-size", "20KB")
-    kind = getattr(transformers, read_json(out / "config.json")["architectures"][0])
-    model, info = kind.from_pretrained(out, dtype=torch.float32, output_loading_info=True)
+    about = read_json(folder_of(case) / "case.json")
+    if about.get("remote_code"):
+        pytest.skip("transformers has no class for it")
+    cli("convert", folder_of(case) / "ckpt", out, *case_args(case), "--max-shard-size", "20KB")
+    model, info = getattr(transformers, about["hf_class"]).from_pretrained(
+        out, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    # transformers builds no multi-token-prediction layers.
+    unbuilt = about.get("unexpected_keys") or ()
+    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not key.startswith(unbuilt)]
     assert not any(info.values())
-    probe = load_file(CORPUS / case / "probe.safetensors")
-    logits = model.eval()(probe["input_ids"]).logits
-    torch.testing.assert_close(logits, probe["logits"], atol=1e-3, rtol=0)
+    inputs = load_file(folder_of(case) / "probe.safetensors")
+    wanted = inputs.pop("logits")
+    with torch.no_grad():
+        logits = model.eval()(**inputs, use_cache=False).logits
+    torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)

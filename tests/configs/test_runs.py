@@ -1,0 +1,152 @@
+"""What a run recorded: unknown is not off, and a flag may never have reached the model."""
+
+import json
+from argparse import Namespace
+from math import log
+
+import pytest
+
+from support.corpus import (
+    assert_converted,
+    case_args,
+    copy_case,
+    edit_json,
+    folder_of,
+    load_tensors,
+    read_json,
+)
+
+VERL = "megatron-dist-qwen2-tied-tp2-pp2"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+
+
+def derived(cli, out, case, *flags):
+    summary = cli("convert", folder_of(case) / "ckpt", out, *(flags or case_args(case))).out
+    return read_json(out / "config.json"), summary
+
+
+def with_args(tmp_path, case=VERL, **args):
+    import torch
+
+    source = copy_case(case, tmp_path) / "ckpt"
+    (metadata,) = source.rglob(".metadata")
+    torch.save({"args": Namespace(**args)}, metadata.with_name("common.pt"))
+    return source
+
+
+def with_fields(tmp_path, case, **fields):
+    source = copy_case(case, tmp_path) / "ckpt"
+    (source / "transformer_config.json").write_text(json.dumps(fields))
+    return source
+
+
+@pytest.mark.slow
+def test_arguments_that_do_not_speak_of_rope_scaling_accept_any(cli, tmp_path, out):
+    source = with_args(tmp_path, rope_scaling=None, rotary_base=500000)
+    edit_json(source / "huggingface/config.json", rope_parameters=YARN | {"rope_theta": 5e5})
+    cli("convert", source, out)
+    assert read_json(out / "config.json")["rope_scaling"] == YARN
+
+
+@pytest.mark.slow
+def test_arguments_that_switch_rope_scaling_off_refuse_it(refused, tmp_path):
+    source = with_args(tmp_path, use_rope_scaling=False, rotary_base=500000)
+    edit_json(source / "huggingface/config.json", rope_parameters=YARN | {"rope_theta": 5e5})
+    refused(source, words=["yarn", "default"])
+
+
+@pytest.mark.parametrize(("factor", "status"), [(8.0, 0), (32.0, 0), (16.0, 2)])
+def test_a_factor_that_may_not_have_applied_accepts_either_value(
+    cli, tmp_path, out, factor, status
+):
+    case = copy_case("run-lm-llama3-ignored-rope-factor", tmp_path)
+    rope = read_json(case / "hf/config.json")["rope_parameters"] | {"factor": factor}
+    edit_json(case / "hf/config.json", drop=["rope_scaling"], rope_parameters=rope)
+    said = cli("convert", case / "ckpt", out, "--hf-config", case / "hf", status=status)
+    assert ("factor" in said.err) == bool(status)
+
+
+def test_and_deriving_takes_the_likelier_and_says_so(cli, out):
+    config, summary = derived(cli, out, "run-lm-llama3-ignored-rope-factor", "--arch", "llama")
+    assert config["rope_scaling"]["factor"] == 8
+    assert "rope_scaling_factor is 32" in summary
+
+
+def test_a_yarn_run_refuses_a_config_without_it(refused, tmp_path):
+    case = copy_case("run-lm-llama-yarn", tmp_path)
+    config = case / "expected/config.json"
+    theta = read_json(config)["rope_parameters"]["rope_theta"]
+    edit_json(config, drop=["rope_scaling"], rope_parameters={"rope_theta": theta})
+    refused(case / "ckpt", "--hf-config", config, words="yarn")
+
+
+def test_yarns_rounding_is_compared(refused, tmp_path):
+    fields = {"yarn_rotary_scaling_factor": 4.0, "yarn_correction_range_round_to_int": False}
+    source = with_fields(tmp_path, VERL, position_embedding_type="yarn", **fields)
+    edit_json(source / "huggingface/config.json", rope_parameters=YARN | {"rope_theta": 5e5})
+    refused(source, words="truncate")
+
+
+def test_latent_attention_that_scales_its_scores_without_yarn_is_refused(refused, tmp_path):
+    fields = {"rope_type": "rope", "rotary_scaling_factor": 40, "mscale_all_dim": 1.0}
+    case = "megatron-dist-deepseekv3-ep2"
+    source = with_fields(tmp_path, case, multi_latent_attention=True, **fields)
+    refused(source, words=["mscale_all_dim", f"{(0.1 * log(40) + 1) ** 2:.3f}"[:4]])
+
+
+def test_a_window_on_every_other_layer_is_no_window_on_all(refused, tmp_path):
+    case = "megatron-dist-mistral-old-mcore"
+    source = with_fields(tmp_path, case, num_layers=2, window_size=[7, 0], window_attn_skip_freq=2)
+    flags = case_args(case)
+    refused(source, *flags, words="window_attn_skip_freq")
+
+
+def test_a_sinkhorn_router_does_not_renormalise(cli, out):
+    assert derived(cli, out, "run-lm-qwen3moe-sinkhorn")[0]["norm_topk_prob"] is False
+
+
+def test_a_derived_config_has_what_serving_engines_read(cli, out):
+    config, _ = derived(cli, out, "run-bridge-import-deepseekv3")
+    fields = "topk_method", "scoring_func", "moe_layer_freq"
+    assert [config[name] for name in fields] == ["noaux_tc", "sigmoid", 1]
+
+
+def test_an_unrecorded_activation_is_the_familys_and_says_so(cli, out):
+    config, summary = derived(cli, out, "run-verl091-qwen3-no-config")
+    assert config["hidden_act"] == "silu"
+    assert "does not record its activation" in summary
+
+
+def test_the_runs_tokenizer_comes_along_and_gives_the_token_ids(cli, out):
+    config, _ = derived(cli, out, "run-lm-llama-hf-tokenizer")
+    tokenizer = read_json(out / "tokenizer.json")
+    ids = tokenizer["model"]["vocab"] | {t["content"]: t["id"] for t in tokenizer["added_tokens"]}
+    assert config["eos_token_id"] == ids[read_json(out / "tokenizer_config.json")["eos_token"]]
+
+
+@pytest.mark.slow
+def test_torch_fsdp2_inside_megatron_is_refused_by_name(refused, tmp_path):
+    source = with_args(tmp_path, use_torch_fsdp2=True, data_parallel_size=2, swiglu=True)
+    refused(source, words="use_torch_fsdp2")
+
+
+def test_interleaved_glu_that_bridge_undid_on_saving_converts(cli, tmp_path, out):
+    source = copy_case(VERL, tmp_path) / "ckpt"
+    (source / "run_config.yaml").write_text("model: {moe_mlp_glu_interleave_size: 32}")
+    assert "undo that on saving" in cli("convert", source, out).out
+    assert_converted(out, VERL)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_the_note_on_norms_names_the_side_that_is_zero_centred(cli, tmp_path, out, centred):
+    case = copy_case("text-gemma2-tp2", tmp_path)
+    for stale in case.rglob("run_config.yaml"):
+        stale.unlink()
+    (metadata,) = case.rglob(".metadata")
+    fields = {"layernorm_zero_centered_gamma": centred}
+    metadata.with_name("transformer_config.json").write_text(json.dumps(fields))
+    flags = "--hf-config", case / "expected", "--producer", "bridge"
+    summary = cli("convert", case / "ckpt", out, *flags).out
+    got, stored = (load_tensors(f)["model.norm.weight"] for f in (out, case / "expected"))
+    assert (got == (stored.astype("f4") - (not centred)).astype(got.dtype)).all()
+    assert ("norms are plain scales and HF's zero-centred" in summary) == (not centred)

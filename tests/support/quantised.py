@@ -1,0 +1,39 @@
+"""Models that the real libraries quantised: each set has source/, quantised/ and plain/."""
+
+import json
+import shutil
+from pathlib import Path
+
+from support.corpus import folder_of, packed
+
+SETS = packed("quantised-*")
+
+
+def copy_of(name, to, form="quantised"):
+    return Path(shutil.copytree(folder_of(name) / form, to / form))
+
+
+def raw(folder):
+    """Each tensor's dtype, shape and bytes. The safetensors library has no 8-bit floats in numpy."""
+    tensors = {}
+    for path in Path(folder).glob("*.safetensors"):
+        data = path.read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        for name, entry in json.loads(data[8:start]).items():
+            if name != "__metadata__":
+                first, end = (start + offset for offset in entry["data_offsets"])
+                tensors[name] = entry["dtype"], entry["shape"], data[first:end]
+    return tensors
+
+
+def rewrite(folder, change):
+    """`change` edits what `raw` returns."""
+    tensors, header, end = raw(folder), {"__metadata__": {"format": "pt"}}, 0
+    change(tensors)
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + len(data)]}
+        end += len(data)
+    text = json.dumps(header).encode()
+    parts = len(text).to_bytes(8, "little"), text, *(data for *_, data in tensors.values())
+    (folder / "model.safetensors").write_bytes(b"".join(parts))
+    return folder
