@@ -8,11 +8,11 @@ from typing import Any, Literal
 from unshard.arch import Spec, UnshardError
 from unshard.converters.checks.copies import equal
 from unshard.converters.files.disk import names_in
-from unshard.converters.files.workers import Progress, worker_count
+from unshard.converters.files.workers import Progress
 from unshard.converters.job import Job
 from unshard.converters.plan.request import Quantize
 from unshard.converters.sources import hf_files, hub
-from unshard.converters.storage.places import Location, place
+from unshard.converters.storage.places import Location, as_url, place
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.folder import hf_folder, record
 from unshard.converters.writers.report import Report, report_of
@@ -34,6 +34,7 @@ def convert(
     max_shard_size: int | str = "2GB",
     overwrite: bool = False,
     fsync: bool = False,
+    resume: bool = False,
     base: Location | None = None,
     lora: Literal["merge", "adapter"] | None = None,
     lora_alpha: float | None = None,
@@ -48,7 +49,7 @@ def convert(
 
     `progress` is called, from worker threads, with the bytes written and the total.
     """
-    destination = Destination(path=place(dst), overwrite=overwrite, fsync=fsync)
+    destination = Destination(path=place(dst), overwrite=overwrite, fsync=fsync, resume=resume)
     # A model that is about to be replaced may be any model, so its config says nothing.
     replacing = any(map(hf_files.is_weights, names_in(destination.path)))
     options = Options(
@@ -64,6 +65,8 @@ def convert(
         strictness=strictness(allow_mismatch),
         fallback_config=None if replacing else destination.path,
     )
+    if push and as_url(destination.path):
+        raise UnshardError("--push uploads a local folder. Write to one, or leave out --push.")
     if push:
         hub.check_can_push(push)
     elif public:
@@ -71,7 +74,7 @@ def convert(
     with _team(distributed) as team:
         with team.together():
             most = parse_size(max_shard_size)
-            job = open_job(open_source(src), options, partial(equal, workers=worker_count(workers)))
+            job = open_job(open_source(src), options, partial(equal, workers=workers))
         report = run(job, options, destination, most, workers, progress, team)
         with team.together():
             url = upload(report, push, public) if push and team.rank == 0 else None

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from os import fspath
 from typing import Any, Literal
 
 from unshard.arch import Spec
@@ -17,7 +16,7 @@ from unshard.converters.job import Job
 from unshard.converters.plan.request import Quantize, unread
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.source import Source
-from unshard.converters.storage.places import Location
+from unshard.converters.storage.places import Location, text_of
 from unshard.converters.tensors.computed import Computed, window
 from unshard.converters.tensors.lazy import Blob, LazyTensor
 from unshard.registry.guessing import fitting_families
@@ -60,7 +59,7 @@ def inspect(
         lora_alpha=lora_alpha,
         strictness=strictness(allow_mismatch),
     )
-    facts: dict[str, Any] = {"path": fspath(src), **dict.fromkeys(_UNKNOWN)}
+    facts: dict[str, Any] = {"path": text_of(src), **dict.fromkeys(_UNKNOWN)}
     facts |= {"layout": {}, "sizes": {}, "dtypes": {}, "families": [], "notes": [], "losses": []}
     problems = Problems()
     with problems.noted():
@@ -180,7 +179,7 @@ def _command(src: Location, options: Options, job: Job) -> str:
         str(word) for flag, value in flags.items() if value is not None for word in (flag, value)
     ]
     words += ["--allow-mismatch"] * (options.strictness == "allowing")
-    return shlex.join(["unshard", "convert", fspath(src), "DST", *words])
+    return shlex.join(["unshard", "convert", text_of(src), "DST", *words])
 
 
 def _sources(role: str, tensor: LazyTensor) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,6 @@
 """From the paths and names that a user gives to a job."""
 
 from dataclasses import dataclass, replace
-from os import fspath
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
@@ -21,7 +20,7 @@ from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.locate import locate
 from unshard.converters.sources.source import Source
 from unshard.converters.sources.tokenizer import Tokenizer
-from unshard.converters.storage.places import Location, place
+from unshard.converters.storage.places import Location, place, text_of
 from unshard.converters.tensors.dtypes import target_dtype
 from unshard.converters.tensors.lazy import LazyTensor
 from unshard.converters.writers.side_files import side_files
@@ -86,7 +85,7 @@ def open_job(source: Source, options: Options, equal: Equal) -> Job:
     config = _as_this_family(config, spec, findings)
     if text := alpha_disagreement(source.lora_records, options.lora_alpha):
         findings.mismatches.append(Mismatch(text))
-    base_name = fspath(options.base) if options.base and hub.is_hub_id(options.base) else None
+    base_name = text_of(options.base) if options.base and hub.is_hub_id(options.base) else None
     request = Request(
         spec=spec,
         config=config,

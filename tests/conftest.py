@@ -1,8 +1,17 @@
+import os
 from typing import NamedTuple
 
 import pytest
 
 from unshard.tools.cli import main
+
+# No test may reach a real object store. Those that need one start a server on loopback.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+)
 
 
 class Result(NamedTuple):

@@ -2,9 +2,10 @@
 
 import threading
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from math import prod
+from math import fsum, prod, sqrt
 
 import numpy as np
 
@@ -37,6 +38,8 @@ class Difference:
     nan: int = 0
     """Elements that are NaN, in the model or in the reference."""
     inf: int = 0
+    relative_change: float | None = None
+    """The norm of the difference over that of the reference; `None` if the reference is all zero."""
 
 
 @dataclass
@@ -78,23 +81,28 @@ def compare(
         else:
             pairs.append((name, got, wanted))
     findings: dict[str, Difference] = {}
+    squares: dict[str, float] = defaultdict(float)
     lock, meter = threading.Lock(), Meter(sum(got.nbytes for _, got, _ in pairs), progress)
 
     def check(reader: Reader, task: tuple[str, LazyTensor, LazyTensor, Box]) -> None:
         name, got, wanted, box = task
         expected = reader.block(wanted.crop(box)).view(wanted.dtype.numpy)
         actual = reader.next_block(got.crop(box)).view(got.dtype.numpy)
-        for part in _findings(name, actual, expected, got.dtype, tolerance):
+        for part, square in _findings(name, actual, expected, got.dtype, tolerance):
             with lock:
                 found = findings.setdefault(name, Difference(name, prod(got.shape)))
                 found.differing += part.differing
                 found.max_abs_diff = max(found.max_abs_diff, part.max_abs_diff)
+                squares[name] += square
                 found.nan += part.nan
                 found.inf += part.inf
         meter.add(actual.nbytes)
 
     tasks = ((name, got, wanted, box) for name, got, wanted in pairs for box in boxes(wanted))
     run_queues([tasks], check, workers)
+    norms = _norms({name: reference[name] for name in findings}, workers)
+    for name, found in findings.items():
+        found.relative_change = sqrt(squares[name]) / norms[name] if norms[name] else None
     result.compared = len(pairs)
     result.findings = sorted(
         findings.values(), key=lambda f: (-f.nan - f.inf, -f.max_abs_diff, f.name)
@@ -104,7 +112,8 @@ def compare(
 
 def _findings(
     name: str, actual: Array, expected: Array, dtype: DType, tolerance: Tolerance
-) -> Iterator[Difference]:
+) -> Iterator[tuple[Difference, float]]:
+    """For each stretch that is notable, also the sum of its squared differences."""
     actual, expected = actual.reshape(-1), expected.reshape(-1)
     alike, bits = actual.dtype == expected.dtype, f"u{dtype.size}"
     if alike and (actual.view(bits) == expected.view(bits)).all() and all_finite(actual, dtype):
@@ -123,7 +132,24 @@ def _findings(
         nan, inf = (int((test(a) | test(b)).sum()) for test in (np.isnan, np.isinf))
         counts = int(beyond.sum()), largest, nan, inf
         if any(counts):
-            yield Difference(name, len(got), *counts)
+            yield Difference(name, len(got), *counts), _sum_of_squares(gaps)
+
+
+def _norms(tensors: Mapping[str, LazyTensor], workers: int | None) -> dict[str, float]:
+    """A pass of its own, so that tensors which are equal cost no arithmetic."""
+    sums: dict[str, list[float]] = {name: [] for name in tensors}
+
+    def add(reader: Reader, task: tuple[str, Box]) -> None:
+        name, box = task
+        values = reader.block(tensors[name].crop(box)).view(tensors[name].dtype.numpy)
+        sums[name].append(_sum_of_squares(np.abs(values).astype(np.float64)))
+
+    run_queues([((name, box) for name in tensors for box in boxes(tensors[name]))], add, workers)
+    return {name: sqrt(fsum(parts)) for name, parts in sums.items()}
+
+
+def _sum_of_squares(sizes: Array) -> float:
+    return float(np.square(sizes).sum(where=np.isfinite(sizes)))
 
 
 def failed_checksums(blobs: Collection[Blob], workers: int | None) -> list[Blob]:

@@ -50,8 +50,7 @@ def distances(
                 gap = np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y))
             found[name] = max(found.get(name, 0.0), float(np.nan_to_num(gap)))
 
-    # Samples are too small for threads to help.
-    run_queues([tasks()], compare, 1 if sample else workers)
+    run_queues([tasks()], compare, workers, small=sample)
     return dict(sorted(found.items()))
 
 

@@ -14,6 +14,7 @@ from unshard.converters.plan.plan import Plan
 from unshard.converters.sources import hf_files
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
+from unshard.converters.storage.places import path_of
 from unshard.converters.tensors.computed import blobs_of, cast
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import LazyTensor
@@ -87,7 +88,7 @@ def _unlike(
 
 def file_faults(model: Path, stored: Tensors) -> Iterator[str]:
     """What would stop or mislead a loader, though every tensor is right."""
-    files = {Path(blob.path) for blob in blobs_of(stored.values())}
+    files = {path_of(blob.path) for blob in blobs_of(stored.values())}
     for file in sorted(file for file in files if file.suffix == ".safetensors"):
         about = read_metadata(file)
         if about is not None and (not isinstance(about, dict) or about.get("format") != "pt"):

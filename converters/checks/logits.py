@@ -12,6 +12,7 @@ from unshard.arch.language.errors import listing
 from unshard.converters.configs.hf import class_of, read_config
 from unshard.converters.files.disk import names_in
 from unshard.converters.sources.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
+from unshard.converters.storage.places import as_url
 
 TEXT = (
     "The river rose all night, and by morning the water had reached the old stone bridge. "
@@ -34,6 +35,10 @@ class LogitCheck:
 
 def check_logits(model: Path, reference: Path | None, atol: float) -> LogitCheck:
     for folder in filter(None, (model, reference)):
+        if as_url(folder):
+            raise UnshardError(
+                f"--logits needs a local folder, and {folder} is none. Copy it here."
+            )
         if not (folder / CONFIG).exists() and (folder / ADAPTER_CONFIG).exists():
             raise UnshardError(
                 f"{folder} is an adapter, and --logits needs a whole model. Convert with "

@@ -9,7 +9,7 @@ from unshard.converters.plan.plan import Plan
 from unshard.converters.sources import Checkpoint, hf_files
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.folder import Folder
-from unshard.converters.writers.side_files import missing_code
+from unshard.converters.writers.remote_code import missing_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +42,16 @@ def report_of(
     source: Checkpoint | None,
 ) -> Report:
     written = (*(shard.name for shard in folder.shards), *folder.texts)
-    files = sorted({*written, *folder.copies, *hf_files.side_files(destination.path)})
+    beside = hf_files.side_files(destination.path)
+    files = sorted({*written, *folder.copies, *beside})
     notes = findings.remarks
     if plan.model and not any(map(hf_files.is_tokenizer, files)):
         notes.append(
             "There is no tokenizer: copy the base model's tokenizer files into the output."
         )
-    if plan.model and (absent := missing_code(plan.model.config, files)):
+    if plan.model and (absent := missing_code(plan.model.config, folder.copies | beside)):
         notes.append(
-            f"The config's auto_map names {', '.join(absent)}, which was not beside it: copy the "
+            f"The config's auto_map needs {', '.join(absent)}, which was not beside it: copy the "
             "base model's remote code into the output."
         )
     if worst := plan.errors.worst():

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.corpus import CORPUS, case_args, edit_json, read_json
+from support.corpus import CORPUS, case_args, edit_json, expected, read_json
+from support.folders import model_folder
 from unshard.converters.checks.logits import TEXT
+from unshard.registry import verify
 
 CASE = "fsdp-v1-llama"
 
@@ -175,3 +177,18 @@ def test_logits_never_run_remote_code(cli, tmp_path, out):
     edit_json(out / "config.json", architectures=["X"], model_type="x", auto_map=auto_map)
     assert "runs no remote code" in cli("verify", out, "--logits", status=2).err
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_it_gives_each_tensors_relative_change_with_a_checkpoint_on_either_side(
+    cli, tmp_path, flipped
+):
+    before, factors = expected(CASE), {"model.norm.weight": 1.25, "lm_head.weight": 0.5}
+    after = {name: tensor * np.float32(factors.get(name, 1)) for name, tensor in before.items()}
+    sides = model_folder(tmp_path / "trained", after), CORPUS / CASE / "ckpt"
+    model, reference = sides[::-1] if flipped else sides
+    found = verify(model, against=reference).tensors.findings
+    wanted = {name: abs(by - 1) / (by if flipped else 1) for name, by in factors.items()}
+    assert {f.name: f.relative_change for f in found} == pytest.approx(wanted, rel=1e-5)
+    shown = cli("verify", model, "--against", reference, status=1).out
+    assert "Relative change" in shown and f"{wanted['model.norm.weight']:.3g}" in shown

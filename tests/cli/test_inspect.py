@@ -2,12 +2,26 @@
 
 import json
 import os
+import shlex
 
 import numpy as np
 import pytest
 
-from support.corpus import CASES, CORPUS, case_args, copy_case, edit_json, expected, read_json
+from support.corpus import (
+    CASES,
+    CORPUS,
+    assert_same,
+    case_args,
+    copy_case,
+    edit_json,
+    expected,
+    folder_of,
+    load_tensors,
+    packed,
+    read_json,
+)
 from unshard.converters.files.reader import Reader
+from unshard.registry import inspect
 
 
 def facts(cli, case, *flags, status=0):
@@ -92,8 +106,34 @@ def test_a_folder_with_no_checkpoint_gets_the_same_fields(cli, tmp_path):
     assert "holds no checkpoint" in found["problems"][0]
 
 
-def test_a_model_is_described_and_said_to_need_no_converting(cli):
+def test_a_model_is_described_too(cli):
     base = CORPUS / "megatron-lora-dist-tp2" / "base"
-    found = json.loads(cli("inspect", base, "--json", status=2).out)
-    assert found["class"] == read_json(base / "config.json")["architectures"][0]
-    assert "Hugging Face folder already" in found["problems"][0]
+    found = json.loads(cli("inspect", base, "--json").out)
+    assert (found["format"], [found["class"]]) == (
+        "hf",
+        read_json(base / "config.json")["architectures"],
+    )
+
+
+@pytest.mark.parametrize("case", packed("run-*"))
+def test_a_run_with_no_config_gets_a_command_that_converts_it(cli, out, case):
+    source = folder_of(case) / "ckpt"
+    found = json.loads(cli("inspect", source, "--json").out)
+    assert found == inspect(source)
+    assert found["families"][0] == read_json(folder_of(case) / "expected/config.json")["model_type"]
+    cli(*(out if word == "DST" else word for word in shlex.split(found["command"])[1:]))
+    wanted = expected(case)
+    vocabulary = len(wanted["model.embed_tokens.weight"])
+    padded = "model.embed_tokens.weight", "lm_head.weight"
+    got = {n: t[:vocabulary] if n in padded else t for n, t in load_tensors(out).items()}
+    assert_same(got, wanted)
+
+
+def test_it_shows_such_a_runs_sizes_layout_and_producer(cli, refused):
+    source = folder_of("run-lm-qwen3moe-ep2") / "ckpt"
+    rows = {line[:14].strip(): line[14:] for line in cli("inspect", source).out.splitlines()}
+    assert all(axis in rows["Layout"] for axis in ("TP=", "PP=", "CP=", "EP=2", "ETP=", "DP="))
+    assert "num_moe_experts=" in rows["Sizes"] and "hidden_size=" in rows["Sizes"]
+    assert rows["Producer"] == "megatron-lm"
+    assert rows["Command"].endswith("DST --arch qwen3_moe")
+    refused(source, words=["These fit: qwen3_moe", "--hf-config"])

@@ -70,7 +70,10 @@ def test_config_leaves_alone_what_it_lists(tmp_path, out, field, pattern):
     ("case", "plain"),
     [
         ("text-glm47flash-tp2-ep2-mtp", "embed_tokens lm_head head gate eh_proj"),
-        ("text-qwen3next-slime-tp2", "embed_tokens lm_head gate shared_expert_gate conv1d in_proj_ba"),
+        (
+            "text-qwen3next-slime-tp2",
+            "embed_tokens lm_head gate shared_expert_gate conv1d in_proj_ba",
+        ),
         ("text-qwen35-tp2", "embed_tokens lm_head conv1d in_proj_a in_proj_b"),
         ("text-nemotronh-tp2", "embeddings lm_head gate conv1d"),
     ],
@@ -94,7 +97,9 @@ def test_a_tower_stays_plain_and_a_stack_of_experts_has_a_grid_for_each(cli, tmp
     assert not any("visual" in name and "scale_inv" in name for name in tensors)
     assert tensors[f"{stack}_scale_inv"][1] == [len(expected(case)[stack]), 1, 1]
     convert(out, tmp_path / "plain", quantize="none")
-    got, wanted = (t[stack].astype("f4") for t in (load_tensors(tmp_path / "plain"), expected(case)))
+    got, wanted = (
+        t[stack].astype("f4") for t in (load_tensors(tmp_path / "plain"), expected(case))
+    )
     assert np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted)
 
 

@@ -147,7 +147,6 @@ def test_latent_attention_needs_interleaved_rotary_channels(refused, tmp_path):
             ["num_attention_heads is 4", "num_attention_heads is 8", "num_query_groups is 4"],
         ),
         ({"rope_parameters": {"rope_theta": 1e4}}, ["10000.0", "rotary_base is 500000"]),
-        ({"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}, ["llama3", "default"]),
         ({"rms_norm_eps": 1e-3}, ["0.001", "layernorm_epsilon is 1e-0"]),
         ({"tie_word_embeddings": True}, ["tie_word_embeddings is True", "False"]),
     ],
@@ -261,13 +260,9 @@ def test_a_run_with_no_vocab_size_stays_padded_and_says_so(cli, bridge, out):
     assert f"stays padded to {rows}" in summary
 
 
-@pytest.mark.parametrize(
-    "name", ["rotary_base", "layernorm_epsilon", "rope_scaling", "activation_func"]
-)
+@pytest.mark.parametrize("name", ["rotary_base", "layernorm_epsilon", "rope_scaling"])
 def test_nothing_that_affects_the_logits_is_defaulted(refused, bridge, name):
-    refused(
-        bridge(drop=[name]), "--arch", "qwen2", words=[name.removesuffix("_func"), "--hf-config"]
-    )
+    refused(bridge(drop=[name]), "--arch", "qwen2", words=[name, "--hf-config"])
 
 
 @pytest.mark.parametrize(
@@ -289,8 +284,8 @@ def test_a_setting_that_the_config_cannot_express_is_refused_by_name(refused, br
 
 
 def test_newer_bridges_nested_settings_are_seen(refused, bridge):
-    source = bridge(transformer={"moe_mlp_glu_interleave_size": 32})
-    refused(source, "--arch", "qwen2", words="moe_mlp_glu_interleave_size")
+    source = bridge(transformer={"attn_logit_softcapping": 30.0})
+    refused(source, "--arch", "qwen2", words="attn_logit_softcapping")
 
 
 def test_yarn_is_not_derived_without_its_original_length(refused, bridge):

@@ -96,7 +96,7 @@ def test_remote_code_that_is_not_there_gets_a_note(tmp_path, out):
     classes = {"AutoConfig": "configuration_own.Own", "AutoModel": "modeling_own.Own"}
     source = model_folder(tmp_path / "in", auto_map=classes)
     (source / "configuration_own.py").write_text("")
-    assert "auto_map names modeling_own.py, which" in written(source, out)[1]
+    assert "auto_map needs modeling_own.py, which" in written(source, out)[1]
 
 
 def test_remote_code_that_other_code_imports_is_missed_too(tmp_path, out):

@@ -1,5 +1,7 @@
 """Language, value and reward heads, and tying."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -93,13 +95,24 @@ def test_a_tied_copy_that_drifted_by_one_value_is_reported_and_kept(cli, tmp_pat
 
 @pytest.mark.slow
 def test_norms_that_drifted_between_ranks_are_reported(cli, tmp_path, out):
-    import torch
+    steps = itertools.count()
 
     def drift(state):
-        state["model.norm.weight"] = torch.randn(32).bfloat16()
+        state["model.norm.weight"] = state["model.norm.weight"] * (1 + 0.02 * next(steps))
 
     summary = cli("convert", rewrite(copy_case(OLD, tmp_path) / "ckpt", drift), out).out
     assert "model.norm.weight have drifted apart" in summary
+
+
+@pytest.mark.slow
+def test_copies_that_have_nothing_in_common_are_not_drift(refused, tmp_path):
+    import torch
+
+    def replace(state):
+        state["model.norm.weight"] = torch.randn(32).bfloat16()
+
+    source = rewrite(copy_case(OLD, tmp_path) / "ckpt", replace)
+    refused(source, words=["model.norm.weight", "little in common"])
 
 
 @pytest.mark.slow

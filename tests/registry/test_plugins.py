@@ -73,10 +73,18 @@ def test_a_broken_plugin_costs_one_warning_and_nothing_else(site, out):
     assert "half" not in providers
 
 
-def test_two_claims_on_a_name_are_an_error_only_for_that_name(site, out):
-    install(site, "rival", providing("get_spec('llama').derive('qwen2')"))
+def test_a_plugin_outranks_a_built_in_of_the_same_name(site, out):
+    install(site, "older", providing("get_spec('qwen2').derive('gemma2')"))
+    unshard(site, "convert", CORPUS / CASE / "ckpt", out, "--arch", "gemma2")
+    assert_converted(out, CASE)
+    assert "overridden by older" in unshard(site, "archs").stdout
+
+
+def test_two_plugins_claims_on_a_name_are_an_error_only_for_that_name(site, out):
+    for name in "first", "rival":
+        install(site, name, providing("get_spec('llama').derive('qwen2')"))
     message = unshard(site, "convert", CORPUS / CASE / "ckpt", out, status=2).stderr
-    assert all(word in message for word in ("rival", "unshard", "overrides=True"))
+    assert all(word in message for word in ("first", "rival", "overrides=True"))
     assert "conflicts with rival" in unshard(site, "archs").stdout
     unshard(site, "convert", CORPUS / "megatron-dist-qwen3-verl09" / "ckpt", out)
 

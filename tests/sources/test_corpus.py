@@ -34,7 +34,9 @@ def test_transformers_reproduces_the_trainers_logits(cli, out, case):
     )
     # transformers builds no multi-token-prediction layers.
     unbuilt = about.get("unexpected_keys") or ()
-    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not key.startswith(unbuilt)]
+    info["unexpected_keys"] = [
+        key for key in info["unexpected_keys"] if not key.startswith(unbuilt)
+    ]
     assert not any(info.values())
     inputs = load_file(folder_of(case) / "probe.safetensors")
     wanted = inputs.pop("logits")

@@ -6,29 +6,22 @@ from argparse import Namespace
 
 from unshard import registry
 from unshard.tools.cli.options import architecture, reading
+from unshard.tools.cli.series import convert_all
 from unshard.tools.cli.terminal import in_units, progress_bar, say
+
+_KEYWORDS = (
+    *("dtype", "quantize", "head", "lora", "max_shard_size", "overwrite", "fsync", "resume"),
+    *("push", "public", "workers", "distributed"),
+)
 
 
 def convert(args: Namespace) -> int:
+    keywords = reading(args) | {name: getattr(args, name) for name in _KEYWORDS}
+    if args.all:
+        return convert_all(args.src, args.dst, keywords, summarise)
     start = time.monotonic()
     with progress_bar("Converting") as progress:
-        report = registry.convert(
-            args.src,
-            args.dst,
-            **reading(args),
-            dtype=args.dtype,
-            quantize=args.quantize,
-            head=args.head,
-            max_shard_size=args.max_shard_size,
-            overwrite=args.overwrite,
-            fsync=args.fsync,
-            lora=args.lora,
-            push=args.push,
-            public=args.public,
-            workers=args.workers,
-            distributed=args.distributed,
-            progress=progress,
-        )
+        report = registry.convert(args.src, args.dst, **keywords, progress=progress)
     if not args.distributed or os.environ.get("RANK") == "0":
         summarise(report, start)
     return 0

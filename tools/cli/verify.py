@@ -5,13 +5,15 @@ from dataclasses import asdict
 
 from unshard import registry
 from unshard.arch.language.errors import listing
-from unshard.converters.checks.compare import Comparison
+from unshard.converters.checks.compare import Comparison, Difference
 from unshard.converters.checks.logits import LogitCheck
 from unshard.registry import Verification
 from unshard.tools.cli.options import reading
 from unshard.tools.cli.terminal import progress_bar, say, say_json, say_table
 
 _WORST = 10
+_MOVED = 1000
+"""Beside another model, what differs is the answer, and not a fault."""
 
 
 def verify(args: Namespace) -> int:
@@ -22,13 +24,13 @@ def verify(args: Namespace) -> int:
     if args.json:
         say_json({"ok": result.ok, **asdict(result)})
     else:
-        show(result)
+        show(result, _MOVED if args.against else _WORST)
     return 0 if result.ok else 1
 
 
-def show(result: Verification) -> None:
+def show(result: Verification, most: int = _WORST) -> None:
     if result.tensors:
-        _show_tensors(result.tensors)
+        _show_tensors(result.tensors, most)
     if result.logits:
         _show_logits(result.logits)
     say(*(f"Problem: {problem}." for problem in result.problems))
@@ -38,7 +40,7 @@ def show(result: Verification) -> None:
     say("Verified." if result.ok else "Not verified.")
 
 
-def _show_tensors(tensors: Comparison) -> None:
+def _show_tensors(tensors: Comparison, most: int) -> None:
     differing = sum(bool(found.differing) for found in tensors.findings)
     say(f"Compared {tensors.compared} tensors: {differing or 'none'} differ.")
     for title, names in (
@@ -51,18 +53,17 @@ def _show_tensors(tensors: Comparison) -> None:
     if flawed := sum(bool(found.nan or found.inf) for found in tensors.findings):
         say(f"{flawed} tensors hold NaN or inf.")
     if tensors.findings:
-        rows = [
-            (
-                f.name,
-                f"{f.differing} of {f.elements}",
-                f"{f.max_abs_diff:.3g}",
-                f.nan or "",
-                f.inf or "",
-            )
-            for f in tensors.findings[:_WORST]
-        ]
+        header = "Tensor", "Values that differ", "Largest difference", "Relative change"
         flaws = ("NaN", "inf") if flawed else ("", "")
-        say_table([("Worst tensors", "Values that differ", "Largest difference", *flaws), *rows])
+        say_table([(*header, *flaws), *map(_row, tensors.findings[:most])])
+    if len(tensors.findings) > most:
+        say(f"Those are the worst of {len(tensors.findings)}; --json lists all.")
+
+
+def _row(found: Difference) -> tuple[object, ...]:
+    change = "" if found.relative_change is None else f"{found.relative_change:.3g}"
+    share, largest = f"{found.differing} of {found.elements}", f"{found.max_abs_diff:.3g}"
+    return found.name, share, largest, change, found.nan or "", found.inf or ""
 
 
 def _show_logits(logits: LogitCheck) -> None:
