@@ -39,7 +39,7 @@ class Difference:
     """Elements that are NaN, in the model or in the reference."""
     inf: int = 0
     relative_change: float | None = None
-    """The norm of the difference over that of the reference; `None` if the reference is all zero."""
+    """The norm of the difference over that of the reference; `None` if that is zero."""
 
 
 @dataclass

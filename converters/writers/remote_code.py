@@ -11,7 +11,7 @@ _SIBLING = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 
 def missing_code(config: Config, files: Mapping[str, Path]) -> list[str]:
-    """The modules that `auto_map` needs, directly or by import, and that are not among the files."""
+    """The modules that `auto_map` needs, directly or by import, and that the files lack."""
     maps = (level.get("auto_map") for level in levels(config))
     classes = (name for found in maps if isinstance(found, dict) for name in found.values())
     # `repo--module.Class` is fetched from that repository.

@@ -75,7 +75,7 @@ def test_config_leaves_alone_what_it_lists(tmp_path, out, field, pattern):
             "embed_tokens lm_head gate shared_expert_gate conv1d in_proj_ba",
         ),
         ("text-qwen35-tp2", "embed_tokens lm_head conv1d in_proj_a in_proj_b"),
-        ("text-nemotronh-tp2", "embeddings lm_head gate conv1d"),
+        ("text-nemotronh-tp2", "embeddings lm_head conv1d"),
     ],
 )
 def test_the_rules_decide_what_stays_plain_and_the_config_lists_it(cli, out, case, plain):

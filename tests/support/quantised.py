@@ -14,7 +14,7 @@ def copy_of(name, to, form="quantised"):
 
 
 def raw(folder):
-    """Each tensor's dtype, shape and bytes. The safetensors library has no 8-bit floats in numpy."""
+    """Each tensor's dtype, shape and bytes. safetensors reads no 8-bit floats into numpy."""
     tensors = {}
     for path in Path(folder).glob("*.safetensors"):
         data = path.read_bytes()
