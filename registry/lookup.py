@@ -8,7 +8,9 @@ from typing import Any
 from unshard.arch import Spec, UnknownArchitectureError, UnshardError
 from unshard.arch.families import built_in
 from unshard.arch.language.spec import CLASS_ENDINGS
+from unshard.arch.language.variants import with_language
 from unshard.converters.configs.hf import class_of
+from unshard.converters.findings import about
 from unshard.registry.plugins import BUILT_IN, Provided, registry
 
 
@@ -64,14 +66,34 @@ def names_of(spec: Spec) -> list[str]:
 
 
 def find_spec_for(config: Mapping[str, Any]) -> Spec | None:
+    """`None` unless its family is registered, and that of its language model."""
+    spec = _named_by(config)
+    inner = spec and _language_type(spec, config)
+    return spec_for(config, spec) if spec and (not inner or find_spec(inner)) else None
+
+
+def spec_for(config: Mapping[str, Any], arch: str | Spec | None = None) -> Spec:
+    """`arch`, or else the config's family, with the language model that the config has."""
+    name = arch or _named_by(config) or config.get("model_type") or class_of(config)
+    if not name:
+        raise UnshardError("the config names no model_type or architectures. Give --arch.")
+    spec = get_spec(name if isinstance(name, Spec) else str(name))
+    if inner := _language_type(spec, config):
+        with about(f"the language model of this {spec.name}"):
+            return with_language(spec, get_spec(inner).language)
+    return spec
+
+
+def _named_by(config: Mapping[str, Any]) -> Spec | None:
     return find_spec(config.get("model_type")) or find_spec(class_of(config))
 
 
-def spec_for(config: Mapping[str, Any]) -> Spec:
-    name = config.get("model_type") or class_of(config)
-    if not name:
-        raise UnshardError("the config names no model_type or architectures. Give --arch.")
-    return find_spec_for(config) or get_spec(str(name))
+def _language_type(spec: Spec, config: Mapping[str, Any]) -> str | None:
+    """The `model_type` of the language model, if that is not the spec's usual one."""
+    if not (spec.text and spec.text.varies) or (inner := spec.text.config_in(config)) is config:
+        return None
+    stated = inner.get("model_type")
+    return str(stated) if stated and stated != spec.language.hf_model_type else None
 
 
 def _key(name: str) -> str:

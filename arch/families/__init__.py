@@ -9,11 +9,14 @@ from unshard.arch.language.spec import Spec
 
 
 def built_in(likely: str = "") -> Iterator[Spec]:
-    """A file loads only when it is reached, and any that `likely` starts with come first."""
-    files = [module.name for module in pkgutil.iter_modules(__path__)]
-    for file in sorted(
-        files, key=lambda file: (not likely.startswith(file.replace("_", "")), file)
-    ):
+    """A file loads only when it is reached, and those whose names start like `likely` are first."""
+
+    def unlikeness(file: str) -> int:
+        stem = file.replace("_", "")
+        return -sum(likely.startswith(stem[: end + 1]) for end in range(len(stem)))
+
+    files = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    for file in sorted(files, key=unlikeness):
         yield from _lineage(file)
 
 

@@ -1,6 +1,6 @@
 """Pieces of a layer that several lineages have."""
 
-from unshard.arch import Direct, Fused, FusedQKV, Linear, Module, Norm, Rule
+from unshard.arch import Direct, Fused, FusedQKV, GateUp, Linear, Module, Norm, Rule
 from unshard.arch.language.expr import Expr
 
 FULL_LAYERS = "window and [layer for layer in range(num_hidden_layers) if not sliding]"
@@ -12,11 +12,33 @@ TYPES_FROM_RUN = (
 MLP_TYPES_FROM_RUN = (
     "['dense' if layer in dense_layers else 'sparse' for layer in range(num_layers)]"
 )
+ROTATES = "no_rope_layers[layer] if no_rope_layers else (layer + 1) % no_rope_layer_interval"
+NO_ROPE = "[int(not rotates) for layer in range(num_hidden_layers)]"
+"""For `expects`, in a family whose value `rotates` says whether a layer has rotary."""
+
+JOINED_GATE_UP = GateUp(megatron="mlp.linear_fc1", gate="mlp.gate_up_proj", up="mlp.gate_up_proj")
+FINAL_LAYER_NORM = Norm(megatron="decoder.final_layernorm", hf="model.norm", bias=True)
+LAYER_NORMS = (
+    Norm(megatron="input_layernorm", hf="input_layernorm", bias=True),
+    Norm(megatron="pre_mlp_layernorm", hf="post_attention_layernorm", bias=True),
+)
+
+
+def same_names(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+def replicated(name: str, *shape: str, hf: str = "", when: Expr = True) -> Rule:
+    """A tensor that every TP rank holds whole, by default under HF's name."""
+    return Direct(megatron=name, hf=hf or name, shape=shape, cut="replicated", when=when)
 
 
 def layer_is(kind: str, otherwise: str, field: str = "layer_types") -> str:
     """transformers 5 lists each layer's kind; older configs give a rule."""
     return f"{field}[layer] == '{kind}' if {field} else {otherwise}"
+
+
+DENSE_BY_TYPE = layer_is("dense", "layer < first_k_dense_replace", "mlp_layer_types")
 
 
 def attention(hf: str, when: Expr = True, **qkv: Expr) -> tuple[Rule, ...]:
@@ -78,6 +100,20 @@ def norms_after_as(attention: str, mlp: str) -> dict[str, str]:
         "self_attention.linear_proj.post_layernorm": attention,
         "mlp.linear_fc2.post_layernorm": mlp,
     }
+
+
+def gated_mlp(
+    megatron: str, hf: str, width: str = "intermediate_size", bias: Expr = False, when: Expr = True
+) -> tuple[Rule, ...]:
+    """Llama's MLP, under other modules or only in some layers."""
+    gate, up, down = (f"{hf}.{part}_proj" for part in ("gate", "up", "down"))
+    shape = "hidden_size", width
+    return (
+        GateUp(
+            megatron=f"{megatron}.linear_fc1", gate=gate, up=up, width=width, bias=bias, when=when
+        ),
+        Linear(megatron=f"{megatron}.linear_fc2", hf=down, shape=shape, bias=bias, when=when),
+    )
 
 
 def plain_mlp(

@@ -1,8 +1,8 @@
 """DeepSeek's models: multi-head latent attention, and routed experts beside shared ones."""
 
 from unshard.arch import Linear, Norm, Rule
-from unshard.arch.families.blocks import MLP_TYPES_FROM_RUN, layer_is
-from unshard.arch.families.moe import SIGMOID_MOE
+from unshard.arch.families.blocks import DENSE_BY_TYPE, MLP_TYPES_FROM_RUN
+from unshard.arch.families.moe import SHARED_EXPERTS, SIGMOID_MOE, SOFTMAX_MOE
 
 H, Q, KV = "hidden_size", "q_lora_rank", "kv_lora_rank"
 
@@ -84,8 +84,6 @@ DEEPSEEK_V2 = DEEPSEEK_V3.derive(
     needs={"not attention_bias": DEEPSEEK_V3.needs["not attention_bias"]},
 )
 
-BY_TYPE = layer_is("dense", "layer < first_k_dense_replace", "mlp_layer_types")
-
 
 def indexer(when: str = "True") -> tuple[Rule, ...]:
     """It picks the positions that sparse attention looks at."""
@@ -125,7 +123,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
         "index_topk": 2048,
         "mlp_layer_types": None,
     },
-    values={"dense": BY_TYPE},
+    values={"dense": DENSE_BY_TYPE},
     layer=indexer(),
     settings={
         "index_head_dim": "dsa_indexer_head_dim",
@@ -136,4 +134,24 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     from_run={"mlp_layer_types": MLP_TYPES_FROM_RUN},
 )
 
-FAMILIES = DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32
+# DeepSeekMoE, the first of them, which has Llama's attention.
+DEEPSEEK = SOFTMAX_MOE.derive(
+    "deepseek",
+    classes="Deepseek",
+    without=("num_experts",),
+    derivable=False,
+    defaults={
+        "n_shared_experts": None,
+        "first_k_dense_replace": 0,
+        "moe_layer_freq": 1,
+        "norm_topk_prob": False,
+    },
+    values={
+        "num_experts": "n_routed_experts",
+        "dense": "layer < first_k_dense_replace or layer % moe_layer_freq",
+    },
+    layer=SHARED_EXPERTS,
+    settings={"n_routed_experts": "num_moe_experts"},
+)
+
+FAMILIES = DEEPSEEK, DEEPSEEK_V2, DEEPSEEK_V3, DEEPSEEK_V32

@@ -43,10 +43,8 @@ ERNIE4_5_MOE = SOFTMAX_MOE.derive(
     | {
         "num_experts": "moe_num_experts",
         "norm_topk_prob": True,
-        "dense": (
-            "(layer + 1) % moe_layer_interval or layer < moe_layer_start_index or -1 < "
-            "moe_layer_end_index < layer"
-        ),
+        "outside": "layer < moe_layer_start_index or -1 < moe_layer_end_index < layer",
+        "dense": "outside or (layer + 1) % moe_layer_interval",
     },
     rotary_interleaved=True,
     layer=(

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from unshard.arch import Norm
 from unshard.arch.families.blocks import (
+    DENSE_BY_TYPE,
     FULL_LAYERS,
     MLP_TYPES_FROM_RUN,
     TYPES_FROM_RUN,
@@ -12,6 +14,8 @@ from unshard.arch.families.blocks import (
 )
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.families.moe import SIGMOID_MOE, router_bias
+from unshard.arch.families.qwen_vl import QWEN2_5_TOWER, merger, tower
+from unshard.arch.families.towers import IN_MODEL, language_model, multimodal
 
 _DEFAULTS = {
     "num_key_value_heads": 32,
@@ -32,6 +36,11 @@ _RUN: dict[str, Any] = {
         "no_rope_freq": "window and [int(not sliding) for layer in range(num_hidden_layers)]",
     },
     "from_run": {"sliding_window": "window_size", "layer_types": TYPES_FROM_RUN},
+}
+_PREDICTION: dict[str, Any] = {
+    "mtp": prediction("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
+    "mtp_prefix": "mtp",
+    "mtp_layer_prefix": "mtp.layers.{depth}",
 }
 
 EXAONE4 = LLAMA.derive(
@@ -60,15 +69,11 @@ EXAONE_MOE = SIGMOID_MOE.derive(
     values=_VALUES
     | {
         "n_shared_experts": "num_shared_experts",
-        "dense": (
-            "layer >= num_hidden_layers or "
-            f"({layer_is('dense', 'layer < first_k_dense_replace', 'mlp_layer_types')})"
-        ),
+        "by_type": DENSE_BY_TYPE,
+        "dense": "layer >= num_hidden_layers or by_type",
     },
     layer=(router_bias("mlp.e_score_correction_bias"),),
-    mtp=prediction("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
-    mtp_prefix="mtp",
-    mtp_layer_prefix="mtp.layers.{depth}",
+    **_PREDICTION,
     settings={"num_experts": "num_moe_experts"},
     expects=_RUN["expects"],
     from_run=_RUN["from_run"]
@@ -78,4 +83,20 @@ EXAONE_MOE = SIGMOID_MOE.derive(
     },
 )
 
-FAMILIES = EXAONE4, EXAONE_MOE
+_TOWER = QWEN2_5_TOWER.derive(
+    "exaone4_5_vision",
+    defaults={"num_key_value_heads": 8},
+    without=("num_key_value_heads", *(rule.megatron for rule in QWEN2_5_TOWER.model[1:])),
+    model=(
+        Norm(megatron="merger.patch_norm", hf="merger.ln_q"),
+        *merger("merger.", "merger.mlp.0", "merger.mlp.2"),
+    ),
+)
+EXAONE4_5 = multimodal(
+    "exaone4_5",
+    "Exaone4_5_",
+    language_model(EXAONE4.derive("exaone4_5_text", stacked=False, **_PREDICTION), moved=IN_MODEL),
+    tower(_TOWER, "model.visual"),
+)
+
+FAMILIES = EXAONE4, EXAONE_MOE, EXAONE4_5

@@ -1,22 +1,12 @@
 """TII's Falcon-H1: Mamba-2 and attention side by side in each layer."""
 
-from unshard.arch import GateUp, Linear, Norm
-from unshard.arch.families.blocks import attention, mamba
+from unshard.arch import Norm
+from unshard.arch.families.blocks import attention, gated_mlp, mamba, same_names
 from unshard.arch.families.llama import LLAMA
 
+_SCALED = "embedding", "lm_head", "key", "attention_in", "attention_out", "ssm_in", "ssm_out"
 _MULTIPLIERS = {
-    **{
-        f"{n}_multiplier": 1.0
-        for n in (
-            "embedding",
-            "lm_head",
-            "key",
-            "attention_in",
-            "attention_out",
-            "ssm_in",
-            "ssm_out",
-        )
-    },
+    **{f"{name}_multiplier": 1.0 for name in _SCALED},
     "mlp_multipliers": [1.0] * 2,
     "ssm_multipliers": [1.0] * 5,
 }
@@ -49,18 +39,7 @@ FALCON_H1 = LLAMA.derive(
         *mamba("mamba_mixer", "mamba", norm="mamba_rms_norm"),
         *attention("self_attn"),
         Norm(megatron="pre_mlp_layernorm", hf="pre_ff_layernorm"),
-        GateUp(
-            megatron="mlp.linear_fc1",
-            gate="feed_forward.gate_proj",
-            up="feed_forward.up_proj",
-            bias="mlp_bias",
-        ),
-        Linear(
-            megatron="mlp.linear_fc2",
-            hf="feed_forward.down_proj",
-            shape=("hidden_size", "intermediate_size"),
-            bias="mlp_bias",
-        ),
+        *gated_mlp("mlp", "feed_forward", bias="mlp_bias"),
     ),
     stacked=False,
     settings={
@@ -68,7 +47,7 @@ FALCON_H1 = LLAMA.derive(
         "mamba_n_groups": "mamba_num_groups",
         "mamba_d_state": "mamba_state_dim",
         "mamba_rms_norm": "rmsnorm",
-        **{name: name for name in _MULTIPLIERS},
+        **same_names(*_MULTIPLIERS),
     },
     from_run={
         "mamba_d_head": "mamba_head_dim",

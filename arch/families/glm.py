@@ -1,17 +1,26 @@
 """Z.ai's GLM."""
 
-from unshard.arch import GateUp, Naming, Norm, Part
-from unshard.arch.families.blocks import MLP_TYPES_FROM_RUN
-from unshard.arch.families.deepseek import BY_TYPE, DEEPSEEK_V3, DEEPSEEK_V32, indexer
+from unshard.arch import Naming, Norm, Spec
+from unshard.arch.families.blocks import DENSE_BY_TYPE, JOINED_GATE_UP, MLP_TYPES_FROM_RUN
+from unshard.arch.families.deepseek import DEEPSEEK_V3, DEEPSEEK_V32, indexer
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.families.moe import SIGMOID_MOE
-from unshard.arch.families.towers import IN_MODEL, MROPE, multimodal, towers_at
+from unshard.arch.families.towers import (
+    IN_MODEL,
+    IN_SWIFT,
+    MROPE,
+    language_model,
+    module,
+    multimodal,
+    towers_at,
+)
 
 _AFTER = {"self_attention": "post_self_attn_layernorm", "mlp": "post_mlp_layernorm"}
 
-GLM4 = LLAMA.derive(
-    "glm4",
-    classes="Glm4",
+# GLM-4-9B, in the repositories whose names end in `-hf`.
+GLM = LLAMA.derive(
+    "glm",
+    classes="Glm",
     without=("mlp_bias",),
     defaults={
         "num_key_value_heads": 2,
@@ -22,18 +31,27 @@ GLM4 = LLAMA.derive(
     },
     values={"o_bias": False, "mlp_bias": False, "rotary_share": "partial_rotary_factor"},
     rotary_interleaved=True,
-    layer=(
-        GateUp(megatron="mlp.linear_fc1", gate="mlp.gate_up_proj", up="mlp.gate_up_proj"),
-        *(Norm(megatron=f"{module}.{norm}", hf=norm) for module, norm in _AFTER.items()),
-    ),
+    layer=(JOINED_GATE_UP,),
+    from_run={
+        "attention_bias": "add_qkv_bias",
+        "partial_rotary_factor": "rotary_percent",
+        # Its class would take token 151329 for padding, even beyond the vocabulary.
+        "pad_token_id": "None",
+    },
+)
+
+# GLM-4-0414 and GLM-Z1, with norms after attention and MLP too.
+GLM4 = GLM.derive(
+    "glm4",
+    classes="Glm4",
+    layer=tuple(Norm(megatron=f"{at}.{norm}", hf=norm) for at, norm in _AFTER.items()),
     producers=("swift",),
     namings=(
         Naming(
-            producers=("slime", "mbridge", "megatron-lm", "bridge"),
-            renames={f"{module}.{norm}": norm for module, norm in _AFTER.items()},
+            producers=("slime", "mbridge"),
+            renames={f"{at}.{norm}": norm for at, norm in _AFTER.items()},
         ),
     ),
-    from_run={"attention_bias": "add_qkv_bias", "partial_rotary_factor": "rotary_percent"},
 )
 
 # GLM-4.5 and GLM-4.6: grouped-query attention with partial rotary, and sigmoid-routed experts.
@@ -71,14 +89,10 @@ GLM4_MOE_LITE = DEEPSEEK_V3.derive(
         "routed_scaling_factor": 1.8,
         "num_experts_per_tok": 4,
     },
-    values={"dense": BY_TYPE},
+    values={"dense": DENSE_BY_TYPE},
     from_run={"mlp_layer_types": MLP_TYPES_FROM_RUN},
 )
 
-_INDEXES = (
-    "indexer_types[layer] != 'shared' if indexer_types else index_topk_pattern[layer] != 'S' "
-    "if index_topk_pattern else max(layer - index_skip_topk_offset + 1, 0) % index_topk_freq == 0"
-)
 # GLM-5, whose layers may reuse an earlier one's choice of positions.
 GLM_MOE_DSA = DEEPSEEK_V32.derive(
     "glm_moe_dsa",
@@ -92,7 +106,12 @@ GLM_MOE_DSA = DEEPSEEK_V32.derive(
         "index_topk_freq": 1,
         "index_skip_topk_offset": 2,
     },
-    values={"indexes": f"layer >= num_hidden_layers or ({_INDEXES})"},
+    values={
+        "by_frequency": "max(layer - index_skip_topk_offset + 1, 0) % index_topk_freq == 0",
+        "by_pattern": "index_topk_pattern[layer] != 'S' if index_topk_pattern else by_frequency",
+        "by_type": "indexer_types[layer] != 'shared' if indexer_types else by_pattern",
+        "indexes": "layer >= num_hidden_layers or by_type",
+    },
     layer=indexer("indexes"),
     expects={"dsa_indexer_rope_interleaved": True},
     from_run={
@@ -101,19 +120,23 @@ GLM_MOE_DSA = DEEPSEEK_V32.derive(
     },
 )
 
-TOWER = Part(
-    name="vision tower",
-    megatron="visual",
-    hf="model.visual",
-    depth={"blocks": "vision_config.depth or 24"},
-)
-GLM4V_MOE = multimodal(
-    "glm4v_moe",
-    "Glm4vMoe",
-    GLM4_MOE.derive("glm4v_moe_text", defaults={"attention_bias": True}, expects=MROPE),
-    moved=IN_MODEL,
-    parts=(TOWER,),
-    namings=towers_at(TOWER, mbridge="vision_model", swift="visual.visual"),
-)
 
-FAMILIES = GLM4, GLM4_MOE, GLM4_MOE_LITE, GLM_MOE_DSA, GLM4V_MOE
+def _with_vision(name: str, classes: str, text: Spec) -> Spec:
+    tower = module("vision tower", "model.visual", blocks="vision_config.depth or 24")
+    namings = towers_at(tower, mbridge="vision_model", swift=IN_SWIFT)
+    return multimodal(name, classes, language_model(text, moved=IN_MODEL), tower, namings=namings)
+
+
+_GLM4V_TEXT = GLM4.derive(
+    "glm4v_text",
+    defaults={"head_dim": None, "rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
+    values={"attention_bias": True},
+    expects=MROPE,
+)
+_GLM4V_MOE_TEXT = GLM4_MOE.derive(
+    "glm4v_moe_text", defaults={"attention_bias": True}, expects=MROPE
+)
+GLM4V = _with_vision("glm4v", "Glm4v", _GLM4V_TEXT)
+GLM4V_MOE = _with_vision("glm4v_moe", "Glm4vMoe", _GLM4V_MOE_TEXT)
+
+FAMILIES = GLM, GLM4, GLM4_MOE, GLM4_MOE_LITE, GLM_MOE_DSA, GLM4V, GLM4V_MOE

@@ -1,6 +1,6 @@
 """Tencent's Hunyuan V3."""
 
-from unshard.arch.families.blocks import MLP_TYPES_FROM_RUN, layer_is
+from unshard.arch.families.blocks import DENSE_BY_TYPE, MLP_TYPES_FROM_RUN
 from unshard.arch.families.moe import SIGMOID_MOE, router, router_bias, shared_expert
 
 HY_V3 = SIGMOID_MOE.derive(
@@ -32,7 +32,7 @@ HY_V3 = SIGMOID_MOE.derive(
         "n_group": 1,
         "topk_group": 1,
         "routed_scaling_factor": "router_scaling_factor",
-        "dense": layer_is("dense", "layer < first_k_dense_replace", "mlp_layer_types"),
+        "dense": DENSE_BY_TYPE,
     },
     layer=(
         router("mlp.router.gate"),

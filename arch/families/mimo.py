@@ -1,6 +1,6 @@
 """Xiaomi's MiMo."""
 
-from unshard.arch import Direct
+from unshard.arch import Direct, Norm
 from unshard.arch.families.blocks import attention, layer_is, prediction
 from unshard.arch.families.moe import SIGMOID_MOE
 from unshard.arch.families.qwen import QWEN2
@@ -15,9 +15,7 @@ MIMO = QWEN2.derive(
     mtp_prefix="model.mtp_layers.{depth}",
 )
 
-_SLIDING = "layer >= num_hidden_layers or ({})".format(
-    layer_is("sliding_attention", "hybrid_layer_pattern[layer]")
-)
+_MORE_HEADS = "swa_num_key_value_heads or 2 * num_key_value_heads"
 
 # Values are narrower than keys, and sliding layers have sinks and more KV heads.
 MIMO_V2_FLASH = SIGMOID_MOE.derive(
@@ -32,15 +30,8 @@ MIMO_V2_FLASH = SIGMOID_MOE.derive(
     ),
     derivable=False,
     defaults={
-        **dict.fromkeys(
-            (
-                "layer_types",
-                "mlp_layer_types",
-                "rope_parameters",
-                "swa_num_key_value_heads",
-                "routed_scaling_factor",
-            )
-        ),
+        **dict.fromkeys(("layer_types", "mlp_layer_types", "rope_parameters")),
+        **dict.fromkeys(("swa_num_key_value_heads", "routed_scaling_factor")),
         "num_key_value_heads": 4,
         "head_dim": 192,
         "v_head_dim": 128,
@@ -57,15 +48,14 @@ MIMO_V2_FLASH = SIGMOID_MOE.derive(
     },
     synonyms={"rms_norm_eps": "layernorm_epsilon"},
     values={
-        "sliding": _SLIDING,
-        "dense": (
-            "layer >= num_hidden_layers or "
-            f"({layer_is('dense', 'not moe_layer_freq[layer]', 'mlp_layer_types')})"
-        ),
-        "num_key_value_heads": (
-            "(swa_num_key_value_heads or 2 * num_key_value_heads) if sliding else "
-            "num_key_value_heads"
-        ),
+        "predicts": "layer >= num_hidden_layers",
+        "listed_sliding": layer_is("sliding_attention", "hybrid_layer_pattern[layer]"),
+        "listed_dense": layer_is("dense", "not moe_layer_freq[layer]", "mlp_layer_types"),
+        "sliding": "predicts or listed_sliding",
+        "dense": "predicts or listed_dense",
+        "num_key_value_heads": f"({_MORE_HEADS}) if sliding else num_key_value_heads",
+        "local_base": "rope_parameters.sliding_attention.rope_theta or swa_rope_theta",
+        "global_base": "rope_parameters.full_attention.rope_theta or rope_theta",
         "n_shared_experts": 0,
         "o_bias": False,
         "routed_scaling_factor": "routed_scaling_factor or 1.0",
@@ -76,6 +66,8 @@ MIMO_V2_FLASH = SIGMOID_MOE.derive(
     },
     layer=(
         *attention("self_attn", value_dim="v_head_dim"),
+        Norm(megatron="pre_mlp_layernorm", hf="post_attention_layernorm", when="not predicts"),
+        Norm(megatron="pre_mlp_layernorm", hf="pre_mlp_layernorm", when="predicts"),
         Direct(
             megatron="self_attention.core_attention.softmax_offset",
             hf="self_attn.attention_sink_bias",
@@ -84,20 +76,18 @@ MIMO_V2_FLASH = SIGMOID_MOE.derive(
         ),
     ),
     stacked=False,
-    hf_only=("model.mtp.*",),
+    mtp=prediction("enorm", "hnorm", "eh_proj", "final_layernorm"),
+    mtp_prefix="model.mtp.layers.{depth}",
     settings={
         "rms_norm_eps": "layernorm_epsilon",
         "attention_value_scale": "attention_value_scale",
         "v_head_dim": "v_head_dim",
     },
     expects={
-        "rotary_base": (
-            "[rope_parameters.sliding_attention.rope_theta or swa_rope_theta, "
-            "rope_parameters.full_attention.rope_theta or rope_theta]"
-        ),
+        "rotary_base": "[local_base, global_base]",
         "hybrid_attention_pattern": "[int(sliding) for layer in range(num_hidden_layers)]",
         "softmax_type": "run",
     },
-).model_copy(update={"mtp": ()})
+)
 
 FAMILIES = MIMO, MIMO_V2_FLASH

@@ -20,10 +20,8 @@ MINIMAX_M2 = MIXTRAL.derive(
     },
     values={
         "window": "None",
-        "rotary_dim": (
-            "int(head_dim * partial_rotary_factor) if partial_rotary_factor else rotary_dim or "
-            "head_dim"
-        ),
+        "by_share": "int(head_dim * (partial_rotary_factor or 0))",
+        "rotary_dim": "by_share or rotary_dim or head_dim",
         "rotary_share": "rotary_dim / head_dim",
     },
     layer=(*all_head_norms(), router_bias("block_sparse_moe.e_score_correction_bias")),

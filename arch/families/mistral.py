@@ -1,10 +1,10 @@
 """Mistral AI's models."""
 
-from unshard.arch import Experts, Part
+from unshard.arch import Experts
 from unshard.arch.families.blocks import FULL_LAYERS, TYPES_FROM_RUN, layer_is
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.families.moe import SOFTMAX_MOE, router
-from unshard.arch.families.towers import multimodal
+from unshard.arch.families.towers import language_model, module, multimodal
 
 # Mistral: Llama with no biases, and a sliding window.
 MISTRAL = LLAMA.derive(
@@ -63,21 +63,13 @@ MINISTRAL3 = MISTRAL.derive(
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None},
 )
 
-_PIXTRAL = (
-    Part(
-        name="vision tower",
-        megatron="vision_tower",
-        hf="vision_tower",
-        depth={"layers": "vision_config.num_hidden_layers or 24"},
-    ),
-    Part(name="projector", megatron="multi_modal_projector", hf="multi_modal_projector"),
-)
+# Mistral Small 3.1 has Mistral inside, and later ones Ministral 3.
 MISTRAL3 = multimodal(
     "mistral3",
     "Mistral3",
-    MINISTRAL3,
-    hf="language_model",
-    parts=_PIXTRAL,
+    language_model(MISTRAL, hf="language_model", varies=True),
+    module("vision tower", "vision_tower", layers="vision_config.num_hidden_layers or 24"),
+    module("projector", "multi_modal_projector"),
     defaults={"tie_word_embeddings": True},
 )
 

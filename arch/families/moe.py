@@ -1,7 +1,7 @@
 """Parts that mixture-of-experts families have in common."""
 
-from unshard.arch import Direct, Experts, GateUp, Linear, Rule
-from unshard.arch.families.blocks import prediction
+from unshard.arch import Direct, Experts, Linear, Rule
+from unshard.arch.families.blocks import gated_mlp, prediction
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.language.expr import Expr
 
@@ -18,12 +18,14 @@ def router_bias(hf: str, when: Expr = "not dense") -> Rule:
 
 
 def shared_expert(hf: str, width: str, when: Expr = "not dense") -> tuple[Rule, ...]:
-    first, second = "mlp.shared_experts.linear_fc1", "mlp.shared_experts.linear_fc2"
-    return (
-        GateUp(megatron=first, gate=f"{hf}.gate_proj", up=f"{hf}.up_proj", width=width, when=when),
-        Linear(megatron=second, hf=f"{hf}.down_proj", shape=("hidden_size", width), when=when),
-    )
+    return gated_mlp("mlp.shared_experts", hf, width, when=when)
 
+
+SHARED_EXPERTS = shared_expert(
+    "mlp.shared_experts",
+    "n_shared_experts * moe_intermediate_size",
+    "n_shared_experts and not dense",
+)
 
 SOFTMAX_MOE = LLAMA.derive(
     "softmax_moe",
@@ -60,14 +62,7 @@ SIGMOID_MOE = SOFTMAX_MOE.derive(
     without=("num_experts", "moe_router_pre_softmax"),
     defaults={"norm_topk_prob": True, "n_shared_experts": 1, "num_experts_per_tok": 8},
     values={"num_experts": "n_routed_experts", "dense": "layer < first_k_dense_replace"},
-    layer=(
-        router_bias("mlp.gate.e_score_correction_bias"),
-        *shared_expert(
-            "mlp.shared_experts",
-            "n_shared_experts * moe_intermediate_size",
-            when="n_shared_experts and not dense",
-        ),
-    ),
+    layer=(router_bias("mlp.gate.e_score_correction_bias"), *SHARED_EXPERTS),
     mtp=prediction("enorm", "hnorm", "eh_proj", "shared_head.norm"),
     mtp_copies={"embed_tokens.weight": "embedding", "shared_head.head.weight": "lm_head"},
     settings={"n_routed_experts": "num_moe_experts"},

@@ -1,7 +1,14 @@
 """NVIDIA's models, whose MLPs have no gate."""
 
 from unshard.arch import Direct, Embedding, Experts, Linear, Norm, Stack
-from unshard.arch.families.blocks import attention, mamba, plain_mlp, prediction
+from unshard.arch.families.blocks import (
+    FINAL_LAYER_NORM,
+    LAYER_NORMS,
+    attention,
+    mamba,
+    plain_mlp,
+    prediction,
+)
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.families.moe import SIGMOID_MOE, router
 
@@ -12,10 +19,9 @@ NEMOTRON = LLAMA.derive(
     defaults={"hidden_act": "relu2", "norm_eps": 1e-5, "partial_rotary_factor": 0.5},
     values={"rotary_share": "partial_rotary_factor"},
     zero_centered=True,
-    model=(Norm(megatron="decoder.final_layernorm", hf="model.norm", bias=True),),
+    model=(FINAL_LAYER_NORM,),
     layer=(
-        Norm(megatron="input_layernorm", hf="input_layernorm", bias=True),
-        Norm(megatron="pre_mlp_layernorm", hf="post_attention_layernorm", bias=True),
+        *LAYER_NORMS,
         *plain_mlp("mlp", "mlp.up_proj", "mlp.down_proj", "intermediate_size", "mlp_bias"),
     ),
     settings={"norm_eps": "layernorm_epsilon"},
@@ -91,16 +97,8 @@ NEMOTRON_H = SIGMOID_MOE.derive(
         *SIGMOID_MOE.mtp_copies,
     ),
     defaults={
-        **dict.fromkeys(
-            (
-                "layers_block_type",
-                "layer_types",
-                "hybrid_override_pattern",
-                "mtp_layers_block_type",
-                "moe_latent_size",
-                "depth",
-            )
-        ),
+        **dict.fromkeys(("layers_block_type", "layer_types", "hybrid_override_pattern")),
+        **dict.fromkeys(("mtp_layers_block_type", "moe_latent_size", "depth")),
         **dict.fromkeys(("mlp_bias", "use_bias"), False),
         "mtp_hybrid_override_pattern": "*E",
         "num_key_value_heads": 8,
@@ -188,4 +186,32 @@ NEMOTRON_H = SIGMOID_MOE.derive(
     },
 )
 
-FAMILIES = NEMOTRON, NEMOTRON_H
+_IS_MATRIX = "block.attention.replace_with_linear or block.ffn.replace_with_linear"
+
+# Llama-Nemotron: each layer has sizes of its own, and may lack its attention or its MLP.
+NEMOTRON_NAS = LLAMA.derive(
+    "nemotron_nas",
+    model_type="nemotron-nas",
+    classes="DeciLM",
+    without=("num_key_value_heads", "intermediate_size"),
+    derivable=False,
+    values={
+        "block": "block_configs[layer]",
+        "attends": "not block.attention.no_op",
+        "dense": "not block.ffn.no_op",
+        "num_key_value_heads": "num_attention_heads // block.attention.n_heads_in_group",
+        "unrounded": "int(2 * block.ffn.ffn_mult * hidden_size / 3)",
+        "intermediate_size": "(unrounded + 255) // 256 * 256",
+        "matrices": f"[layer for layer in range(num_hidden_layers) if {_IS_MATRIX}]",
+    },
+    layer=(
+        Norm(megatron="input_layernorm", hf="input_layernorm", when="attends"),
+        *attention("self_attn", "attends"),
+        Norm(megatron="pre_mlp_layernorm", hf="post_attention_layernorm", when="dense"),
+    ),
+    stacked=False,
+    expects={"heterogeneous_block_specs": True},
+    needs={"not matrices": "no producer imports a block that is replaced with one matrix"},
+)
+
+FAMILIES = NEMOTRON, NEMOTRON_H, NEMOTRON_NAS

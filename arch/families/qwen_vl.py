@@ -1,21 +1,23 @@
 """Qwen's vision-language models."""
 
-from typing import Any
-
-from unshard.arch import Direct, GateUp, Linear, Naming, Norm, Part, Rule, Stack, StackedExperts
-from unshard.arch.families.blocks import plain_mlp
+from unshard.arch import Linear, Naming, Norm, Part, Rule, Spec, Stack, StackedExperts
+from unshard.arch.families.blocks import gated_mlp, plain_mlp, replicated
 from unshard.arch.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from unshard.arch.families.qwen_next import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
-from unshard.arch.families.towers import IN_MODEL, MROPE, VIT, kept_whole, multimodal, towers_at
+from unshard.arch.families.towers import (
+    IN_MODEL,
+    MROPE,
+    VIT,
+    kept_whole,
+    language_model,
+    multimodal,
+    towers_at,
+)
 
 _PATCH = "hidden_size", "in_channels", "temporal_patch_size", "patch_size", "patch_size"
 
 
-def _whole(name: str, *shape: str) -> Rule:
-    return Direct(megatron=name, hf=name, shape=shape, cut="replicated")
-
-
-def _merger(megatron: str, first: str, second: str) -> tuple[Rule, ...]:
+def merger(megatron: str, first: str, second: str) -> tuple[Rule, ...]:
     return (
         Linear(megatron=f"{megatron}linear_fc1", hf=first, shape=("merged", "merged"), bias=True),
         Linear(
@@ -38,34 +40,26 @@ _TOWER = VIT.derive(
         "depth": 32,
     },
     values={"merged": "hidden_size * spatial_merge_size ** 2"},
-    model=(_whole("patch_embed.proj.weight", *_PATCH),),
+    model=(replicated("patch_embed.proj.weight", *_PATCH),),
+)
+_QWEN2_MERGER = (
+    Norm(megatron="decoder.final_layernorm", hf="merger.ln_q", bias="norm_bias"),
+    *merger("projection.encoder.", "merger.mlp.0", "merger.mlp.2"),
 )
 _QWEN2_TOWER = _TOWER.derive(
     "qwen2_vl_vision",
     defaults={"embed_dim": 1280, "mlp_ratio": 4},
-    # Its `hidden_size` is that of the language model.
-    values={"hidden_size": "embed_dim", "out_hidden_size": "text_width"},
-    synonyms={"text_width": "hidden_size"},
-    model=(
-        Norm(megatron="decoder.final_layernorm", hf="merger.ln_q", bias="norm_bias"),
-        *_merger("projection.encoder.", "merger.mlp.0", "merger.mlp.2"),
-    ),
+    # Its config's `hidden_size` is the width of its output.
+    values={"hidden_size": "embed_dim", "out_hidden_size": "vision_config.hidden_size or 3584"},
+    model=_QWEN2_MERGER,
     layer=plain_mlp("mlp", "mlp.fc1", "mlp.fc2", "int(embed_dim * mlp_ratio)", bias=True),
 )
 QWEN2_5_TOWER = _TOWER.derive(
     "qwen2_5_vl_vision",
     defaults={"out_hidden_size": 3584, "intermediate_size": 3420},
     values={"norm_bias": False},
-    model=_QWEN2_TOWER.model,
-    layer=(
-        GateUp(megatron="mlp.linear_fc1", gate="mlp.gate_proj", up="mlp.up_proj", bias=True),
-        Linear(
-            megatron="mlp.linear_fc2",
-            hf="mlp.down_proj",
-            shape=("hidden_size", "intermediate_size"),
-            bias=True,
-        ),
-    ),
+    model=_QWEN2_MERGER,
+    layer=gated_mlp("mlp", "mlp", bias=True),
 )
 _QWEN3_5_TOWER = _TOWER.derive(
     "qwen3_5_vision",
@@ -76,10 +70,10 @@ _QWEN3_5_TOWER = _TOWER.derive(
         "out_hidden_size": 3584,
     },
     model=(
-        _whole("patch_embed.proj.bias", "hidden_size"),
-        _whole("pos_embed.weight", "num_position_embeddings", "hidden_size"),
+        replicated("patch_embed.proj.bias", "hidden_size"),
+        replicated("pos_embed.weight", "num_position_embeddings", "hidden_size"),
         Norm(megatron="merger.patch_norm", hf="merger.norm", bias=True),
-        *_merger("merger.", "merger.linear_fc1", "merger.linear_fc2"),
+        *merger("merger.", "merger.linear_fc1", "merger.linear_fc2"),
     ),
     layer=plain_mlp("mlp", "mlp.linear_fc1", "mlp.linear_fc2", "intermediate_size", bias=True),
 )
@@ -94,35 +88,34 @@ _QWEN3_TOWER = _QWEN3_5_TOWER.derive(
             when="deepstack_visual_indexes",
             rules=(
                 Norm(megatron="patch_norm", hf="norm", width="merged", bias=True),
-                *_merger("", "linear_fc1", "linear_fc2"),
+                *merger("", "linear_fc1", "linear_fc2"),
             ),
         ),
     ),
 )
 
 
-def _tower(spec: Any, hf: str) -> Part:
+def tower(spec: Spec, hf: str) -> Part:
+    """As Megatron's layers build it."""
     return Part(
         name="vision tower", spec=spec, config="vision_config", megatron="vision_model", hf=hf
     )
 
 
-def _qwen2(spec: Any) -> dict[str, Any]:
-    tower = _tower(spec, "visual")
-    built = Naming(producers=("mbridge", "megatron-lm"), parts=(tower,))
-    return {
-        "parts": (kept_whole(tower, "visual"),),
-        "namings": (built, *towers_at(tower, swift="visual.visual")),
-    }
+def _qwen2(name: str, classes: str, vision: Spec) -> Spec:
+    built = tower(vision, "visual")
+    namings = (
+        Naming(producers=("mbridge", "megatron-lm"), parts=(built,)),
+        *towers_at(built, swift="visual.visual"),
+    )
+    text = language_model(QWEN2_VL_TEXT)
+    return multimodal(name, classes, text, kept_whole(built, "visual"), namings=namings)
 
 
-def _qwen3(spec: Any, **places: str) -> dict[str, Any]:
-    tower = _tower(spec, "model.visual")
-    return {
-        "moved": IN_MODEL,
-        "parts": (tower,),
-        "namings": towers_at(tower, swift="visual.visual", **places),
-    }
+def _qwen3(name: str, classes: str, text: Spec, vision: Spec, **whole: str) -> Spec:
+    built = tower(vision, "model.visual")
+    namings = towers_at(built, swift="visual.visual", **whole)
+    return multimodal(name, classes, language_model(text, moved=IN_MODEL), built, namings=namings)
 
 
 QWEN2_VL_TEXT = QWEN2.derive(
@@ -164,18 +157,13 @@ _QWEN3_VL_MOE_TEXT = QWEN3_MOE.derive(
         )
     },
 )
-_QWEN3_5 = _qwen3(_QWEN3_5_TOWER, mbridge="vision_model", slime="model.visual")
+_WHOLE = {"mbridge": "vision_model", "slime": "model.visual"}
 
 FAMILIES = (
-    multimodal("qwen2_vl", "Qwen2VL", QWEN2_VL_TEXT, **_qwen2(_QWEN2_TOWER)),
-    multimodal("qwen2_5_vl", "Qwen2_5_VL", QWEN2_VL_TEXT, **_qwen2(QWEN2_5_TOWER)),
-    multimodal("qwen3_vl", "Qwen3VL", QWEN3_VL_TEXT, **_qwen3(_QWEN3_TOWER, slime="vision_model")),
-    multimodal(
-        "qwen3_vl_moe",
-        "Qwen3VLMoe",
-        _QWEN3_VL_MOE_TEXT,
-        **_qwen3(_QWEN3_TOWER, slime="vision_model"),
-    ),
-    multimodal("qwen3_5", "Qwen3_5", QWEN3_5_TEXT, **_QWEN3_5),
-    multimodal("qwen3_5_moe", "Qwen3_5Moe", QWEN3_5_MOE_TEXT, **_QWEN3_5),
+    _qwen2("qwen2_vl", "Qwen2VL", _QWEN2_TOWER),
+    _qwen2("qwen2_5_vl", "Qwen2_5_VL", QWEN2_5_TOWER),
+    _qwen3("qwen3_vl", "Qwen3VL", QWEN3_VL_TEXT, _QWEN3_TOWER, slime="vision_model"),
+    _qwen3("qwen3_vl_moe", "Qwen3VLMoe", _QWEN3_VL_MOE_TEXT, _QWEN3_TOWER, slime="vision_model"),
+    _qwen3("qwen3_5", "Qwen3_5", QWEN3_5_TEXT, _QWEN3_5_TOWER, **_WHOLE),
+    _qwen3("qwen3_5_moe", "Qwen3_5Moe", QWEN3_5_MOE_TEXT, _QWEN3_5_TOWER, **_WHOLE),
 )

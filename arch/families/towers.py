@@ -9,6 +9,8 @@ IN_MODEL = {"model.": "model.language_model."}
 """`moved`, for a Hub that has the language model beside `model.visual`."""
 MROPE = {"mrope_section": "rope_scaling.mrope_section or run"}
 """For `expects`. A config that gives no sections leaves them to its class."""
+IN_SWIFT = "visual.{}"
+"""ms-swift has one module around all that is not the language model."""
 
 VIT = Spec(
     name="vit",
@@ -43,19 +45,18 @@ VIT = Spec(
 """A vision transformer's attention, built from Megatron's layers."""
 
 
-def multimodal(name: str, classes: str, text: Spec, **fields: Any) -> Spec:
-    """Its language model is under `language_model`. `hf` and `moved` place that in HF's."""
-    placing = {key: fields.pop(key) for key in ("hf", "moved") if key in fields}
-    return Spec(
-        name=name,
-        classes=classes,
-        class_names={"lm": f"{classes}ForConditionalGeneration"},
-        text=Part(
-            name="text", spec=text, config="text_config", megatron="language_model", **placing
-        ),
-        derivable=False,
-        **fields,
-    )
+def language_model(spec: Spec, config: str = "text_config", **fields: Any) -> Part:
+    return Part(name="text", spec=spec, config=config, megatron="language_model", **fields)
+
+
+def multimodal(name: str, classes: str, text: Part, *parts: Part, **fields: Any) -> Spec:
+    fields.setdefault("class_names", {"lm": f"{classes}ForConditionalGeneration"})
+    return Spec(name=name, classes=classes, text=text, parts=parts, derivable=False, **fields)
+
+
+def module(name: str, hf: str, when: str | bool = True, **depth: str) -> Part:
+    """An HF module that Megatron's model holds as it is, under the last piece of its name."""
+    return Part(name=name, megatron=hf.rpartition(".")[2], hf=hf, depth=dict(depth), when=when)
 
 
 def kept_whole(part: Part, megatron: str) -> Part:
@@ -69,5 +70,8 @@ def towers_at(*parts: Part, **places: str) -> tuple[Naming, ...]:
 
 
 def _naming(parts: tuple[Part, ...], producer: Producer, place: str) -> Naming:
-    moved = tuple(kept_whole(part, place.format(part.megatron)) for part in parts)
-    return Naming(producers=(producer,), parts=moved)
+    return Naming(producers=(producer,), parts=placed(parts, place))
+
+
+def placed(parts: tuple[Part, ...], place: str) -> tuple[Part, ...]:
+    return tuple(kept_whole(part, place.format(part.megatron)) for part in parts)

@@ -24,6 +24,8 @@ class Part(Data):
     """Without one, it is an HF module kept whole, with whatever tensors it has."""
     whole: bool = False
     """Megatron holds the HF module itself: under HF's names, and a copy on each TP rank."""
+    varies: bool = False
+    """For a language model: its config's `model_type` may name another registered family."""
     config: str = ""
     """The dotted path of its own config. A flat config, which lacks that, serves as it is."""
     megatron: str = ""
@@ -55,6 +57,7 @@ class Naming(Data):
     values: Table[Expr] = EMPTY
     dist_keys: Table[str] = EMPTY
     sublayers: tuple[tuple[str, ...], ...] = ()
+    stacked: bool | None = None
     model: Rules = ()
     layer: Rules = ()
     mtp: Rules = ()

@@ -70,6 +70,8 @@ class Spec(BaseModel):
     """A layer's tensors that transformers renames on loading: name on disk -> name in memory."""
     hf_only: tuple[str, ...] = ()
     """Globs of HF names that have no place in the Megatron model."""
+    hf_only_switch: str = ""
+    """The config field that makes HF's model build those. Without them, it is set to false."""
 
     mtp: Rules = ()
     """What a multi-token-prediction layer holds besides an ordinary layer."""

@@ -28,7 +28,8 @@ def variants(spec: Spec) -> list[Variant]:
 
 
 def named(spec: Spec, naming: Naming) -> Spec:
-    changes = {field: value for field, value in naming if value and field != "producers"}
+    changes = {field: value for field, value in naming if value or value is False}
+    changes.pop("producers", None)
     changed = spec.derive(spec.name, **changes)
     return changed.model_copy(update={field: getattr(spec, field) for field in _IDENTITY})
 

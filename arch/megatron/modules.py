@@ -43,9 +43,9 @@ _REWRITES = [
         (r"\bexperts\.(linear_fc[12]\.(?:.+\.)?(?:weight|bias))(\d+)(_[wv])?$", r"experts.\2.\1\3"),
     )
 ]
-EXPERT = re.compile(r"(.*\bmlp\.experts)\.(\d{1,6})\.(.+)", re.DOTALL)
-GROUPED_EXPERTS = re.compile(r"(.*\bmlp\.experts)(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
-LEGACY_EXPERTS = re.compile(r"(.*\bmlp\.experts)\.weight([12])", re.DOTALL)
+EXPERT = re.compile(r"(.*mlp\.experts)\.(\d{1,6})\.(.+)", re.DOTALL)
+GROUPED_EXPERTS = re.compile(r"(.*mlp\.experts)(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
+LEGACY_EXPERTS = re.compile(r"(.*mlp\.experts)\.weight([12])", re.DOTALL)
 """GroupedMLP's two matrices, which are really `[experts, in, out]`."""
 LEGACY_EXPERT = "{module}.{expert}.linear_fc{which}.weight"
 HEAD_MODULES = "output_layer", "lm_head"

@@ -8,6 +8,7 @@ from typing import Any
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.language.variants import PRODUCERS, Variant, named, variants, with_language
+from unshard.arch.megatron.modules import DECODER
 from unshard.arch.namings.megatron import HOSTS, HYBRID, SPELLINGS, Host
 from unshard.converters.naming.layout import Layout, kind_of
 from unshard.converters.sources.catalogue import Catalogue
@@ -75,7 +76,8 @@ def detect(
 
 
 def _candidates(spec: Spec, config: Mapping[str, Any], kinds: set[str]) -> Iterator[Layout]:
-    for producers, variant in variants(spec):
+    for producers, whole in variants(spec):
+        variant = _as_held(whole, kinds)
         layout = Layout(variant, config, producers)
         yield layout
         for host in HOSTS:
@@ -86,6 +88,13 @@ def _candidates(spec: Spec, config: Mapping[str, Any], kinds: set[str]) -> Itera
                     layout = Layout(hosted.spec, config, hosted.producers)
                     if layout.sample:
                         yield layout
+
+
+def _as_held(spec: Spec, kinds: set[str]) -> Spec:
+    """A run on text may build a multimodal model's language model alone, with nothing around it."""
+    if not spec.text or not any(kind.startswith(f"{DECODER}.") for kind in kinds):
+        return spec
+    return spec.model_copy(update={"text": spec.text.model_copy(update={"megatron": ""})})
 
 
 def _hosted(spec: Spec, host: Host) -> Spec:

@@ -1,0 +1,71 @@
+"""Qwen's models that hear. Trainers hold an Omni model's thinker, and none of what speaks."""
+
+from unshard.arch import Naming, Spec
+from unshard.arch.families.qwen import QWEN2, QWEN3_MOE
+from unshard.arch.families.towers import (
+    IN_SWIFT,
+    MROPE,
+    kept_whole,
+    language_model,
+    module,
+    multimodal,
+    placed,
+)
+
+QWEN2_AUDIO = multimodal(
+    "qwen2_audio",
+    "Qwen2Audio",
+    # The Hub's config leaves out whatever has its default.
+    language_model(
+        QWEN2.derive(
+            "qwen2_audio_text",
+            defaults={"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32},
+        ),
+        hf="language_model",
+    ),
+    module("audio tower", "audio_tower", layers="audio_config.encoder_layers or 32"),
+    module("projector", "multi_modal_projector"),
+)
+
+
+def _omni(name: str, classes: str, text: Spec, depth: int, voice: str) -> Spec:
+    sees = module(
+        "vision tower", "thinker.visual", blocks=f"thinker_config.vision_config.depth or {depth}"
+    )
+    hears = module(
+        "audio tower",
+        "thinker.audio_tower",
+        layers="thinker_config.audio_config.encoder_layers or 32",
+    )
+    return multimodal(
+        name,
+        classes,
+        language_model(text, "thinker_config.text_config", hf="thinker"),
+        kept_whole(sees, "thinker.visual"),
+        kept_whole(hears, "thinker.audio_model"),
+        renames={"language_model": "thinker.language_model"},
+        namings=(
+            Naming(
+                producers=("swift",),
+                without=("language_model",),
+                parts=placed((sees, hears), IN_SWIFT),
+            ),
+        ),
+        defaults={"enable_audio_output": True, "tie_word_embeddings": False},
+        hf_only=("talker.*", f"{voice}.*"),
+        hf_only_switch="enable_audio_output",
+    )
+
+
+_QWEN2_5_TEXT = QWEN2.derive(
+    "qwen2_5_omni_text", defaults={"num_key_value_heads": 4, "rope_theta": 1e6}, expects=MROPE
+)
+_QWEN3_TEXT = QWEN3_MOE.derive(
+    "qwen3_omni_moe_text", defaults={"norm_topk_prob": True, "rope_theta": 1e6}, expects=MROPE
+)
+
+FAMILIES = (
+    QWEN2_AUDIO,
+    _omni("qwen2_5_omni", "Qwen2_5Omni", _QWEN2_5_TEXT, depth=32, voice="token2wav"),
+    _omni("qwen3_omni_moe", "Qwen3OmniMoe", _QWEN3_TEXT, depth=27, voice="code2wav"),
+)
