@@ -1,7 +1,7 @@
 """DeepSeek's models: multi-head latent attention, and routed experts beside shared ones."""
 
-from unshard.arch import Linear, Norm, Rule
-from unshard.arch.families.blocks import DENSE_BY_TYPE, MLP_TYPES_FROM_RUN
+from unshard.arch import Fused, Linear, Module, Naming, Norm, Rule
+from unshard.arch.families.blocks import DENSE_BY_TYPE, MLP_TYPES_FROM_RUN, replicated
 from unshard.arch.families.moe import SHARED_EXPERTS, SIGMOID_MOE, SOFTMAX_MOE
 
 H, Q, KV = "hidden_size", "q_lora_rank", "kv_lora_rank"
@@ -114,6 +114,40 @@ def indexer(when: str = "True") -> tuple[Rule, ...]:
     )
 
 
+def slime_indexer(when: str = "True") -> Naming:
+    """slime has its modules directly in the attention, with the halves of each head swapped."""
+
+    def swapped(name: str, heads: str, columns: tuple[str, ...], bias: bool = False) -> Rule:
+        half = f"{heads} * index_head_dim // 2"
+        module = Module(hf=f"self_attn.indexer.{name}", sections=("first", "second"), groups=heads)
+        return Fused(
+            megatron=f"self_attention.{name}",
+            sections={"second": half, "first": half},
+            groups=heads,
+            modules=(module,),
+            columns=columns,
+            bias=bias,
+            replicated=True,
+            when=when,
+        )
+
+    return Naming(
+        producers=("slime",),
+        without=tuple(rule.megatron for rule in indexer()),
+        layer=(
+            swapped("wq_b", "index_n_heads", (Q,)),
+            swapped("wk", "1", (H,)),
+            swapped("k_norm", "1", (), bias=True),
+            replicated(
+                "self_attention.weights_proj.weight",
+                *("index_n_heads", H),
+                hf="self_attn.indexer.weights_proj.weight",
+                when=when,
+            ),
+        ),
+    )
+
+
 DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     "deepseek_v32",
     classes="DeepseekV32",
@@ -125,6 +159,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     },
     values={"dense": DENSE_BY_TYPE},
     layer=indexer(),
+    namings=(slime_indexer(),),
     settings={
         "index_head_dim": "dsa_indexer_head_dim",
         "index_n_heads": "dsa_indexer_n_heads",

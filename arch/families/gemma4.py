@@ -228,7 +228,7 @@ GEMMA4_TEXT = GEMMA2.derive(
         *_DENSE_NORMS,
         *_SPARSE,
     ),
-    stacked=True,
+    stacked="not (dense and use_double_wide_mlp)",
     dist_keys=_DIST_KEYS,
     expects={
         "softmax_scale": 1.0,

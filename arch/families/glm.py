@@ -2,7 +2,7 @@
 
 from unshard.arch import Naming, Norm, Spec
 from unshard.arch.families.blocks import DENSE_BY_TYPE, JOINED_GATE_UP, MLP_TYPES_FROM_RUN
-from unshard.arch.families.deepseek import DEEPSEEK_V3, DEEPSEEK_V32, indexer
+from unshard.arch.families.deepseek import DEEPSEEK_V3, DEEPSEEK_V32, indexer, slime_indexer
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.families.moe import SIGMOID_MOE
 from unshard.arch.families.towers import (
@@ -113,6 +113,7 @@ GLM_MOE_DSA = DEEPSEEK_V32.derive(
         "indexes": "layer >= num_hidden_layers or by_type",
     },
     layer=indexer("indexes"),
+    namings=(slime_indexer("indexes"),),
     expects={"dsa_indexer_rope_interleaved": True},
     from_run={
         "index_topk_freq": "dsa_indexer_topk_freq",

@@ -1,6 +1,6 @@
 """GPT-2, which is what Megatron-LM builds by default. HF stores its matrices as `[in, out]`."""
 
-from unshard.arch import Direct, Embedding, FusedQKV, Linear, Norm, Rule
+from unshard.arch import Direct, Embedding, FusedQKV, Head, Linear, Norm, Rule
 from unshard.arch.families.llama import LLAMA
 
 
@@ -54,6 +54,7 @@ GPT2 = LLAMA.derive(
             cut="replicated",
         ),
         Norm(megatron="decoder.final_layernorm", hf="transformer.ln_f", bias=True),
+        Head(megatron="output_layer", hf="lm_head", token_score="classifier"),
     ),
     layer_prefix="transformer.h",
     layer=(

@@ -9,7 +9,7 @@ from pydantic import Field
 from unshard.arch.language.data import EMPTY, Data, FrozenDict, Table
 from unshard.arch.language.errors import UnshardError
 from unshard.arch.language.expr import Expr
-from unshard.arch.language.links import COLUMN, Cut, Link, Shape
+from unshard.arch.language.links import COLUMN, REPLICATED, Cut, Link, Shape
 from unshard.arch.language.rules import Rule, parameters
 from unshard.arch.language.scope import Scope
 
@@ -48,6 +48,8 @@ class Fused(Rule):
     spare: Table[str] = EMPTY
     """Sections that may be in no HF module: the section that each repeats, or "" if unused."""
     transposed: bool = False
+    replicated: bool = False
+    """TP does not cut it after all."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         sizes = {name: scope.size(rows) for name, rows in self.sections.items()}
@@ -67,8 +69,8 @@ class Fused(Rule):
                     yield from _spare(whole, stored[section], made.get(original, []))
 
     def _cut(self, sizes: Mapping[str, int], groups: int, scope: Scope) -> Cut:
-        if groups:
-            return COLUMN
+        if groups or self.replicated:
+            return REPLICATED if self.replicated else COLUMN
         if list(sizes) == ["gate", "up"] and not self.keyed:
             return Cut.gated(sizes["gate"])
         keys = tuple(f".{name}" for name in sizes) if self.keyed else ()

@@ -92,7 +92,8 @@ def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
 def _layers(spec: "Spec", scope: Scope) -> list[Layer]:
     count, number = len(spec.sublayers), scope["layer"]
     if not count:
-        return [Layer(DECODER, number, spec.stacked, _keys(spec, scope))]
+        stacked = None if spec.stacked is None else bool(scope.value(spec.stacked))
+        return [Layer(DECODER, number, stacked, _keys(spec, scope))]
     return [Layer(DECODER, number * count + index, stacked=False) for index in range(count)]
 
 

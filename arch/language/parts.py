@@ -57,7 +57,7 @@ class Naming(Data):
     values: Table[Expr] = EMPTY
     dist_keys: Table[str] = EMPTY
     sublayers: tuple[tuple[str, ...], ...] = ()
-    stacked: bool | None = None
+    stacked: Expr | None = None
     model: Rules = ()
     layer: Rules = ()
     mtp: Rules = ()

@@ -182,6 +182,8 @@ class Head(Rule):
     kind: str = "head"
     hf: str
     score: str = "score"
+    token_score: str = ""
+    """The value head's module, if that is not the reward head's."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         weight, hidden = f"{self.megatron}.weight", scope.size("hidden_size")
@@ -190,7 +192,8 @@ class Head(Rule):
             yield Link.whole(weight, f"{self.hf}.weight", shape, role="lm_head", cut=COLUMN)
             return
         shape = scope.size("num_labels"), hidden
-        yield Link.whole(weight, f"{self.score}.weight", shape, role="score", cut=REPLICATED)
+        score = self.token_score if self.token_score and scope["head"] == "token" else self.score
+        yield Link.whole(weight, f"{score}.weight", shape, role="score", cut=REPLICATED)
         if scope["head"] == "token":
-            names = f"{self.megatron}.bias", f"{self.score}.bias"
+            names = f"{self.megatron}.bias", f"{score}.bias"
             yield Link.whole(*names, shape[:1], role="score_bias", cut=REPLICATED)

@@ -95,7 +95,7 @@ class Spec(BaseModel):
     """Pieces of the rules' Megatron names -> what the model calls them."""
     sublayers: tuple[tuple[str, ...], ...] = ()
     """Megatron makes several layers of each, with these modules in turn."""
-    stacked: bool | None = None
+    stacked: Expr | None = None
     """Whether `torch_dist` has one key for all layers; by default, if they are alike."""
     dist_keys: Table[str] = {}
     """A layer's module -> its key in `torch_dist`, where that is not the usual one."""

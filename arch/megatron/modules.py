@@ -52,8 +52,13 @@ HEAD_MODULES = "output_layer", "lm_head"
 ROUTER = ".router.weight"
 WITNESS = re.compile(r"(^|\.)decoder\.layers\..*\.linear_(qkv|proj|fc[12])\.")
 """Only a Megatron model has a tensor with such a name."""
-JOINED_MODULES = {"linear_qkv_down_proj": ("linear_q_down_proj", "linear_kv_down_proj")}
-"""Modules that a running model may hold as one, and that its checkpoints store apart."""
+JOINED_MODULES = {
+    "linear_qkv_down_proj": {
+        "linear_q_down_proj": ("q_lora_rank",),
+        "linear_kv_down_proj": ("kv_lora_rank", "qk_pos_emb_head_dim"),
+    }
+}
+"""Modules that a running model may hold as one, each with the settings that add up to its rows."""
 
 
 def cut_of(link: Link, shapes: Mapping[str, Shape]) -> Cut | None:
