@@ -2,98 +2,126 @@
 
 import struct
 import zlib
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import read_at
 from unshard.converters.files.pickles import MOST_ITEMS, check_size
 from unshard.converters.tensors.lazy import Blob
 
+Span = tuple[int, int]
+"""Where some bytes start, and how many they are."""
+ReadRanges = Callable[[Sequence[Span]], Sequence[bytes]]
+
 MOST_DIRECTORY_BYTES = 256 << 20
+EDGE = 1536
+"""A checkpoint chunk's headers lie within this much of its two ends."""
 _END = struct.Struct("<4s6xHII2x")
 _LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
 _CENTRAL = struct.Struct("<4s6xH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
-_EDGE = 1536  # A checkpoint chunk's headers lie within this much of its two ends.
+_USUAL_EXTRAS = 112
+_SAMPLES = 8
 _WIDE = 0xFFFFFFFF
+_CONTENTS = b"data.pkl", b"byteorder"
 _DAMAGED = "its zip structure is damaged. Copy it again, or use another save."
+_COMPRESSED = "it was compressed after saving. Load it and `torch.save` it again."
 
 
-class _Member(NamedTuple):
-    name: bytes
-    header: int
-    size: int
-    crc: int
-    compressed: bool
+def edges(start: int, size: int) -> list[Span]:
+    """The parts of an archive that are read first."""
+    return [(start, size)] if size <= 4 * EDGE else [(start, EDGE), (start + size - EDGE, EDGE)]
 
 
 class Archive:
-    """The archive in bytes `start` to `start + size` of an open file."""
+    """The archive in bytes `start` to `start + size` of a file. All is read before this returns.
 
-    def __init__(self, fd: int, path: str, start: int, size: int) -> None:
-        self._fd, self._path, self._start, self._size = fd, path, start, size
-        self._head = read_at(fd, start, size if size <= 4 * _EDGE else _EDGE)
+    `held` is the bytes of its `edges`, if the caller has them.
+    """
+
+    def __init__(
+        self, read: ReadRanges, path: str, start: int, size: int, held: Sequence[bytes] = ()
+    ) -> None:
+        self._read_ranges, self._path, self._start, self._size = read, path, start, size
+        held = held or read(edges(start, size))
+        self._head, self._tail = held[0], held[-1]
         if not self._head.startswith(b"PK\x03\x04"):
             raise UnshardError(_not_zip(self._head))
-        self._tail = b"" if size <= 4 * _EDGE else read_at(fd, start + size - _EDGE, _EDGE)
+        self._members: dict[bytes, tuple[int, int, int]] = {}
+        self._faults: dict[bytes, str] = {}
         try:
-            self._members = self._directory()
+            self._headers = self._directory()
+            self._check_headers()
         except struct.error:
             raise UnshardError(_DAMAGED) from None
+        wanted = [name for name in _CONTENTS if name in self._members and name not in self._faults]
+        spans = [self._members[name][:2] for name in wanted]
+        check_size(sum(size for _, size in spans))
+        self._contents = dict(zip(wanted, self._read(spans)))
 
     def __contains__(self, name: str) -> bool:
         return name.encode() in self._members
 
+    @property
+    def folder(self) -> str:
+        """The top folder of its members, which torch names after the file."""
+        name = self._headers[b"data.pkl"][1]
+        return name.partition(b"/")[0].decode(errors="replace")
+
+    def checksum_at(self, name: str) -> int:
+        """Where the directory has a member's checksum, counted from the archive's end."""
+        return self._headers[name.encode()][2] - self._size
+
     def blob(self, name: str) -> Blob:
-        member = self._members.get(name.encode())
-        if member is None:
-            raise UnshardError(f"its archive has no member {name[:80]!r}. Copy it again.")
-        if member.compressed:
-            raise UnshardError("it was compressed after saving. Load it and `torch.save` it again.")
-        header = self._read(member.header, _LOCAL.size + len(member.name))
-        magic, name_size, extra_size = _LOCAL.unpack_from(header)
-        at = member.header + _LOCAL.size + name_size + extra_size
-        if magic != b"PK\x03\x04" or header[_LOCAL.size :] != member.name:
-            raise UnshardError(_DAMAGED)
-        # torch pads with an extra field that repeats its own length, which guards the offset.
-        if name_size != len(member.name) or not self._extras_fit(at - extra_size, extra_size):
-            raise UnshardError(_DAMAGED)
-        if at + member.size > self._size:
-            raise UnshardError(_DAMAGED)
-        return Blob(self._path, self._start + at, member.size, member.crc)
+        at, size, crc = self.locate(name.encode())
+        return Blob(self._path, self._start + at, size, crc)
+
+    def locate(self, name: bytes) -> tuple[int, int, int]:
+        """A member's first byte in the archive, its size and its checksum."""
+        if name in self._faults:
+            raise UnshardError(self._faults[name])
+        if name not in self._members:
+            shown = name[:80].decode(errors="replace")
+            raise UnshardError(f"its archive has no member {shown!r}. Copy it again.")
+        return self._members[name]
 
     def read(self, name: str) -> bytes:
-        blob = self.blob(name)
-        check_size(blob.size)
-        data = self._read(blob.start - self._start, blob.size)
-        if blob.crc and zlib.crc32(data) != blob.crc:
+        """The pickle, or the byte order."""
+        crc, data = self.blob(name).crc, self._contents[name.encode()]
+        if crc and zlib.crc32(data) != crc:
             raise UnshardError(f"its {name} fails its checksum. Copy it again.")
         return data
 
-    def _read(self, at: int, size: int) -> bytes:
-        if at < 0 or at + size > self._size:
-            raise UnshardError(_DAMAGED)
-        if at + size <= len(self._head):
-            return self._head[at : at + size]
-        if (offset := at - (self._size - len(self._tail))) >= 0:
-            return self._tail[offset : offset + size]
-        return read_at(self._fd, self._start + at, size)
+    def _read(self, spans: Sequence[Span]) -> list[bytes]:
+        found: dict[Span, bytes] = {}
+        for at, size in spans:
+            if at < 0 or at + size > self._size:
+                raise UnshardError(_DAMAGED)
+            if at + size <= len(self._head):
+                found[at, size] = self._head[at : at + size]
+            elif (offset := at - (self._size - len(self._tail))) >= 0:
+                found[at, size] = self._tail[offset : offset + size]
+        if far := [span for span in spans if span not in found]:
+            found |= zip(far, self._read_ranges([(self._start + at, size) for at, size in far]))
+        return [found[span] for span in spans]
 
-    def _extras_fit(self, at: int, size: int) -> bool:
-        extras, done = self._read(at, size), 0
-        while done + 4 <= size:
-            done += 4 + int.from_bytes(extras[done + 2 : done + 4], "little")
-        return done == size and (size > 0 or at % 64 == 0 or self._read(at, 2) != b"FB")
+    def _unpack(self, layout: struct.Struct, at: int) -> tuple[Any, ...]:
+        return layout.unpack(self._read([(at, layout.size)])[0])
 
-    def _directory(self) -> dict[bytes, _Member]:
+    def _directory(self) -> dict[bytes, tuple[int, bytes, int]]:
+        """Fills in the members as torch lays them out.
+
+        Returns where each one's header is, its whole name, and where its checksum is.
+        """
         end = self._size - _END.size
-        magic, count, size, at = _END.unpack(self._read(end, _END.size))
+        magic, count, size, first = self._unpack(_END, end)
         if magic != b"PK\x05\x06":
             raise UnshardError("the file is truncated. Copy it again, or use another save.")
-        magic, wide = _LOCATOR.unpack(self._read(end - _LOCATOR.size, _LOCATOR.size))
+        magic, wide = self._unpack(_LOCATOR, end - _LOCATOR.size)
         if magic == b"PK\x06\x07":
-            magic, count, size, at = _END64.unpack(self._read(wide, _END64.size))
+            magic, count, size, first = self._unpack(_END64, wide)
             if magic != b"PK\x06\x06":
                 raise UnshardError(_DAMAGED)
         if count > MOST_ITEMS or size > MOST_DIRECTORY_BYTES:
@@ -101,21 +129,72 @@ class Archive:
                 f"its zip directory claims {count:,} members in {size:,} bytes; the limits are "
                 f"{MOST_ITEMS:,} and {MOST_DIRECTORY_BYTES:,}. If it is damaged, copy it again."
             )
-        data, at, members = self._read(at, size), 0, {}
+        (data,), at, headers = self._read([(first, size)]), 0, {}
+        members, unpack, follows = self._members, _CENTRAL.unpack_from, 0
+        self._as_torch_writes = True
         for _ in range(count):
-            magic, method, crc, packed, size, n, extra, note, header = _CENTRAL.unpack_from(
-                data, at
-            )
-            at += _CENTRAL.size + n
-            name = data[at - n : at]
-            if _WIDE in (size, packed, header):
+            magic, method, crc, packed, size, n, extra, note, header = unpack(data, at)
+            checksum, at = first + at + 16, at + 46 + n
+            name, before, after = data[at - n : at], 34 + n, 16 if size else 0
+            if size == _WIDE or header == _WIDE or packed == _WIDE:
+                before, after = before + 4 + 16 * (size == _WIDE) + 8 * (header == _WIDE), 24
                 size, packed, header = _widened((size, packed, header), data[at : at + extra])
+                after *= size > 0
             at += extra + note
             short = name.partition(b"/")[2]
-            if magic != b"PK\x01\x02" or short in members or (method == 0 and packed != size):
+            if magic != b"PK\x01\x02" or short in members or (packed != size and not method):
                 raise UnshardError(_DAMAGED)
-            members[short] = _Member(name, header, size, crc, method != 0)
-        return members
+            if method:
+                self._faults[short] = _COMPRESSED
+            if header != follows:
+                self._as_torch_writes = False
+            # torch pads each header to 64 bytes, and puts a descriptor after the data.
+            start = header + before + 63 & -64
+            members[short], headers[short] = (start, size, crc), (header, name, checksum)
+            follows = start + size + after
+        self._as_torch_writes &= follows == first <= self._size
+        return headers
+
+    def _check_headers(self) -> None:
+        """Only a member's own header says where its data start, and each is a read of its own.
+
+        But if torch's layout accounts for every byte, a few headers are enough to confirm it.
+        """
+        names = [name for name in self._members if name not in self._faults]
+        if self._as_torch_writes and len(names) > _SAMPLES:
+            step = (len(names) - 1) / (_SAMPLES - 1)
+            sample = [names[round(number * step)] for number in range(_SAMPLES)]
+            if self._starts(sample) == [self._members[name][0] for name in sample]:
+                return
+        for name, start in zip(names, self._starts(names)):
+            _, size, crc = self._members[name]
+            if start is None or start + size > self._size:
+                self._faults[name] = _DAMAGED
+            else:
+                self._members[name] = start, size, crc
+
+    def _starts(self, names: Iterable[bytes]) -> list[int | None]:
+        """Where each member's data start, by its header; `None` if that is damaged."""
+        found = map(self._headers.__getitem__, names)
+        headers = [(min(at, self._size), name) for at, name, _ in found]
+        sizes = (_LOCAL.size + len(name) + _USUAL_EXTRAS for _, name in headers)
+        spans = [(at, min(size, self._size - at)) for (at, _), size in zip(headers, sizes)]
+        return [self._start_of(*header, data) for header, data in zip(headers, self._read(spans))]
+
+    def _start_of(self, at: int, name: bytes, data: bytes) -> int | None:
+        with suppress(struct.error, UnshardError):
+            magic, name_size, extra_size = _LOCAL.unpack_from(data)
+            done = _LOCAL.size + name_size
+            if magic != b"PK\x03\x04" or data[_LOCAL.size : done] != name:
+                return None
+            end = done + extra_size
+            data = data if end <= len(data) else self._read([(at, end)])[0]
+            # torch pads with an extra field that repeats its own length, which guards the offset.
+            lost = not extra_size and (at + end) % 64 and data[end : end + 2] == b"FB"
+            while done + 4 <= end:
+                done += 4 + int.from_bytes(data[done + 2 : done + 4], "little")
+            return at + end if done == end and not lost else None
+        return None
 
 
 def _widened(numbers: tuple[int, ...], extras: bytes) -> list[int]:

@@ -6,14 +6,16 @@ gigabytes or overflow the C stack. This one does a bounded amount of work for ea
 
 import pickle as op
 import struct
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.converters.files.gc_pause import gc_paused
 
-MOST_BYTES = 512 << 20
+MOST_BYTES = 2048 << 20
 MOST_STEPS = 100_000_000
+MOST_OBJECTS = 200_000_000
 MOST_NESTING = 200
 MOST_STACK = 1_000_000
 MOST_ITEMS = 2_000_000
@@ -69,15 +71,62 @@ _SIZED = {
 }
 
 
-def loads(data: bytes) -> Any:
+Data = bytes | bytearray
+Memo = list[Any]
+Shortcut = Callable[[int, list[Any], int, Memo], int]
+"""Given where a record starts, the stack, its depth and the memo, says where to go on."""
+
+
+class Skipped:
+    """Stands in the memo for each object of the records that a shortcut passed over."""
+
+    __slots__ = ("data", "first", "start", "stop")
+
+    def __init__(self, data: Data, start: int, first: int) -> None:
+        self.data, self.start, self.stop, self.first = data, start, start, first
+
+    def unpack(self, index: int, memo: Memo) -> Any:
+        """Runs the records after all, since something refers to an object in them."""
+        refill: Any = _Refill(memo, self.first)
+        evaluate(self.data[self.start : self.stop], refill)
+        self.start, self.first = self.stop, len(refill)
+        return memo[index]
+
+
+class _Refill:
+    """The memo as it was at an earlier record. What is added replaces what was skipped."""
+
+    def __init__(self, memo: Any, size: int) -> None:
+        self._memo: Memo = memo._memo if type(memo) is _Refill else memo
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> Any:
+        return self._memo[range(self._size)[index]]
+
+    def append(self, value: Any) -> None:
+        self._memo[self._size] = value
+        self._size += 1
+
+
+def evaluate(opcodes: Data, memo: Memo) -> Any:
+    """The last value of a part of the pickle that is being loaded."""
+    return _run(opcodes + op.STOP, memo, {})
+
+
+def loads(data: Data, shortcuts: Mapping[str, Shortcut] | None = None) -> Any:
     """The pickle's value, made of dicts, lists, tuples, scalars, `Global`s and `Record`s."""
     if data.startswith((b"}q", b"]q", b"(dp", b"(lp", b"ccollections\n")):
         raise UnshardError("its pickle is of protocol 0 or 1. Load it and `torch.save` it again.")
     try:
         with gc_paused():
-            return _run(data)
+            return _run(data, [], shortcuts or {})
     except UnshardError:
         raise
+    except RecursionError:
+        raise UnshardError(_TOO_DEEP) from None
     except (IndexError, KeyError, TypeError, ValueError, struct.error):
         raise UnshardError("its pickle is damaged or cut short. Copy it again.") from None
 
@@ -87,19 +136,31 @@ def check_size(size: int) -> None:
         raise UnshardError(f"its pickle has {size:,} bytes; the limit is {MOST_BYTES:,}.")
 
 
-def _run(data: bytes) -> Any:
+def _run(data: Data, memo: Memo, shortcuts: Mapping[str, Shortcut]) -> Any:
     # One loop with literal opcodes, the commonest first: large checkpoints take 10^7 steps.
     stack: list[Any] = []
     marks: list[int] = []
-    memo: list[Any] = []
     at = 0
     for _ in range(MOST_STEPS // _ROUND):
         for _ in repeat(None, _ROUND):
             code = data[at]
             at += 1
-            if code == 0x68:  # BINGET
-                stack.append(memo[data[at]])
-                at += 1
+            if code == 0x68 or code == 0x6A:  # BINGET, LONG_BINGET
+                start = at - 1
+                index, at = (data[at], at + 1) if code == 0x68 else (_U4(data, at)[0], at + 4)
+                value = memo[index]
+                if type(value) is Skipped:
+                    value = value.unpack(index, memo)
+                elif shortcuts and type(value) is Global and value.name in shortcuts:
+                    end = shortcuts[value.name](start, stack, len(marks), memo)
+                    if end > start:
+                        at = end
+                        if data[at] == 0x72:  # LONG_BINPUT
+                            memo.append(stack[-1])
+                            at += 5
+                        _check_sizes(stack, memo)
+                        continue
+                stack.append(value)
                 continue
             if code < 0x52:
                 if code == 0x4B:  # BININT1
@@ -125,10 +186,6 @@ def _run(data: bytes) -> Any:
                     return stack.pop()
                 else:
                     at = _rare(code, data, at, stack, marks, memo)
-                continue
-            if code == 0x6A:  # LONG_BINGET
-                stack.append(memo[_U4(data, at)[0]])
-                at += 4
                 continue
             if code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                 args = stack.pop()
@@ -176,13 +233,19 @@ def _run(data: bytes) -> Any:
             elif data[at] == 0x72 and data[at + 1] == len(memo) % 256:  # LONG_BINPUT
                 memo.append(stack[-1])
                 at += 5
-        _check_open_items(stack)
+        _check_sizes(stack, memo)
+        _check_nesting(stack)
     raise UnshardError(f"its pickle takes over {MOST_STEPS:,} steps, the limit.")
 
 
-def _check_open_items(stack: list[Any]) -> None:
+def _check_sizes(stack: list[Any], memo: Memo) -> None:
     if len(stack) > MOST_STACK:
         raise UnshardError(f"its pickle holds over {MOST_STACK:,} open items, the limit.")
+    if len(memo) > MOST_OBJECTS:
+        raise UnshardError(f"its pickle holds over {MOST_OBJECTS:,} objects, the limit.")
+
+
+def _check_nesting(stack: list[Any]) -> None:
     # Containers of one item nest without marks, so follow the newest one down.
     value, seen = stack[-1] if stack else None, set()
     while type(value) in (list, tuple, dict) and value and id(value) not in seen:
@@ -192,9 +255,7 @@ def _check_open_items(stack: list[Any]) -> None:
         value = next(reversed(value.values() if type(value) is dict else value))
 
 
-def _rare(
-    code: int, data: bytes, at: int, stack: list[Any], marks: list[int], memo: list[Any]
-) -> int:
+def _rare(code: int, data: Data, at: int, stack: list[Any], marks: list[int], memo: Memo) -> int:
     """Runs one of the less common opcodes, and returns where the next one starts."""
     if code in _SIZED:
         width, kind = _SIZED[code]
@@ -252,12 +313,12 @@ def _rare(
     return at
 
 
-def _decoded(kind: str, raw: bytes) -> Any:
+def _decoded(kind: str, raw: Data) -> Any:
     if kind == "number":
         # Random-number states reach 128 bits; far longer numbers are only slow to handle.
         return int.from_bytes(raw, "little", signed=True) if len(raw) <= 32 else Record(_OPAQUE, ())
     if kind == "bytes":
-        return raw
+        return bytes(raw)
     return raw.decode("utf-8" if kind == "text" else "latin-1", errors="replace")
 
 

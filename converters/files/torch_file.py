@@ -1,16 +1,16 @@
 """What `torch.save` wrote, with each tensor as a byte range."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import mul
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files import pickles
+from unshard.converters.files import pickles, stencils
 from unshard.converters.files.archive import Archive
-from unshard.converters.files.disk import opened
+from unshard.converters.files.disk import opened, read_ranges
 from unshard.converters.files.pickles import Global, Record
 from unshard.converters.findings import about
 from unshard.converters.tensors.dtypes import DTYPES, DType
@@ -31,12 +31,17 @@ _small_pickle = lru_cache(maxsize=256)(pickles.loads)
 class TorchFile:
     """One archive. `root` is the saved object; `tensor` finds a part's bytes."""
 
-    def __init__(self, archive: Archive) -> None:
-        self._archive = archive
+    def __init__(self, archive: Archive, repeats: Mapping[str, stencils.Repeat] = {}) -> None:
+        self.archive = archive
         if "byteorder" in archive and archive.read("byteorder") != b"little":
             raise UnshardError("it is big-endian. Load it and `torch.save` it on another machine.")
         data = archive.read("data.pkl")
-        self.root: Any = _small_pickle(data) if len(data) < 512 else pickles.loads(data)
+        self.root: Any = _small_pickle(data) if len(data) < 512 else stencils.loads(data, repeats)
+
+    @property
+    def saved_as(self) -> str:
+        """The stem of the file's name when torch wrote it, or `archive`."""
+        return self.archive.folder
 
     def tensor(self, value: Any) -> LazyTensor:
         kind, args = unwrapped(value)
@@ -57,7 +62,7 @@ class TorchFile:
                 raise UnshardError("it is a negated or conjugated view. Save a plain copy.")
         if not all(shape):
             return LazyTensor(shape, dtype, ())
-        blob = self._archive.blob(f"data/{key}")
+        blob = self.archive.blob(f"data/{key}")
         last = offset + sum(map(mul, shape, strides)) - sum(strides)
         if (last + 1) * dtype.size > blob.size:
             raise UnshardError(
@@ -67,10 +72,18 @@ class TorchFile:
         return LazyTensor.view(blob, shape, dtype, offset, strides)
 
 
+def read_archive(path: Path) -> Archive:
+    """All the reading that a file needs, apart from the work on it. See `read_ahead`."""
+    with opened(path) as (fd, size):
+        return Archive(partial(read_ranges, fd), str(path), 0, size)
+
+
 @contextmanager
 def open_torch(path: Path) -> Iterator[TorchFile]:
-    with opened(path) as (fd, size):
-        yield TorchFile(Archive(fd, str(path), 0, size))
+    """Refusals inside the block name the file."""
+    archive = read_archive(path)
+    with about(path):
+        yield TorchFile(archive)
 
 
 def state_dict(file: TorchFile, saved: Any) -> dict[str, LazyTensor]:

@@ -1,37 +1,32 @@
 """PyTorch's distributed checkpoint: a `.metadata` pickle, and files of `torch.save` chunks."""
 
-import os
-import pickle
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import compress
 from operator import add
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from unshard.arch import UnshardError
-from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
-from unshard.converters.files.disk import inside, names_in, opened, read_at
+from unshard.converters.files.chunks import Chunk, Wanted, read_chunks
+from unshard.converters.files.disk import inside, names_in, opened, read_ranges
 from unshard.converters.files.gc_pause import gc_paused
 from unshard.converters.files.torch_file import TorchFile, dtype_of, sizes, well_formed
 from unshard.converters.findings import Problems, about
+from unshard.converters.sources import dcp_metadata
+from unshard.converters.sources.dcp_metadata import Contents, Place, place_of, read_metadata
 from unshard.converters.tensors.coverage import tiling_fault
+from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import LazyTensor, Piece, Shape, row_major
 
 METADATA = ".metadata"
-MOST_CHUNKS = 2_000_000
 
 
 def is_dcp(names: Sequence[str]) -> bool:
     return METADATA in names or any(name.endswith(".distcp") for name in names)
-
-
-class _Chunk(NamedTuple):
-    key: str
-    corner: Shape
-    start: int
-    size: int
 
 
 class Dcp:
@@ -44,39 +39,22 @@ class Dcp:
                 f"{folder} has shards but no {METADATA}: the save never finished, or a copy left "
                 "out hidden files. Copy the folder itself, not `*`, or use another save."
             )
-        with (
-            gc_paused(),
-            opened(folder / METADATA) as (fd, size),
-            well_formed("checkpoint metadata"),
-        ):
-            pickles.check_size(size)
-            fields = _metadata_fields(read_at(fd, 0, size))
-            entries = fields["state_dict_metadata"]
-            if not all(type(key) is str for key in entries):
+        metadata = read_metadata(folder / METADATA)
+        self._files, self._planner = metadata.files, metadata.planner
+        with about(folder / METADATA), well_formed("checkpoint metadata"):
+            if not all(type(key) is str for key in metadata.entries):
                 raise ValueError
             self._tensors = {
                 key: entry.fields
-                for key, entry in entries.items()
+                for key, entry in metadata.entries.items()
                 if entry.kind != "BytesStorageMetadata"
             }
-            self.object_keys = [key for key in entries if key not in self._tensors]
+            self.object_keys = [key for key in metadata.entries if key not in self._tensors]
             # Entries can share one list, so the pickle's own limits do not bound this.
-            if sum(len(entry["chunks"]) for entry in self._tensors.values()) > MOST_CHUNKS:
-                raise UnshardError(f"it lists over {MOST_CHUNKS:,} chunks, the limit.")
-            self._files: dict[str, list[_Chunk]] = defaultdict(list)
-            for index, info in fields["storage_data"].items():
-                self._note(index.fields, info.fields)
-            self._planner = fields.get("planner_data")
+            most = dcp_metadata.MOST_CHUNKS
+            if sum(len(entry["chunks"]) for entry in self._tensors.values()) > most:
+                raise UnshardError(f"it lists over {most:,} chunks, the limit.")
             self._paths = {name: inside(folder, name) for name in self._files}
-
-    def _note(self, index: dict[Any, Any], info: dict[Any, Any]) -> None:
-        key, name = index["fqn"], info["relative_path"]
-        if type(key) is not str or type(name) is not str:
-            raise ValueError
-        if info.get("transform_descriptors"):
-            raise UnshardError("its chunks are compressed. Save it without extensions.")
-        corner = () if index.get("offset") is None else sizes(index["offset"])
-        self._files[name].append(_Chunk(key, corner, *sizes((info["offset"], info["length"]))))
 
     @property
     def tensor_keys(self) -> list[str]:
@@ -98,108 +76,87 @@ class Dcp:
 
     def saved_object(self, key: str) -> Any:
         """A value that was pickled whole, or `None`."""
-        for name, chunks in self._files.items():
-            for chunk in chunks:
-                if chunk.key == key:
-                    path = str(self._paths[name])
-                    with opened(path) as (fd, _):
-                        return TorchFile(Archive(fd, path, chunk.start, chunk.size)).root
+        for name, contents in self._files.items():
+            if key in contents.keys:
+                path, at = self._paths[name], contents.keys.index(key)
+                with opened(path) as (fd, _):
+                    span = contents.starts[at], contents.sizes[at]
+                    return TorchFile(Archive(partial(read_ranges, fd), str(path), *span)).root
         return None
 
     def tensors(self, keys: Iterable[str], problems: Problems) -> dict[str, LazyTensor]:
         """These tensors. No other entry's chunks are opened; damage goes to `problems`."""
-        declared = {}
-        for key in keys:
-            with problems.noted(f"{self.folder / METADATA}: {key}"), well_formed("tensor"):
-                declared[key] = self._declared(key)
-        found: dict[tuple[str, Shape], LazyTensor] = {}
-        known = len(problems)
-        for name, chunks in self._files.items():
-            if wanted := [chunk for chunk in chunks if chunk.key in declared]:
-                with problems.noted():
-                    self._open_chunks(name, wanted, found)
-        damaged, tensors = len(problems) > known, {}
-        for key, whole in declared.items():
-            tensors[key] = whole
-            if not damaged:
-                with problems.noted(f"{self.folder / METADATA}: {key}"):
-                    pieces = tuple(_placed(whole, piece, key, found) for piece in whole.pieces)
-                    tensors[key] = LazyTensor(whole.shape, whole.dtype, pieces)
-        return tensors
+        with gc_paused():
+            declared = {}
+            for key in keys:
+                with problems.noted(f"{self.folder / METADATA}: {key}"), well_formed("tensor"):
+                    declared[key] = self._declared(key)
+            known = len(problems)
+            found = self._chunks(declared, problems)
+            if len(problems) == known:
+                for key, whole in declared.items():
+                    with problems.noted(f"{self.folder / METADATA}: {key}"):
+                        declared[key] = _placed(whole, found.pop(key))
+            return declared
 
     def _declared(self, key: str) -> LazyTensor:
-        """A tensor with the boxes that the metadata gives it, and no data yet."""
         entry = self._tensors[key]
         properties = entry["properties"]
         state = properties.fields["dtype"] if properties.fields else properties.state[0]
-        shape, dtype = sizes(entry["size"]), dtype_of(state)
-        pieces: list[Piece] = []
-        for chunk in entry["chunks"]:
-            corner, size = sizes(chunk.fields["offsets"]), sizes(chunk.fields["sizes"])
-            if not len(corner) == len(size) == len(shape):
-                raise ValueError
-            if all(size):
-                box = tuple(map(range, corner, map(add, corner, size)))
-                pieces.append(Piece(box, None, 0, row_major(size)))
-        tensor = LazyTensor(shape, dtype, tuple(pieces))
-        if fault := tiling_fault(tensor):
-            raise UnshardError(f"{fault}. The save is incomplete or damaged; use another.")
-        return tensor
+        return _empty(sizes(entry["size"]), dtype_of(state), tuple(map(place_of, entry["chunks"])))
 
-    def _open_chunks(
-        self, name: str, wanted: list[_Chunk], found: dict[tuple[str, Shape], LazyTensor]
-    ) -> None:
-        path = str(self._paths[name])
-        with opened(path) as (fd, size):
-            end = 0
-            for chunk in sorted(self._files[name], key=lambda chunk: chunk.start):
-                if chunk.start < end:
-                    raise UnshardError(
-                        f"{METADATA} gives two chunks in it the same bytes. Use another save."
-                    )
-                end = chunk.start + chunk.size
-            if size < end:
-                raise UnshardError(
-                    f"the file is truncated: it has {size:,} of {end:,} bytes. Copy it again."
-                )
-            _prefetch(fd, wanted)
-            for chunk in wanted:
-                with about(chunk.key):
-                    file = TorchFile(Archive(fd, path, chunk.start, chunk.size))
-                    found[chunk.key, chunk.corner] = file.tensor(file.root)
+    def _chunks(self, keys: Iterable[str], problems: Problems) -> dict[str, dict[Shape, Chunk]]:
+        """For each key, the chunk at each corner."""
+        found: dict[str, dict[Shape, Chunk]] = {key: {} for key in keys}
+
+        def files() -> Iterator[Wanted]:
+            for name, file in self._files.items():
+                rows = zip(file.starts, file.sizes, file.keys, file.corners)
+                if wanted := sorted(compress(rows, map(found.__contains__, file.keys))):
+                    with problems.noted(str(self._paths[name])):
+                        yield Wanted(self._paths[name], _end(file), wanted)
+
+        for (_, _, key, corner), chunk in read_chunks(files(), problems):
+            found[key][corner] = chunk
+        return found
 
 
-def _metadata_fields(data: bytes) -> dict[Any, Any]:
-    """Megatron may append every rank's save plan, which is as long again and of no use here."""
-    needed, found, _ = data.partition(pickle.SHORT_BINUNICODE + b"\x0fall_local_plans")
-    if found:
-        with suppress(UnshardError):
-            early = pickles.loads(needed + pickle.SETITEMS + pickle.BUILD + pickle.STOP)
-            if type(early) is pickles.Record and "storage_data" in early.fields:
-                return early.fields
-    fields: dict[Any, Any] = pickles.loads(data).fields
-    return fields
+@lru_cache(maxsize=64)
+def _empty(shape: Shape, dtype: DType, places: tuple[Place, ...]) -> LazyTensor:
+    """A tensor with the boxes that the metadata gives it, and no data yet. Layers share these."""
+    pieces = []
+    for corner, size in places:
+        if not len(corner) == len(size) == len(shape):
+            raise ValueError
+        if all(size):
+            box = tuple(map(range, corner, map(add, corner, size)))
+            pieces.append(Piece(box, None, 0, row_major(size)))
+    tensor = LazyTensor(shape, dtype, tuple(pieces))
+    if fault := tiling_fault(tensor):
+        raise UnshardError(f"{fault}. The save is incomplete or damaged; use another.")
+    return tensor
 
 
-def _placed(
-    whole: LazyTensor, piece: Piece, key: str, found: dict[tuple[str, Shape], LazyTensor]
-) -> Piece:
-    corner = tuple([side.start for side in piece.box])
-    stored = found.get((key, corner))
-    if stored is None:
-        raise UnshardError(f"no file holds its chunk at {list(corner)}. Use another save.")
-    if (stored.shape, stored.dtype) != (piece.shape, whole.dtype):
-        raise UnshardError(
-            f"its chunk at {list(corner)} is {stored.dtype} {list(stored.shape)}, not "
-            f"{whole.dtype} {list(piece.shape)}. The shards are misnamed or from another save."
-        )
-    return Piece(piece.box, *stored.pieces[0][1:])
+def _end(file: Contents) -> int:
+    order = np.argsort(file.starts)
+    starts = np.asarray(file.starts)[order]
+    ends = starts + np.asarray(file.sizes)[order]
+    if (starts[1:] < ends[:-1]).any():
+        raise UnshardError(f"{METADATA} gives two chunks in it the same bytes. Use another save.")
+    return int(ends[-1])
 
 
-def _prefetch(fd: int, chunks: list[_Chunk]) -> None:
-    """Asks for every header at once, so that a cold or remote disk does not serve them in turn."""
-    if hasattr(os, "posix_fadvise"):
-        for chunk in chunks:
-            if chunk.size > 1 << 16:
-                for start in (chunk.start, chunk.start + chunk.size - 2048):
-                    os.posix_fadvise(fd, start, 2048, os.POSIX_FADV_WILLNEED)
+def _placed(whole: LazyTensor, chunks: dict[Shape, Chunk]) -> LazyTensor:
+    pieces = []
+    for box, *_ in whole.pieces:
+        corner, shape = tuple([side.start for side in box]), tuple(map(len, box))
+        if corner not in chunks:
+            raise UnshardError(f"no file holds its chunk at {list(corner)}. Use another save.")
+        like, blob = chunks[corner]
+        if like.shape != shape or like.dtype is not whole.dtype:
+            raise UnshardError(
+                f"its chunk at {list(corner)} is {like.dtype} {list(like.shape)}, not "
+                f"{whole.dtype} {list(shape)}. The shards are misnamed or from another save."
+            )
+        pieces.append(Piece(box, blob, *like.pieces[0][2:]))
+    return LazyTensor(whole.shape, whole.dtype, tuple(pieces))

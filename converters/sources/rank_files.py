@@ -13,9 +13,10 @@ from unshard.arch.language.errors import listing
 from unshard.arch.language.expr import MOST_LAYERS
 from unshard.arch.megatron.modules import canonical, is_bookkeeping
 from unshard.arch.megatron.settings import PARALLEL_SIZES
+from unshard.converters.files.ahead import read_ahead
 from unshard.converters.files.disk import names_in
 from unshard.converters.files.pickles import Record
-from unshard.converters.files.torch_file import TorchFile, open_torch, well_formed
+from unshard.converters.files.torch_file import TorchFile, open_torch, read_archive, well_formed
 from unshard.converters.findings import Problems, about
 from unshard.converters.sources import settings
 from unshard.converters.sources.catalogue import MOST_TENSORS, Catalogue, Hints, ModelChunk
@@ -80,12 +81,16 @@ class RankFiles(Checkpoint):
 
     def read(self, hints: Hints) -> Catalogue:
         problems, files, others = Problems(), [], dict[str, None]()
-        for numbers, path in self._paths.items():
-            with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
-                stages = _state_dicts(file.root)
-                chunks = [_tensors(file, state) for state in stages]
-                files.append(_File(path, numbers, chunks, *_origin(file.root)))
-                others |= dict.fromkeys(other_tensors(file.root, but=stages))
+        archives = read_ahead(read_archive, self._paths.values())
+        for numbers, (path, fetch) in zip(self._paths, archives, strict=True):
+            with problems.noted():
+                archive = fetch()
+                with about(path), well_formed("checkpoint"):
+                    file = TorchFile(archive)
+                    stages = _state_dicts(file.root)
+                    chunks = [_tensors(file, state) for state in stages]
+                    files.append(_File(path, numbers, chunks, *_origin(file.root)))
+                    others |= dict.fromkeys(other_tensors(file.root, but=stages))
         problems.refuse()
         run = self.settings()
         sizes = {axis: run.get(PARALLEL_SIZES[axis]) for axis in ("tp", "pp", "ep", "etp")}

@@ -62,7 +62,8 @@ class LazyTensor:
 
     shape: Shape
     dtype: DType
-    pieces: tuple[Piece, ...]
+    pieces: Sequence[Piece]
+    """A tuple, or what equals one."""
 
     @classmethod
     def view(
@@ -77,7 +78,8 @@ class LazyTensor:
         cls, path: str | PathLike[str], start: int, shape: Sequence[int], dtype: str
     ) -> "LazyTensor":
         """A row-major, little-endian tensor at byte `start`. `dtype` is torch's name for it."""
-        blob = Blob(fspath(path), start, prod(shape) * DTYPES[dtype].size)
+        name = fspath(path) if isinstance(path, PathLike) else str(path)
+        blob = Blob(name, start, prod(shape) * DTYPES[dtype].size)
         return cls.view(blob, tuple(shape), DTYPES[dtype])
 
     @property

@@ -14,7 +14,7 @@ from support.damage import edit_pickle, text
 from unshard.arch import UnshardError
 from unshard.converters.files import archive, disk, pickles
 from unshard.converters.files.safetensors import read_header
-from unshard.converters.sources import catalogue, dcp
+from unshard.converters.sources import catalogue, dcp_metadata
 
 DIST = "megatron-dist-qwen2-tied-tp2-pp2"
 MB = 1 << 20
@@ -71,7 +71,7 @@ def test_a_flood_of_items_is_refused(start, repeated, words):
 @pytest.mark.parametrize(
     ("name", "limit"),
     [
-        ("dist_ckpt/.metadata", "536,870,912"),
+        ("dist_ckpt/.metadata", "2,147,483,648"),
         ("huggingface/config.json", "134,217,728"),
         ("run_config.yaml", "4,194,304"),
     ],
@@ -132,7 +132,7 @@ def test_tensors_that_share_their_chunks_are_counted(refused, dist):
     entry.chunks *= 5000
     metadata.state_dict_metadata |= {f"copy_{number}": entry for number in range(10_000)}
     (dist / ".metadata").write_bytes(pickle.dumps(metadata))
-    refused(dist, words="2,000,000 chunks")
+    refused(dist, words="20,000,000 chunks")
 
 
 @pytest.mark.slow
@@ -172,7 +172,13 @@ def test_yaml_merges_cannot_grow_a_mapping_without_end(refused, dist, monkeypatc
 def test_the_manual_states_the_limits():
     manual = (Path(__file__).parents[2] / "docs/errors.md").read_text()
     counts = pickles.MOST_STEPS, pickles.MOST_NESTING, pickles.MOST_STACK, pickles.MOST_ITEMS
-    counts += pickles.MOST_KEY, dcp.MOST_CHUNKS, catalogue.MOST_TENSORS, disk.MOST_JSON_NESTING
+    counts += (pickles.MOST_OBJECTS,)
+    counts += (
+        pickles.MOST_KEY,
+        dcp_metadata.MOST_CHUNKS,
+        catalogue.MOST_TENSORS,
+        disk.MOST_JSON_NESTING,
+    )
     sizes = pickles.MOST_BYTES, archive.MOST_DIRECTORY_BYTES
     sizes += disk.MOST_TEXT_BYTES, disk.MOST_YAML_BYTES
     for limit in *(f"{count:,}" for count in counts), *(f"{size // MB} MiB" for size in sizes):

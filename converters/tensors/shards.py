@@ -1,0 +1,60 @@
+"""The pieces of a tensor that hundreds of ranks share, in 12 bytes each."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple, overload
+
+from unshard.converters.tensors.lazy import Blob, Box, Piece, Shape
+
+
+class Pattern(NamedTuple):
+    """By rank, what all tensors of one shape and placement have in common."""
+
+    boxes: Sequence[Box]
+    paths: Sequence[str]
+    sizes: Sequence[int]
+    offsets: Sequence[int]
+    strides: Sequence[Shape]
+
+    @classmethod
+    def of(cls, pieces: Sequence[Any]) -> "Pattern":
+        rows = [(box, b.path, b.size, offset, strides) for box, b, offset, strides in pieces]
+        return cls(*zip(*rows))
+
+
+class Shards(Sequence[Piece]):
+    """Makes each piece when it is asked for."""
+
+    __slots__ = ("_crcs", "_pattern", "_starts")
+
+    def __init__(self, pattern: Pattern, starts: "array[int]", crcs: "array[int]") -> None:
+        self._pattern, self._starts, self._crcs = pattern, starts, crcs
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[Piece]:
+        boxes, paths, sizes, offsets, strides = self._pattern
+        new: Any = tuple.__new__  # Several times as fast as a named tuple's own constructor.
+        blobs = map(new, repeat(Blob), zip(paths, self._starts, sizes, self._crcs))
+        return map(new, repeat(Piece), zip(boxes, blobs, offsets, strides))
+
+    @overload
+    def __getitem__(self, index: int) -> Piece: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Piece, ...]: ...
+    def __getitem__(self, index: int | slice) -> Piece | tuple[Piece, ...]:
+        if isinstance(index, slice):
+            return tuple([self[each] for each in range(len(self))[index]])
+        box, path, size, offset, strides = (column[index] for column in self._pattern)
+        return Piece(box, Blob(path, self._starts[index], size, self._crcs[index]), offset, strides)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Shards | tuple) and tuple(self) == tuple(other))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
