@@ -13,16 +13,26 @@ from unshard.converters.configs.hf import normalised, with_tying
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
 from unshard.converters.lora import LoraSettings
 from unshard.converters.naming.producers import producer_named
-from unshard.converters.plan.request import Request
+from unshard.converters.plan.request import Quantize, Request
 from unshard.converters.sources import hf_files
 from unshard.converters.storage.places import Location, place
 from unshard.converters.tensors.dtypes import target_dtype
+from unshard.converters.tensors.lazy import LazyTensor
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.folder import hf_folder, record
 from unshard.converters.writers.report import Report, report_of
 from unshard.converters.writers.shards import parse_size
 from unshard.registry.lookup import get_spec, spec_for
-from unshard.registry.opening import HeadChoice, Options, head_asked, one_of, open_job, open_source
+from unshard.registry.opening import (
+    HeadChoice,
+    Options,
+    example_in,
+    head_asked,
+    one_of,
+    open_job,
+    open_source,
+    quantize_asked,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -113,6 +123,7 @@ def iter_hf_weights(
     arch: str | Spec | None = None,
     producer: str | None = None,
     dtype: Any = None,
+    quantize: Quantize | None = None,
     head: HeadChoice = "auto",
     lora: LiveLora = "merge",
     ranks: int | Sequence[int] | None = None,
@@ -124,7 +135,7 @@ def iter_hf_weights(
     """
     from unshard.converters.live.export import receivers, stream
 
-    model = _open(models, config, arch, producer, dtype, head, lora)
+    model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize)
     with model.team.together():
         to, size = receivers(ranks, model.team.size), parse_size(bucket_size)
     return stream(model, to, size)
@@ -138,6 +149,7 @@ def save_hf(
     arch: str | Spec | None = None,
     producer: str | None = None,
     dtype: Any = None,
+    quantize: Quantize | None = None,
     head: HeadChoice = "auto",
     lora: LiveLora = "merge",
     tokenizer: Any = None,
@@ -150,7 +162,7 @@ def save_hf(
     """Writes the folder that `convert` would, and returns on every rank once it is whole."""
     from unshard.converters.live.export import save
 
-    model = _open(models, config, arch, producer, dtype, head, lora)
+    model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize)
     team, plan, request = model.team, model.plan, model.prepared.request
     with ExitStack() as stack:
         with team.together():
@@ -160,7 +172,7 @@ def save_hf(
                 saved = Path(stack.enter_context(TemporaryDirectory()))
                 save_tokenizer(tokenizer, saved)
                 copies = hf_files.without_tokenizer(copies) | hf_files.side_files(saved)
-            made = record(plan, request, source_format="live")
+            made = record(plan, request, {"quantize": request.quantize}, source_format="live")
             folder = hf_folder(plan, copies, made, parse_size(max_shard_size))
             destination = Destination(
                 path=place(path), overwrite=overwrite, fsync=fsync, config_folder=origin
@@ -187,7 +199,11 @@ def load_hf(
     assert request.spec is not None
     with model.team.together():
         options = Options(
-            arch=request.spec, fallback_config=request.config, any_head=True, strictness="live"
+            arch=request.spec,
+            fallback_config=request.config,
+            any_head=True,
+            strictness="live",
+            quantize="none",
         )
         job = open_job(open_source(path), options, apart)
         found = disagreements(request.spec, job.request.config, model.plan.source.own.settings)
@@ -206,6 +222,7 @@ def _open(
     head: HeadChoice | None = "auto",
     lora: LiveLora = "merge",
     tied: bool = False,
+    quantize: Quantize | None = None,
 ) -> "LiveModel":
     """With no `head`, neither the architecture's name nor the config has a say in it."""
     from unshard.converters.live.model import open_model
@@ -213,7 +230,7 @@ def _open(
 
     def request() -> Request:
         fields = normalised(config_dict(config))
-        spec = spec_for(fields) if arch is None else get_spec(arch)
+        spec = spec_for(fields, arch)
         if tied and run_fields(unwrap(models)[0]).get(TIED) is not False:
             fields = with_tying(fields, spec, True)
         return Request(
@@ -223,11 +240,15 @@ def _open(
             any_head=head is None,
             lora_settings=LoraSettings(base_name=fields.get("_name_or_path") or None),
             dtype=target_dtype(dtype),
+            quantize="keep" if quantize == "none" else quantize_asked(quantize),
             head=head_asked(head, arch) if head else None,
             lora=one_of("lora", lora, ("merge", "base", "adapter")),
         )
 
-    return open_model(models, request)
+    def example() -> Mapping[str, LazyTensor]:
+        return example_in(config_folder(config)) if quantize == "config" else {}
+
+    return open_model(models, request, example)
 
 
 def _check_flags(model: "LiveModel", is_value_model: bool, tie_word_embeddings: bool) -> None:

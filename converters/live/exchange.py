@@ -1,10 +1,10 @@
-"""The live executor: running one bucket with the calls that NCCL, HCCL and gloo all have."""
+"""The live executor: running buckets with the calls that NCCL, HCCL and gloo all have."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,17 @@ class Sink(Protocol):
     def take(self, delivery: int, box: Box, block: torch.Tensor) -> None: ...
 
 
+class _Flight(NamedTuple):
+    """A bucket on its way."""
+
+    bucket: Bucket
+    items: Items
+    data: list[torch.Tensor]
+    """Each message's bytes."""
+    arrivals: list[tuple[torch.Tensor, torch.Tensor]]
+    """What to copy out of them once they are here."""
+
+
 def view(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
     return tensor.as_strided(
         piece.shape, piece.strides, int(tensor.storage_offset()) + piece.offset
@@ -52,24 +63,39 @@ class Exchange:
     """Where blocks are assembled."""
     _scratch: torch.Tensor | None = None
 
-    def run(self, bucket: Bucket, sink: Sink) -> None:
-        """All that can fail is done before or after the messages, where the ranks agree on it.
+    def run(self, buckets: Sequence[Bucket], sink: Sink) -> None:
+        for _ in self.rounds(buckets, sink):
+            pass
 
-        That agreement also satisfies NCCL, whose first call on a group needs every rank.
+    def rounds(self, buckets: Sequence[Bucket], sink: Sink) -> Generator[bool, None, None]:
+        """Pauses when the sink has a bucket, while the next travels. Yields whether there is one.
+
+        All that can fail is done between the messages, where the ranks agree on it. That
+        agreement also satisfies NCCL, whose first call on a group needs every rank.
         """
-        messages = list(bucket.messages.values())
-        with self.team.together(_EXCHANGING):
-            items = self._allocate(bucket, sink)
-            data, arrivals = self._pack(messages, items)
-        self._send(messages, data)
-        with self.team.together(_EXCHANGING):
-            for move in bucket.own:
-                _part(items, move).copy_(self._local(move.piece, move.dtype))
-            while arrivals:
-                torch.Tensor.copy_(*arrivals.pop())
-            del data  # It would keep every item alive.
-            for step in bucket.steps:
-                sink.take(step.delivery, step.box, self._finished(step.item, bucket, items))
+        flight = None
+        for bucket in (*buckets, None):
+            with self.team.together(_EXCHANGING):
+                if flight:
+                    self._deliver(flight, sink)
+                flight = None  # Its memory is free before the next one's is taken.
+                flight = bucket and self._pack(bucket, sink)
+            requests = self._send(flight) if flight else []
+            try:
+                yield flight is not None
+            finally:
+                while requests and dist.is_initialized():
+                    requests.pop(0).wait()
+
+    def _deliver(self, flight: _Flight, sink: Sink) -> None:
+        bucket, items, data, arrivals = flight
+        for move in bucket.own:
+            _part(items, move).copy_(self._local(move.piece, move.dtype))
+        while arrivals:
+            torch.Tensor.copy_(*arrivals.pop())
+        data.clear()  # It would keep every item alive.
+        for step in bucket.steps:
+            sink.take(step.delivery, step.box, self._finished(step.item, bucket, items))
 
     def _allocate(self, bucket: Bucket, sink: Sink) -> Items:
         places = {step.item: sink.place(step.delivery, step.box) for step in bucket.steps}
@@ -83,10 +109,8 @@ class Exchange:
     def _empty(self, tensor: LazyTensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device=self.device)
 
-    def _pack(
-        self, messages: Sequence[Message], items: Items
-    ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
-        """Each message's bytes, and what to copy out of them once they have arrived."""
+    def _pack(self, bucket: Bucket, sink: Sink) -> _Flight:
+        messages, items = bucket.messages.values(), self._allocate(bucket, sink)
         direct = [self._direct(message, items) for message in messages]
         sizes = [0 if own is not None else _room(m) for m, own in zip(messages, direct)]
         data, arrivals = [], []
@@ -100,7 +124,7 @@ class Exchange:
                     packed.copy_(self._local(move.piece, move.dtype))
                 if move.item is not None and message.receiver in (EVERYONE, self.team.rank):
                     arrivals.append((_part(items, move), packed))
-        return data, arrivals
+        return _Flight(bucket, items, data, arrivals)
 
     def _direct(self, message: Message, items: Items) -> torch.Tensor | None:
         """The bytes of a tensor that the backend can use as the message."""
@@ -122,22 +146,20 @@ class Exchange:
             self._scratch = torch.empty(sum(sizes), dtype=torch.uint8, device=self.team.device)
         return self._scratch[: sum(sizes)].split_with_sizes(sizes)
 
-    def _send(self, messages: Sequence[Message], data: Sequence[torch.Tensor]) -> None:
-        broadcasts, by_way = [], defaultdict(list)
-        for message, own in zip(messages, data):
+    def _send(self, flight: _Flight) -> list[Any]:
+        requests, by_way = [], defaultdict(list)
+        for message, own in zip(flight.bucket.messages.values(), flight.data):
             sender, receiver = message.sender, message.receiver
             if receiver == EVERYONE:
-                broadcasts.append(dist.broadcast(own, sender, async_op=True))
+                requests.append(dist.broadcast(own, sender, async_op=True))
             elif sender == self.team.rank:
                 by_way[sender, receiver].append(dist.P2POp(dist.isend, own, receiver))
             else:
                 by_way[sender, receiver].append(dist.P2POp(dist.irecv, own, sender))
-        for request in broadcasts:
-            request.wait()
         # HCCL takes one message to and one from each peer in a batch.
         for batch in zip_longest(*by_way.values()):
-            for request in dist.batch_isend_irecv(list(filter(None, batch))):
-                request.wait()
+            requests += dist.batch_isend_irecv(list(filter(None, batch)))
+        return requests
 
     def _local(self, piece: Piece, dtype: DType) -> torch.Tensor:
         """A piece that this rank holds, or holds all the inputs of."""
@@ -163,7 +185,8 @@ class Exchange:
 def _computed(piece: Piece, blocks: list[torch.Tensor], dtype: DType) -> torch.Tensor:
     assert isinstance(piece.store, Computed)
     box, within = window(piece)
-    return view(piece.store.compute(TorchMath(), blocks, box, dtype).contiguous(), within)
+    with torch.autocast(blocks[0].device.type, enabled=False):
+        return view(piece.store.compute(TorchMath(), blocks, box, dtype).contiguous(), within)
 
 
 def _part(items: Items, move: Move) -> torch.Tensor:

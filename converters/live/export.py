@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from typing import cast
@@ -14,13 +14,13 @@ import torch.distributed as dist
 from unshard.arch import UnshardError
 from unshard.converters.live.exchange import Exchange
 from unshard.converters.live.holders import Ranks
-from unshard.converters.live.model import LiveModel
+from unshard.converters.live.model import LiveModel, Prepared
 from unshard.converters.live.modules import torch_dtype
 from unshard.converters.live.schedule import Bucket, Delivery, schedule
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.tensors.lazy import Box, offset_of, slices
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.executor import begun, write_at, writing
+from unshard.converters.writers.executor import NewFile, begun, write_at, writing
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 from unshard.converters.writers.shards import Named
 
@@ -30,15 +30,22 @@ def stream(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Collective: every rank must run the iterator to its end, whether it receives or not."""
     model.agree_on((to, bucket_size))
-    prepared, team, tensors = model.prepared, model.team, model.plan.tensors
-    if (key := (to, bucket_size)) not in prepared.schedules:
-        ranks = Ranks(to)
-        deliveries = (Delivery(tensor, ranks) for _, tensor in tensors)
-        prepared.schedules[key] = schedule(deliveries, prepared.holders, team.rank, bucket_size)
-    exchange = Exchange(team, prepared.holders, model.local, model.device)
-    weights = _drained(exchange, prepared.schedules[key], _Tensors(tensors, device or model.device))
+    buckets = stream_schedule(model.prepared, to, model.team.rank, bucket_size)
+    exchange = Exchange(model.team, model.prepared.holders, model.local, model.device)
+    weights = _drained(exchange, buckets, _Tensors(model.plan.tensors, device or model.device))
     next(weights)  # A generator that has not started would not notice being dropped.
     return cast(Iterator[tuple[str, torch.Tensor]], weights)
+
+
+def stream_schedule(
+    prepared: Prepared, to: tuple[int, ...], rank: int, bucket_size: int
+) -> list[Bucket]:
+    if (key := (to, bucket_size)) not in prepared.schedules:
+        ranks = Ranks(to)
+        deliveries = (Delivery(tensor, ranks) for _, tensor in prepared.plan.tensors)
+        # A rank holds what it hands over, what is on its way, and the messages that bring that.
+        prepared.schedules[key] = schedule(deliveries, prepared.holders, rank, bucket_size * 2 // 3)
+    return prepared.schedules[key]
 
 
 def _drained(
@@ -46,11 +53,11 @@ def _drained(
 ) -> Iterator[tuple[str, torch.Tensor] | None]:
     with _awaited(exchange.team, True):
         yield None
-    for bucket in buckets:
-        exchange.run(bucket, sink)
-        with _awaited(exchange.team, bucket is not buckets[-1]):
-            while sink.whole:
-                yield sink.whole.popleft()
+    with closing(exchange.rounds(buckets, sink)) as rounds:
+        for more in rounds:
+            with _awaited(exchange.team, more):
+                while sink.whole:
+                    yield sink.whole.popleft()
 
 
 @contextmanager
@@ -74,7 +81,12 @@ class _Tensors:
         self._open: dict[int, torch.Tensor] = {}
         self.whole: deque[tuple[str, torch.Tensor]] = deque()
 
-    def place(self, delivery: int, box: Box) -> torch.Tensor:
+    def place(self, delivery: int, box: Box) -> torch.Tensor | None:
+        """A large tensor gets its memory late, when the one before it has been handed over."""
+        whole = tuple(map(len, box)) == self._tensors[delivery][1].shape
+        return self._part(delivery, box) if whole or delivery in self._open else None
+
+    def _part(self, delivery: int, box: Box) -> torch.Tensor:
         if delivery not in self._open:
             _, tensor = self._tensors[delivery]
             dtype = torch_dtype(tensor.dtype)
@@ -82,7 +94,7 @@ class _Tensors:
         return self._open[delivery][slices(box)]
 
     def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
-        place, (name, tensor) = self.place(delivery, box), self._tensors[delivery]
+        place, (name, tensor) = self._part(delivery, box), self._tensors[delivery]
         if place.data_ptr() != block.data_ptr():
             place.copy_(block)
         if all(side.stop == size for side, size in zip(box, tensor.shape)):
@@ -113,16 +125,16 @@ def save(
                 if owner == team.rank:
                     check_shared(stage)
                     fds[shard.name] = files.enter_context(begun(stage, shard, destination.fsync))
-        sink = _Files(work, fds, stage)
-        for bucket in buckets:
-            exchange.run(bucket, sink)
-        with team.together():
+        model.plan.errors.sums.clear()
+        exchange.run(buckets, _Files(work, fds, stage))
+        with team.patiently():
             files.close()
+    model.plan.errors.pool(team.gather(dict(model.plan.errors.sums)))
 
 
 class _Files:
     def __init__(
-        self, work: Sequence[tuple[Delivery, str, int]], fds: Mapping[str, int], stage: Path
+        self, work: Sequence[tuple[Delivery, str, int]], fds: Mapping[str, NewFile], stage: Path
     ) -> None:
         self._work, self._fds, self._stage = work, fds, stage
 

@@ -1,6 +1,5 @@
 """Which of a source's values go into each piece of a running model."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
@@ -12,12 +11,14 @@ from unshard.converters.plan.plan import Output, Plan
 from unshard.converters.plan.request import unread
 from unshard.converters.plan.reverse import megatron_tensors
 from unshard.converters.tensors.computed import cast
-from unshard.converters.tensors.lazy import LazyTensor, Piece, concat, zeros
+from unshard.converters.tensors.lazy import LazyTensor, concat, zeros
 
 
 class Fill(NamedTuple):
+    name: str
     values: LazyTensor
-    piece: Piece
+    target: LazyTensor
+    """The parameter's shards, joined."""
 
 
 def apart(a: LazyTensor, b: LazyTensor) -> bool:
@@ -66,7 +67,7 @@ def find_fills(live: Model, source: Plan, findings: Findings) -> list[Fill]:
         pairs += [("reward", heads["score"], live.own.heads.tensors["reward"])] * (
             live.head != "token"
         )
-    return [fill for pair in pairs for fill in _pieces(*pair)]
+    return [_fitted(*pair) for pair in pairs]
 
 
 def _heads(live: Model, source: Plan, findings: Findings) -> dict[str, LazyTensor]:
@@ -97,7 +98,7 @@ def _heads(live: Model, source: Plan, findings: Findings) -> dict[str, LazyTenso
     return {"score_bias": zeros(score.shape[:1], score.dtype)} | given
 
 
-def _pieces(name: str, values: LazyTensor, target: LazyTensor) -> Iterator[Fill]:
+def _fitted(name: str, values: LazyTensor, target: LazyTensor) -> Fill:
     is_value = name in ("score", "score_bias", "reward")
     if values.shape[1:] != target.shape[1:] or (is_value and values.shape != target.shape):
         raise UnshardError(
@@ -108,4 +109,4 @@ def _pieces(name: str, values: LazyTensor, target: LazyTensor) -> Iterator[Fill]
         padding = target.shape[0] - values.shape[0], *values.shape[1:]
         values = concat([values, zeros(padding, values.dtype)])
     values = cast(name, values, target.dtype) if values.dtype.castable else values
-    return (Fill(values.crop(piece.box), piece) for piece in target.pieces if piece.store)
+    return Fill(name, values, target)

@@ -3,19 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from unshard.arch import UnshardError
 from unshard.converters.checks.copies import equal
-from unshard.converters.files.reader import Reader, boxes
 from unshard.converters.findings import Findings
 from unshard.converters.job import Job
 from unshard.converters.live import modules
-from unshard.converters.live.exchange import Exchange, view
-from unshard.converters.live.fills import Fill, apart, find_fills, head_of_its_own, tied_pair
+from unshard.converters.live.exchange import Exchange
+from unshard.converters.live.fills import apart, find_fills, head_of_its_own, tied_pair
 from unshard.converters.live.holders import Holders
 from unshard.converters.live.model import LiveModel, say
+from unshard.converters.live.reading import read_parameters
 from unshard.converters.live.schedule import Delivery, schedule
 from unshard.converters.naming.contents import Stored
 from unshard.converters.plan.planner import make_plan
@@ -24,9 +23,9 @@ from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
 
 
 def from_files(model: LiveModel, job: Job) -> None:
-    """Collective. Each rank reads the pieces that it holds, and no others."""
+    """Collective. Each rank reads its share."""
     team, live, findings = model.team, model.plan.source, Findings()
-    with team.together():
+    with team.patiently():
         _check_writable(model)
         source = job.checked()
         # Comparing the source's copies reads whole tensors, so one rank does it for all.
@@ -35,15 +34,8 @@ def from_files(model: LiveModel, job: Job) -> None:
             if (pair := tied_pair(live, source)) and not equal(*pair):
                 raise head_of_its_own()
         fills = find_fills(live, source, findings)
-    sink = _Parameters(model, fills)
-    with team.together(), Reader() as reader:
-        for number, (values, piece) in enumerate(fills):
-            for box in boxes(values) if sink.views(piece) else ():
-                bits = reader.block(values.crop(box))
-                block = torch.from_numpy(bits.reshape(-1).view(np.uint8))
-                sink.take(
-                    number, box, block.view(modules.torch_dtype(values.dtype)).view(bits.shape)
-                )
+    with team.patiently():
+        read_parameters(model, fills)
         job.require_unchanged()
     say(team, [*source.reading_notes, *findings.remarks])
 
@@ -69,11 +61,12 @@ def from_rank_zero(
             if not torch.equal(by_view[pair[0]], by_view[pair[1]]):
                 raise head_of_its_own()
         fills = find_fills(live, source, findings)
-    deliveries = [Delivery(values, model.prepared.holders(piece)) for values, piece in fills]
+    parts = [(f.values, piece) for f in fills for piece in f.target.pieces if piece.store]
+    deliveries = [Delivery(values.crop(p.box), model.prepared.holders(p)) for values, p in parts]
     holders = Holders([[0]])
-    exchange, sink = Exchange(team, holders, tensors, model.device), _Parameters(model, fills)
-    for bucket in schedule(deliveries, holders, team.rank, bucket_size):
-        exchange.run(bucket, sink)
+    exchange = Exchange(team, holders, tensors, model.device)
+    sink = _Parameters(model, [piece for _, piece in parts])
+    exchange.run(schedule(deliveries, holders, team.rank, bucket_size), sink)
     say(team, findings.remarks)
 
 
@@ -92,17 +85,12 @@ def _views(state: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
 
 
 class _Parameters:
-    def __init__(self, model: LiveModel, fills: Sequence[Fill]) -> None:
-        self._model, self._fills = model, fills
+    def __init__(self, model: LiveModel, pieces: Sequence[Piece]) -> None:
+        self._model, self._pieces = model, pieces
 
     def place(self, delivery: int, box: Box) -> None:
         return None
 
     def take(self, delivery: int, box: Box, block: torch.Tensor) -> None:
-        for target in self.views(self._fills[delivery].piece):
+        for target in self._model.views(self._pieces[delivery]):
             target[slices(box)].copy_(block)
-
-    def views(self, piece: Piece) -> list[torch.Tensor]:
-        """Wherever this rank holds the piece."""
-        numbers = self._model.prepared.holders.on(self._model.team.rank, piece)
-        return [view(self._model.local.tensors[number], piece) for number in numbers]

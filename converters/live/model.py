@@ -3,7 +3,7 @@
 import json
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +16,7 @@ from unshard.converters.configs.compare import compare_with_run
 from unshard.converters.files.gc_pause import gc_paused
 from unshard.converters.findings import Findings
 from unshard.converters.live import modules
+from unshard.converters.live.exchange import view
 from unshard.converters.live.holders import Holders
 from unshard.converters.live.schedule import Bucket
 from unshard.converters.live.survey import Local, Place, share, survey
@@ -24,8 +25,10 @@ from unshard.converters.lora import LoraSettings
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.planner import make_plan
 from unshard.converters.plan.request import Request, unread
+from unshard.converters.tensors.lazy import LazyTensor, Piece
 
 _MOST_PLANS = 8
+_NOT_IN_KEY = "config", "lora_settings", "stored_as", "example"
 
 
 @dataclass
@@ -57,6 +60,11 @@ class LiveModel:
     def device(self) -> torch.device:
         return self.local.device or self.team.device
 
+    def views(self, piece: Piece) -> list[torch.Tensor]:
+        """Wherever this rank holds the piece."""
+        numbers = self.prepared.holders.on(self.team.rank, piece)
+        return [view(self.local.tensors[number], piece) for number in numbers]
+
     def agree_on(self, choices: object) -> None:
         """Ranks that were asked for different things would wait for messages that never come."""
         least, greatest = self.team.bounds(zlib.crc32(repr(choices).encode()))
@@ -67,15 +75,19 @@ class LiveModel:
 
 
 @gc_paused()
-def open_model(models: Any, make_request: Callable[[], Request]) -> LiveModel:
-    """Collective. `make_request` runs where its errors reach every rank."""
+def open_model(
+    models: Any,
+    make_request: Callable[[], Request],
+    read_example: Callable[[], Mapping[str, LazyTensor]] = dict,
+) -> LiveModel:
+    """Collective. The functions run where their errors reach every rank."""
     team = TorchTeam()
     with team.together():
         request = make_request()
         local = Local.of(models, adapters_only=request.lora == "adapter")
         fields = modules.run_fields(local.chunks[0])
         config = json.dumps([request.config, fields], sort_keys=True)
-        options = tuple(v for k, v in vars(request).items() if k not in ("config", "lora_settings"))
+        options = tuple(v for k, v in vars(request).items() if k not in _NOT_IN_KEY)
         key = local.description, local.place, config, options
         known = _prepared.setdefault(local.chunks[0], {})
         modules.check_param_gather(models)
@@ -85,7 +97,7 @@ def open_model(models: Any, make_request: Callable[[], Request]) -> LiveModel:
         return LiveModel(team, local, known[key])
     ranks = share(team, local)
     with team.together():
-        prepared = prepare(ranks, fields, request)
+        prepared = prepare(ranks, fields, replace(request, example=read_example()))
     model = LiveModel(team, local, prepared)
     model.agree_on(prepared.fingerprint)
     if len(known) >= _MOST_PLANS:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
@@ -103,13 +102,19 @@ def packages(chunks: list[Any]) -> list[str]:
 
 def position(chunk: Any) -> dict[str, tuple[int, int]]:
     """This rank's index in each of its process groups, and the group's size."""
-    found = dict.fromkeys(_GROUPS, (0, 1))
     for name in _WEIGHT_SHARDS:
         if (getattr(getattr(chunk, "config", None), name, None) or 1) > 1:
             raise UnshardError(
                 f"the model has {name} above 1 (tensor_parallel_num_weight_shards), which cuts "
                 "its weights further than TP does. Save a checkpoint and convert that."
             )
+    own = {axis: (group.rank(), group.size()) for axis, group in process_groups(chunk).items()}
+    return dict.fromkeys(_GROUPS, (0, 1)) | own
+
+
+def process_groups(chunk: Any) -> dict[str, Any]:
+    """By axis. A dense model has none for experts."""
+    found = {}
     # megatron-core 0.12 keeps no groups on the model, and the next releases differ on the name.
     own = getattr(chunk, "pg_collection", None) or getattr(chunk, "model_comm_pgs", None)
     sparse = getattr(getattr(chunk, "config", None), "num_moe_experts", None)
@@ -119,7 +124,7 @@ def position(chunk: Any) -> dict[str, tuple[int, int]]:
             from megatron.core import parallel_state
 
             group = getattr(parallel_state, getter)()
-        found[axis] = dist.get_rank(group), dist.get_world_size(group)
+        found[axis] = group
     return found
 
 

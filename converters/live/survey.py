@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from unshard.arch import UnshardError
-from unshard.arch.megatron.modules import canonical
+from unshard.arch.megatron.modules import JOINED_MODULES, canonical
 from unshard.arch.namings.adapters import factor_of
 from unshard.converters.live import modules
 from unshard.converters.live.team import TorchTeam
@@ -53,10 +53,10 @@ class Local:
                 tensors.append(tensor if quantised else tensor.detach())
         position = modules.position(chunks[0])
         sizes = {axis: position[axis][1] for axis in AXES}
-        text = json.dumps([sizes, len(chunks), modules.packages(chunks), entries])
+        description = describe(sizes, len(chunks), modules.packages(chunks), entries)
         place = tuple(position[axis][0] for axis in AXES)
         names = [entry[1] for entry in entries]
-        return cls(chunks, names, tensors, place, zlib.compress(text.encode(), 1))
+        return cls(chunks, names, tensors, place, description)
 
     def __getitem__(self, number: int) -> torch.Tensor:
         """Plain values. One quantised parameter at a time is kept in that form."""
@@ -74,6 +74,10 @@ class Local:
         """The accelerator, if any part of the model is on one."""
         devices = {tensor.device for tensor in self.tensors if not tensor.is_meta}
         return min(devices, key=lambda device: (device.type == "cpu", str(device)), default=None)
+
+
+def describe(sizes: dict[str, int], stages: int, packages: list[str], entries: list[Any]) -> bytes:
+    return zlib.compress(json.dumps([sizes, stages, packages, entries]).encode(), 1)
 
 
 def share(team: TorchTeam, local: Local) -> list[tuple[Place, bytes]]:
@@ -105,24 +109,46 @@ def survey(ranks: Sequence[tuple[Place, bytes]], fields: Mapping[str, Any]) -> S
     catalogue = Catalogue(naming="megatron", layout=read[ranks[0][1]][0])
     for group, (place, members) in enumerate(groups.items()):
         _, stages, _, entries = read[ranks[members[0]][1]]
-        catalogue.chunks += _chunks(group, place, stages, entries, alphas)
+        catalogue.chunks += _chunks(group, place, stages, entries, fields, alphas)
     producer = settings.producer_of(name for _, _, names, _ in read.values() for name in names)
     run = {k: v for k, v in settings.from_fields(fields).items() if k != settings.PRODUCER}
     return Survey(Stored(catalogue, run, producer), list(map(tuple, groups.values())), alphas)
 
 
 def _chunks(
-    group: int, place: Place, stages: int, entries: list[Any], alphas: dict[Store, float]
+    group: int,
+    place: Place,
+    stages: int,
+    entries: list[Any],
+    fields: Mapping[str, Any],
+    alphas: dict[Store, float],
 ) -> Iterator[ModelChunk]:
     tensors: list[dict[str, LazyTensor]] = [{} for _ in range(stages)]
     for number, (stage, name, shape, strides, dtype, alpha) in enumerate(entries):
         store = Held(group, number)
         view = LazyTensor.view(store, tuple(shape), DTYPES[dtype], 0, tuple(strides))
-        tensors[stage][canonical(name)] = view
+        tensors[stage].update(_apart(canonical(name), view, fields))
         if alpha is not None:
             alphas[store] = alpha
     for stage, held in enumerate(tensors):
         yield ModelChunk(tensors=held, vpp=stage, **dict(zip(AXES, place)))
+
+
+def _apart(
+    name: str, tensor: LazyTensor, fields: Mapping[str, Any]
+) -> Iterator[tuple[str, LazyTensor]]:
+    """A joined module's rows, under the names that its checkpoints give them."""
+    joined = next((module for module in JOINED_MODULES if f".{module}." in name), None)
+    if joined is None:
+        yield name, tensor
+        return
+    factor, start = factor_of(name, megatron=True), 0
+    sizes = {part: sum(map(fields.__getitem__, of)) for part, of in JOINED_MODULES[joined].items()}
+    for part, size in sizes.items():
+        # Each rank has its share of every part. An adapter's A serves them all.
+        rows = range(start, start := start + size * tensor.shape[0] // sum(sizes.values()))
+        own = tensor if factor and factor.side == "A" else tensor.take(0, rows)
+        yield name.replace(joined, part), own
 
 
 def _unlike(a: int, b: int, ranks: Sequence[tuple[Place, bytes]]) -> str:

@@ -14,6 +14,8 @@ from unshard.converters.writers.team import Team
 
 T = TypeVar("T")
 _FAILED = -1
+_PATIENCE = timedelta(days=1)
+"""Ranks wait for the slowest one's files, which can take hours."""
 _APART = (
     "the ranks are in different calls. Make every call on all ranks, and read "
     "iter_hf_weights to its end on each, whether it receives or not."
@@ -75,6 +77,23 @@ class TorchTeam(Team):
         if failures := self.report(None, step):
             raise UnshardError(*failures)
 
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """`together`, for a block that may take one rank longer than the group's timeout.
+
+        NCCL's watchdog ends a process that waits in a collective, so these wait at the store.
+        """
+        _, meeting = self.bounds(TorchTeam.rounds)
+        TorchTeam.rounds = meeting
+        store, key = dist.distributed_c10d._get_default_store(), f"unshard/{meeting}"
+        with self.together():
+            try:
+                yield
+            finally:
+                if store.add(key, 1) == self.size:
+                    store.set(f"{key}/all", "")
+                store.wait([f"{key}/all"], _PATIENCE)
+
     def report(self, failure: str | None, step: int = 0) -> list[str]:
         """Tells the other ranks how this one fared, and returns each distinct failure."""
         TorchTeam.rounds += 1
@@ -100,8 +119,7 @@ def launched_team() -> Iterator[TorchTeam]:
             f"--distributed needs {', '.join(absent)} in the environment. Start it with torchrun."
         )
     try:
-        # Ranks wait for the slowest one's files, which can take hours.
-        dist.init_process_group("gloo", timeout=timedelta(days=1))
+        dist.init_process_group("gloo", timeout=_PATIENCE)
         yield TorchTeam()
     except RuntimeError as error:
         raise UnshardError(f"the ranks lost contact, so nothing was written: {error}") from None

@@ -1,5 +1,7 @@
 """Arithmetic on blocks in torch, on whichever device they are."""
 
+from typing import Any
+
 import torch
 
 from unshard.converters.live.modules import torch_dtype
@@ -8,12 +10,15 @@ from unshard.converters.tensors.dtypes import DType
 
 
 class TorchMath:
+    xp: Any = torch
+
     def floats(self, block: torch.Tensor, dtype: DType) -> torch.Tensor:
         return block.float()
 
     def rounded(self, values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
         cast = values.to(torch_dtype(dtype))
-        narrowed = cast is not values and cast.element_size() <= values.element_size()
+        # Codes are in range already, and torch has few operations for them.
+        narrowed = cast is not values and 1 < dtype.size <= values.element_size()
         suspect = (
             narrowed and cast.numel() and not torch.stack(torch.aminmax(cast)).isfinite().all()
         )
@@ -28,5 +33,4 @@ class TorchMath:
         if left.is_cuda:
             # The job may have TF32 on, which would cut fp32 factors to ten bits.
             return (left.double() @ right.double()).float()
-        with torch.autocast(left.device.type, enabled=False):
-            return left @ right
+        return left @ right

@@ -6,7 +6,8 @@ import multiprocessing
 import sys
 import typing
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -76,7 +77,8 @@ def _patch_megatron():
 
     CudaRNGStatesTracker.fork = lambda *args, **kwargs: nullcontext()
     # The saver would start a process, and import torch there, for a queue.
-    if saver := sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async"):
+    with suppress(ModuleNotFoundError):  # 0.21 saves through torch.
+        saver = import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
         saver._get_write_results_queue = saver.get_write_results_queue = _results
         if "serialization_format" not in inspect.getsource(saver):  # 0.12 predates torch 2.8.
             saver._write_item = functools.partial(

@@ -17,6 +17,7 @@ from support.megatron_config import position_settings, transformer_config
 def build(hf_config, **settings):
     """This rank's bf16 chunks, each in a `Float16Module`. `load_hf` can fill them."""
     usual = {"perform_initialization": False, "gradient_accumulation_fusion": False}
+    usual["sequence_parallel"] = mpu.get_tensor_model_parallel_world_size() > 1
     config = transformer_config(hf_config, torch.bfloat16, **usual | settings)
     config.moe_grouped_gemm = settings.get("moe_grouped_gemm", bool(config.num_moe_experts))
     tp, vpp = config.tensor_model_parallel_size, config.virtual_pipeline_model_parallel_size
