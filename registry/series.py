@@ -13,6 +13,7 @@ from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.job import Job
 from unshard.converters.sources import hf_files
 from unshard.converters.sources.catalogue import Replica
+from unshard.converters.sources.deepspeed import DeepSpeedZero
 from unshard.converters.sources.locate import choices
 from unshard.converters.sources.saves import saves_of
 from unshard.converters.storage.places import Location, path_of, place
@@ -66,10 +67,12 @@ def _convert(run: Path, save: Path, output: Path, **keywords: Any) -> Report | s
 
 
 def _was_pruned(save: Path, output: Path) -> bool:
-    """Then the output may be the only copy, and an export in the save must not replace it."""
+    """Then the output may be the only copy, and what is left in the save must not replace it."""
     if not choices(save, registry().formats):
         return True
     left = open_source(save).checkpoint
+    if isinstance(left, DeepSpeedZero):
+        return left.lost_masters
     return left.exported and read_json(output / hf_files.RECORD).get("source_format") != left.format
 
 

@@ -11,6 +11,7 @@ from unshard.converters.checks.compare import Tolerance
 from unshard.converters.checks.folders import stored_tensors
 from unshard.converters.files.disk import names_in, read_json, reason
 from unshard.converters.files.workers import Progress
+from unshard.converters.sources.hf_files import ADAPTER_CONFIG, CONFIG, INDEX
 from unshard.converters.storage.places import (
     Location,
     as_url,
@@ -44,11 +45,12 @@ class Prunable:
 
 
 def prunable(checkpoint: Location, model: Path) -> Prunable:
-    weights = sorted({path_of(blob.path) for blob in blobs_of(stored_tensors(model).values())})
+    stored = {path_of(blob.path) for blob in blobs_of(stored_tensors(model).values())}
+    verified = sorted({*stored, *(model / n for n in (CONFIG, ADAPTER_CONFIG, INDEX))})
     given = place(checkpoint)
     # A file that stood for its checkpoint may be among those that are gone.
     for journal in _journals(given, _DEPTH) if is_folder(given) else _journals(given.parent, 0):
-        if found := _resumed(journal, weights):
+        if found := _resumed(journal, verified):
             return found
     source = open_source(checkpoint)
     files = {path: path.lstat().st_size for path in source.files() if is_there(path)}
@@ -56,7 +58,7 @@ def prunable(checkpoint: Location, model: Path) -> Prunable:
         raise UnshardError(
             f"{source.checkpoint.path} holds no shards to delete. Give the training checkpoint."
         )
-    return Prunable(source.checkpoint.path, files, weights)
+    return Prunable(source.checkpoint.path, files, verified)
 
 
 def _journals(folder: Path, depth: int) -> Iterator[Path]:
@@ -67,10 +69,10 @@ def _journals(folder: Path, depth: int) -> Iterator[Path]:
             yield from _journals(folder / name, depth - 1)
 
 
-def _resumed(journal: Path, weights: list[Path]) -> Prunable | None:
+def _resumed(journal: Path, verified: list[Path]) -> Prunable | None:
     """Only if the model and the remaining files are the very ones that were verified."""
     noted = read_json(journal)
-    if noted.get("model") != list(_versions(weights).values()) or not isinstance(
+    if noted.get("model") != list(_versions(verified).values()) or not isinstance(
         noted.get("files"), dict
     ):
         return None
@@ -79,7 +81,7 @@ def _resumed(journal: Path, weights: list[Path]) -> Prunable | None:
     if any(files[path] != version for path, version in left.items()):
         return None
     return Prunable(
-        journal.parent, {path: version[1] for path, version in left.items()}, weights, True
+        journal.parent, {path: version[1] for path, version in left.items()}, verified, True
     )
 
 

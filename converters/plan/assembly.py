@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 
 from unshard.arch import Link, Spec
 from unshard.arch.language import linking
@@ -78,6 +79,9 @@ def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
     for part in spec.parts:
         if part.hf and f"{name}.".startswith(f"{part.hf}."):
             return part.hf
+    for glob in () if links else spec.hf_only:
+        if fnmatchcase(name, glob):
+            return glob.removesuffix(".*")
     return "the MTP layers" if not links or (layer and layer.stack.endswith(MTP)) else None
 
 

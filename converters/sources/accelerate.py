@@ -8,14 +8,16 @@ from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing, spans
 from unshard.converters.files.disk import names_in
 from unshard.converters.sources.catalogue import Catalogue, Hints
-from unshard.converters.sources.fsdp import FsdpShards
+from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import read_tensors
+from unshard.converters.sources.rank_shards import read_ranks
 
 _FILE = re.compile(r"pytorch_model_fsdp(?:_(?P<model>\d{1,6}))?(?:_rank(?P<rank>\d{1,6}))?\.bin")
 
 
-class AccelerateFiles(FsdpShards):
+class AccelerateFiles(Checkpoint):
     format = "accelerate"
+    needs_spec = False
 
     def __init__(self, path: Path, named: str = "") -> None:
         """`named` is one of its files, which picks a model where there are several."""
@@ -25,9 +27,6 @@ class AccelerateFiles(FsdpShards):
     @classmethod
     def detect(cls, folder: Path, names: Sequence[str]) -> bool:
         return any(map(_FILE.fullmatch, names))
-
-    def holds_weights(self) -> bool:
-        return True
 
     def _found(self) -> list[re.Match[str]]:
         saves: dict[tuple[str | None, bool], list[re.Match[str]]] = {}
@@ -61,7 +60,7 @@ class AccelerateFiles(FsdpShards):
         first = self._found()[0]
         if first["rank"] is None:
             return Catalogue(naming="hf", tensors=read_tensors(self.path / first[0]))
-        catalogue = super().read(hints)
+        catalogue = read_ranks(self._rank_files())
         # No name has the world size, so only the tensors show that the last ranks are absent.
         if any("leave holes" in problem for problem in catalogue.problems):
             catalogue.problems.insert(

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing, spans
+from unshard.converters.files.ahead import read_ahead
 from unshard.converters.files.disk import names_in
 from unshard.converters.findings import Problems, about
 from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
@@ -44,6 +45,14 @@ class DeepSpeedZero(Checkpoint):
 
     def files(self) -> list[Path]:
         return [self.path / name for name in names_in(self.path) if FILE.fullmatch(name)]
+
+    @property
+    def lost_masters(self) -> bool:
+        """Its optimizer files were deleted, so it holds less than it once did."""
+        models = self._by_rank("model")
+        return (
+            not self._by_rank("optim") and 0 in models and bool(read_model_states(models[0]).groups)
+        )
 
     def _by_rank(self, kind: str) -> dict[int, Path]:
         paths: dict[int, Path] = {}
@@ -143,9 +152,9 @@ class DeepSpeedZero(Checkpoint):
 
 def _read_all(paths: dict[int, Path], read: Callable[[Path], T]) -> dict[int, T]:
     problems, found = Problems(), {}
-    for rank, path in sorted(paths.items()):
+    for rank, fetch in read_ahead(lambda rank: read(paths[rank]), sorted(paths)):
         with problems.noted():
-            found[rank] = read(path)
+            found[rank] = fetch()
     problems.refuse()
     return found
 

@@ -36,13 +36,14 @@ def saves_of(run: Path, formats: Formats, but: Path) -> dict[Path, Path]:
 
 def _saves(folder: Path, formats: Formats, depth: int, seen: set[Path]) -> Iterator[Path]:
     names = names_in(folder)
-    # A link such as `best` comes after the save that it leads to.
-    for name in sorted(names, key=lambda name: not SAVE.fullmatch(name)):
+    for name in names:
         path = folder / name
         if name[0] == "." or NO_WEIGHTS.fullmatch(name) or not is_folder(path):
             continue
         if real(path) in seen or _is_output(path):
             continue
+        if path.is_symlink() and not SAVE.fullmatch(name) and SAVE.fullmatch(real(path).name):
+            continue  # Such as `best`: one more name for a save.
         seen.add(real(path))
         if SAVE.fullmatch(name) or ("latest" in names and _has_shards(path, formats)):
             yield path

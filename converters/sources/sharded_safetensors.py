@@ -11,6 +11,7 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing, spans
+from unshard.converters.files.ahead import read_ahead
 from unshard.converters.files.disk import names_in, parse_json, read_json
 from unshard.converters.files.safetensors import read_header, read_metadata
 from unshard.converters.files.torch_file import sizes, well_formed
@@ -53,9 +54,9 @@ class ShardedSafetensors(Checkpoint):
         ranks = {int(file["rank"]) for file in found}
         catalogue = Catalogue(naming="hf", layout={"world": max(ranks)})
         pieces: dict[str, list[tuple[Shape, LazyTensor]]] = defaultdict(list)
-        for file in found:
+        for _, fetch in read_ahead(lambda path: list(_pieces(path)), self.files()):
             with catalogue.problems.noted():
-                for name, corner, piece in _pieces(self.path / file[0]):
+                for name, corner, piece in fetch():
                     pieces[name].append((corner, piece))
         catalogue.problems.refuse()
         for name, own in pieces.items():

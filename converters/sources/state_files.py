@@ -16,7 +16,7 @@ from unshard.converters.sources.torch_dist import TorchDist
 
 def state_files(checkpoint: Checkpoint, homes: Sequence[Path]) -> Iterator[Path]:
     """`homes` are the checkpoint's folder and those around it. The first few are its save."""
-    if type(checkpoint) is FsdpShards:
+    if isinstance(checkpoint, FsdpShards):
         return  # verl keeps all beside those shards.
     if isinstance(checkpoint, DeepSpeedZero):
         # The optimizer is in its own files. HF's Trainer puts the rest in the folder above.

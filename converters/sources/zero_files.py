@@ -135,7 +135,7 @@ def read_optim_states(path: Path) -> OptimStates:
 
 def _check_name(file: TorchFile, path: Path) -> None:
     """No field holds the rank, but `torch.save` names the folder inside a file after the file."""
-    saved, named = FILE.fullmatch(getattr(file, "saved_as", "") + ".pt"), FILE.fullmatch(path.name)
+    saved, named = FILE.fullmatch(f"{file.saved_as}.pt"), FILE.fullmatch(path.name)
     if saved and named and saved["rank"] != named["rank"]:
         raise UnshardError(
             f"it was saved as {saved[0]}, so the ranks' files were swapped, renamed or copied over "

@@ -5,7 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support.corpus import (
     CASES,
@@ -14,12 +16,17 @@ from support.corpus import (
     case_args,
     copy_case,
     edit_json,
+    folder_of,
+    read_json,
     snapshot,
 )
+from support.damage import members, zipped
 from support.faults import flip
 from unshard.tools import pruning
 
 CASE = "fsdp-v1-llama"
+WHOLE = "trainer-hf-fsdp1-full-llama"
+ZERO2 = "trainer-deepspeed-zero2-qwen2-tied-bf16"
 OWN = re.compile(r".*\.pt|.*\.distcp|(.*/)?\.metadata|.*/metadata\.json")
 STATE = CORPUS / "megatron-lora-ranks-tp2-pp2" / "ckpt" / "dist_ckpt"  # It holds no weights.
 
@@ -212,3 +219,152 @@ def test_a_model_is_never_pruned(cli, ckpt, out):
     before = snapshot(out)
     assert "no shards" in cli("prune", out, "--converted", out, "--yes", status=2).err
     assert snapshot(out) == before
+
+
+def head_beside(save):
+    head = np.full((1, 24), 0.5, np.float32)
+    weights = {"v_head.summary.weight": head, "v_head.summary.bias": head[0, :1]}
+    save_file(weights, save / "value_head.safetensors")
+
+
+def weights_beside(save):
+    save_file({"shadow": np.ones(3, np.float32)}, save / "ema.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "flags", "word"),
+    [
+        (head_beside, ["--head", "lm"], "value head is left out"),
+        (head_beside, ["--head", "token"], "lm_head is left out"),
+        (weights_beside, [], "ema.safetensors"),
+    ],
+)
+def test_whatever_was_left_out_needs_allow_lossy(cli, tmp_path, out, prepare, flags, word):
+    save = copy_case(WHOLE, tmp_path) / "ckpt/checkpoint-2"
+    prepare(save)
+    assert word in cli("convert", save, out, *flags).out
+    assert_kept_for(cli, save, out, word)
+    assert not (save / "pytorch_model_fsdp.bin").exists()
+
+
+def assert_kept_for(cli, ckpt, out, word):
+    """Until the loss is accepted."""
+    before = snapshot(ckpt)
+    message = cli("prune", ckpt, "--converted", out, "--yes", status=2).err
+    assert word in message and "--allow-lossy" in message
+    assert snapshot(ckpt) == before
+    cli("prune", ckpt, "--converted", out, "--yes", "--allow-lossy")
+
+
+def test_rows_beyond_the_vocabulary_need_allow_lossy(cli, tmp_path, out):
+    ckpt = copy_case("megatron-dist-qwen2-tied-tp2-pp2", tmp_path) / "ckpt"
+    config = ckpt / "huggingface/config.json"
+    edit_json(config, vocab_size=read_json(config)["vocab_size"] - 5)
+    cli("convert", ckpt, out)
+    assert_kept_for(cli, ckpt, out, "of the embedding are left out")
+
+
+def test_a_quantised_model_needs_allow_lossy(cli, ckpt, tmp_path):
+    cli("convert", ckpt, tmp_path / "fp8", "--quantize", "fp8")
+    assert_kept_for(cli, ckpt, tmp_path / "fp8", "quantised")
+
+
+def test_copies_that_drifted_apart_need_allow_lossy(cli, tmp_path, out):
+    ckpt = copy_case(ZERO2, tmp_path) / "ckpt/checkpoint-2"
+    path = ckpt / "global_step2/mp_rank_00_model_states.pt"
+    held = members(path.read_bytes())
+    path.write_bytes(zipped(held | {"data/0": bytes([held["data/0"][0] ^ 1]) + held["data/0"][1:]}))
+    cli("convert", ckpt, out)
+    assert_kept_for(cli, ckpt, out, "drifted")
+
+
+def stop_after(count, monkeypatch):
+    """As a signal does, once that many files are deleted."""
+    left, unlink = iter(range(count)), Path.unlink
+
+    def counted(path, missing_ok=False):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", counted)
+
+
+@pytest.mark.parametrize(
+    ("case", "given"),
+    [
+        (CASE, "."),
+        (CASE, "model_world_size_2_rank_0.pt"),
+        (ZERO2, "."),
+        ("trainer-automodel-qwen3-tied", "epoch_0_step_1/model"),
+        ("megatron-dist-qwen2-tied-tp2-pp2", "."),
+    ],
+)
+def test_a_second_run_finishes_one_that_was_stopped(cli, tmp_path, out, monkeypatch, case, given):
+    whole = copy_case(case, tmp_path) / "ckpt"
+    before = snapshot(whole)
+    cli("convert", whole, out)
+    cli("prune", whole / given, "--converted", out, "--yes")
+    after = snapshot(whole)
+    for count in range(len(before) - len(after) + 1):
+        ckpt = copy_case(case, tmp_path / str(count)) / "ckpt"
+        with monkeypatch.context() as patch:
+            stop_after(count, patch)
+            stopped = cli("prune", ckpt / given, "--converted", out, "--yes", status=2)
+        assert "interrupted" in stopped.err
+        assert len(before.keys() - snapshot(ckpt).keys()) == count
+        assert "earlier run" in cli("prune", ckpt / given, "--converted", out, "--yes").out
+        assert snapshot(ckpt) == after
+    assert_converted(out, case)
+
+
+@pytest.mark.parametrize("changed", ["model", "config", "checkpoint"])
+def test_a_stopped_run_vouches_for_nothing_that_changed(cli, ckpt, out, monkeypatch, changed):
+    with monkeypatch.context() as patch:
+        stop_after(3, patch)
+        cli("prune", ckpt, "--converted", out, "--yes", status=2)
+    if changed == "config":
+        (out / "config.json").unlink()
+    else:
+        path = out / "model.safetensors" if changed == "model" else max(ckpt.glob("*.pt"))
+        flip(path, -3)
+        os.utime(path, (1, 1))
+    before = snapshot(ckpt)
+    cli("prune", ckpt, "--converted", out, "--yes", status=2)
+    assert snapshot(ckpt) == before
+
+
+def test_finishing_a_stopped_run_touches_no_other_save(cli, tmp_path, monkeypatch):
+    for step in (1, 2):
+        shutil.copytree(CORPUS / CASE / "ckpt", tmp_path / f"run/global_step_{step}")
+    first, out = tmp_path / "run/global_step_1", tmp_path / "out"
+    cli("convert", first, out)
+    with monkeypatch.context() as patch:
+        stop_after(3, patch)
+        cli("prune", first, "--converted", out, "--yes", status=2)
+    cli("prune", tmp_path / "run", "--converted", out, "--yes")
+    assert not list(first.glob("*.pt"))
+    assert snapshot(tmp_path / "run/global_step_2") == snapshot(CORPUS / CASE / "ckpt")
+
+
+@pytest.mark.parametrize(
+    ("weights", "state"),
+    [
+        ("pytorch_model_fsdp_0", ["optimizer_0", "rng_state_0.pth", "scheduler.pt"]),
+        ("pytorch_model_fsdp_0", ["optimizer_0_rank0.bin", "random_states_0.pkl", "scaler.pt"]),
+        ("model", ["optim", "rng/rng_dp_rank_0.pt"]),
+        ("weights", ["optimizer"]),
+        ("weights/model", ["optimizer/optim"]),
+    ],
+)
+def test_the_state_of_accelerate_and_nemo_goes(cli, tmp_path, out, weights, state):
+    save, config = tmp_path / "run/step_5", CORPUS / "fsdp-dcp/hf_config"
+    shutil.copytree(CORPUS / "fsdp-dcp/ckpt", save / weights)
+    moments = folder_of("trainer-automodel-qwen3-tied") / "ckpt/epoch_0_step_1/optim"
+    for name in state:
+        add(save, name) if "." in name else shutil.copytree(moments, save / name)
+    add(save, "config.yaml")
+    other = snapshot(shutil.copytree(save, save.with_name("step_4")))
+    cli("convert", save, out, "--hf-config", config)
+    cli("prune", save, "--converted", out, "--yes")
+    assert (list(snapshot(save)), snapshot(save.with_name("step_4"))) == (["config.yaml"], other)

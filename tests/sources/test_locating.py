@@ -1,15 +1,18 @@
 """Which checkpoint is meant by the folder that the user names."""
 
 import os
+import re
 import shutil
 
 import pytest
 
-from support.corpus import CORPUS, assert_converted, edit_json
+from support.corpus import CORPUS, assert_converted, edit_json, folder_of
 
 DIST = "megatron-dist-qwen2-tied-tp2-pp2"
 CRITIC = "megatron-dist-qwen2-critic"
 RUN = "megatron-dist-llama-padded-run"
+ZERO = "trainer-deepspeed-zero2-qwen3-aligned"
+TRAINER = "trainer-deepspeed-zero2-qwen2-tied-bf16"
 TRACKER = "latest_checkpointed_iteration.txt"
 # A case in each of verl's layouts, the folder that holds its weights, and a file of it.
 VERL = {
@@ -204,3 +207,65 @@ def test_zarr_is_refused_by_name(refused, tmp_path):
     for file in folder / ".metadata", *folder.glob("*.distcp"):
         file.unlink()
     refused(folder, words=["zarr", "--ckpt-format torch_dist"])
+
+
+def test_a_long_run_lists_its_latest_saves_in_step_order(refused, tmp_path):
+    steps = range(5, 130, 5)
+    for step in steps:
+        (tmp_path / f"run/step-{step}").mkdir(parents=True)
+        for file in (CORPUS / "fsdp-dcp/ckpt").iterdir():
+            shutil.copy(file, tmp_path / f"run/step-{step}")
+    message = refused(tmp_path / "run", words="--all")
+    assert [int(step) for step in re.findall(r"/step-(\d+)", message)] == list(steps[-20:])
+
+
+@pytest.mark.parametrize(
+    ("pointer", "says"),
+    [
+        ("latest", "warm_up"),
+        ("latest", "\ufeffwarm_up\r\n"),
+        ("LATEST.txt", "/an/earlier/place/warm_up/"),
+        ("LATEST", None),
+    ],
+)
+def test_a_run_is_read_at_the_save_that_its_pointer_names(picks, tmp_path, pointer, says):
+    run, ckpt = tmp_path / "run", folder_of(ZERO) / "ckpt/_actor"
+    save = shutil.copytree(ckpt / "global_step2", run / "warm_up")
+    place("fsdp-dcp", run / "global_step9")
+    shutil.copy(folder_of(ZERO) / "hf/config.json", run)
+    if says:
+        (run / pointer).write_text(says, encoding="utf-8")
+    else:
+        (run / pointer).symlink_to(save.name)
+    for given in run, *[run / pointer] * bool(says), *[save] * (pointer == "latest"):
+        picks(given, ZERO, save)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_pointer_to_a_deleted_save_gets_the_list(refused, tmp_path, linked):
+    run = shutil.copytree(folder_of(ZERO) / "ckpt/_actor", tmp_path / "run")
+    (run / "latest").unlink()
+    (run / "latest").symlink_to("global_step3") if linked else (run / "latest").write_text(
+        "global_step3"
+    )
+    refused(run, words=["'global_step3'", str(run / "global_step2")])
+
+
+def test_a_trainers_save_whose_shards_were_deleted_is_read_from_its_export(cli, tmp_path, out):
+    ignore = shutil.ignore_patterns("global_step2")
+    save = shutil.copytree(
+        folder_of(TRAINER) / "ckpt/checkpoint-2", tmp_path / "save", ignore=ignore
+    )
+    assert f"{save} (hf)" in cli("convert", save, out).out
+
+
+def test_an_earlier_step_does_not_stand_in_for_one_that_was_only_exported(refused, tmp_path):
+    run = shutil.copytree(folder_of(TRAINER) / "ckpt", tmp_path / "run")
+    shutil.copytree(folder_of(TRAINER) / "expected", run / "checkpoint-10")
+    refused(run, words=["several", str(run / "checkpoint-2"), str(run / "checkpoint-10")])
+
+
+def test_a_final_model_beside_the_only_save_is_pointed_out(cli, tmp_path, out):
+    run = shutil.copytree(folder_of(TRAINER) / "ckpt", tmp_path / "run")
+    shutil.copytree(folder_of(TRAINER) / "expected", run, dirs_exist_ok=True)
+    assert f"name {run / 'model.safetensors'}" in cli("convert", run, out).out

@@ -1,0 +1,153 @@
+"""`convert --all` converts each save of a run once, and again only if it is no longer the same."""
+
+import os
+import shutil
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from support.corpus import assert_converted, case_args, edit_json, folder_of, snapshot
+from support.faults import flip
+
+ACTOR, CRITIC, OTHER = "fsdp-v1-llama", "fsdp-critic", "fsdp-hsdp-qwen3"
+ZERO = "trainer-deepspeed-zero2-qwen2-tied-bf16"
+
+
+def place(case, to, part="ckpt"):
+    return shutil.copytree(folder_of(case) / part, to)
+
+
+def lines(result, word):
+    return [line.split()[1].rstrip(":") for line in result.out.splitlines() if line[:5] == word]
+
+
+@pytest.fixture
+def run(tmp_path):
+    for step, case in (5, ACTOR), (10, OTHER):
+        place(case, tmp_path / f"run/global_step_{step}/actor")
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("10")
+    return tmp_path / "run"
+
+
+def test_a_second_run_converts_only_the_new_saves(cli, run, out):
+    first = cli("convert", run, out, "--all")
+    assert lines(first, "Wrote") == [str(out / f"global_step_{step}") for step in (5, 10)]
+    place(ACTOR, run / "global_step_100/actor")
+    second = cli("convert", run, out, "--all", "--overwrite")
+    assert lines(second, "Wrote") == [str(out / "global_step_100")]
+    assert "1 converted, 2 skipped, 0 failed" in second.out
+    for step, case in (5, ACTOR), (10, OTHER), (100, ACTOR):
+        assert_converted(out / f"global_step_{step}", case)
+
+
+def test_a_bad_save_sets_the_status_and_stops_no_other(cli, run, out):
+    shard = run / "global_step_5/actor/model_world_size_2_rank_1.pt"
+    shard.rename(run / "aside")
+    (run / "global_step_7").mkdir()
+    result = cli("convert", run, out, "--all", status=2)
+    assert "lacks rank 1" in result.err and "global_step_7 holds no checkpoint" in result.err
+    assert os.listdir(out) == ["global_step_10"]
+    (run / "aside").rename(shard)
+    (run / "global_step_7").rmdir()
+    assert lines(cli("convert", run, out, "--all"), "Wrote") == [str(out / "global_step_5")]
+
+
+def test_roles_get_folders_of_their_own(cli, run, out):
+    place(CRITIC, run / "global_step_10/critic")
+    cli("convert", run, out, "--all")
+    made = {"5/actor": ACTOR, "10/actor": OTHER, "10/critic": CRITIC}
+    for name, case in made.items():
+        assert_converted(out / f"global_step_{name}", case)
+    assert "3 skipped" in cli("convert", run, out, "--all").out
+
+
+@pytest.mark.parametrize(
+    ("case", "save", "earlier"),
+    [
+        (ZERO, "checkpoint-2", "checkpoint-1"),
+        ("trainer-deepspeed-zero3-llama-frozen", "_actor/global_step2", "warm_up"),
+        ("trainer-deepspeed-zero3-qwen2-lora", "checkpoint-2", "checkpoint-1"),
+        ("trainer-titan-llama3", "checkpoint/step-2", "step-1"),
+        ("trainer-automodel-qwen3-tied", "epoch_0_step_1", "epoch_0_step_0"),
+        ("trainer-megatron-fsdp-llama", "iter_0000002", "iter_0000001"),
+        ("megatron-dist-llama-padded-run", "iter_0000010", "iter_0000005"),
+    ],
+)
+def test_each_trainers_run_converts_into_a_folder_inside_it(cli, tmp_path, case, save, earlier):
+    run = place(case, tmp_path / "run")
+    shutil.copytree(run / save, (run / save).with_name(earlier))
+    (run / "best").symlink_to(run / save)
+    command = "convert", run, run / "hf", "--all", *case_args(case)
+    cli(*command)
+    assert sorted(os.listdir(run / "hf")) == sorted([earlier, (run / save).name])
+    for folder in (run / "hf").iterdir():
+        assert_converted(folder, case)
+    assert "0 converted, 2 skipped" in cli(*command).out
+
+
+def test_the_runs_own_config_serves_every_save(cli, tmp_path, out):
+    case = "trainer-titan-llama3"
+    run = place(case, tmp_path / "run")
+    shutil.copy(folder_of(case) / "hf/config.json", run)
+    cli("convert", run, out, "--all")
+    assert_converted(out / "step-2", case)
+
+
+def change_last_value(path):
+    """Far from a tensor's start, where no sample looks, and with the file's time kept."""
+    tensors = load_file(path)
+    max(tensors.values(), key=lambda tensor: tensor.size).reshape(-1)[-1] += 1
+    status = path.stat()
+    save_file(tensors, path, {"format": "pt"})
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", ["source", "values", "cut", "config", "options", "tokenizer"])
+def test_an_output_that_is_not_the_saves_is_not_skipped(cli, tmp_path, out, monkeypatch, change):
+    monkeypatch.setattr("unshard.converters.checks.copies._SAMPLE", 4)
+    save = place(ACTOR, tmp_path / "run/checkpoint-1", "expected")
+    command, model = ["convert", save.parent, out, "--all"], out / save.name
+    cli(*command)
+    if change == "source":
+        change_last_value(save / "model.safetensors")
+    elif change == "values":
+        flip(model / "model.safetensors", -1)
+        os.utime(model / "model.safetensors", (2**32, 2**32))
+    elif change == "cut":
+        os.truncate(model / "model.safetensors", 5000)
+    elif change == "config":
+        edit_json(model / "config.json", rms_norm_eps=0.5)
+    elif change == "tokenizer":
+        (save / "tokenizer_config.json").write_text("{}")
+    else:
+        command += "--dtype", "fp16"
+    before = snapshot(out)
+    assert "--overwrite" in cli(*command, status=2).err
+    assert snapshot(out) == before
+    assert "1 converted" in cli(*command, "--overwrite").out
+    cli("verify", model, "--source", save)
+
+
+@pytest.mark.parametrize(("case", "part"), [(ZERO, "ckpt/checkpoint-2"), (ACTOR, "ckpt")])
+def test_the_model_of_a_pruned_save_is_never_replaced(cli, tmp_path, out, case, part):
+    save = place(case, tmp_path / "run/checkpoint-2", part)
+    cli("convert", save.parent, out, "--all")
+    cli("prune", save, "--converted", out / save.name, "--yes")
+    assert "shards are gone" in cli("convert", save.parent, out, "--all", "--overwrite").out
+    assert_converted(out / save.name, case)
+
+
+def test_masters_are_not_replaced_by_the_16_bit_weights_that_are_left(cli, tmp_path, out):
+    run = place(ZERO, tmp_path / "run")
+    cli("convert", run, out, "--all")
+    for path in list(run.rglob("*optim_states.pt")):
+        path.unlink()
+    assert "1 skipped" in cli("convert", run, out, "--all", "--overwrite").out
+    assert_converted(out / "checkpoint-2", ZERO)
+
+
+def test_what_is_no_run_or_no_series_is_refused(cli, refused, run):
+    refused(run / "global_step_5", "--all", words=["no saves", "leave out --all"])
+    refused(run / "absent", "--all", words="not a folder")
+    refused(run, "--all", "--push", "me/model", words="--push is for one model")
+    assert "the run itself" in cli("convert", run, run, "--all", status=2).err
