@@ -54,16 +54,18 @@ def test_keys_and_shapes_are_compared(compare):
 def test_tolerances_are_absolute_and_relative(compare, flags, differing):
     model, reference = ({"w": np.array(v, "f4")} for v in ([1.25, 1004, 7], [1, 1000, 7]))
     found = compare(model, reference, *flags, "--json", status=min(differing, 1))
+    change = found["tensors"]["findings"][0].pop("relative_change")
+    assert change == pytest.approx(np.hypot(0.25, 4) / np.linalg.norm([1, 1000, 7]))
     assert found["tensors"]["findings"] == [
         {"name": "w", "elements": 3, "differing": differing, "max_abs_diff": 4, "nan": 0, "inf": 0}
     ]
 
 
-def test_the_table_holds_the_ten_worst_tensors_in_order(compare):
+def test_the_table_has_the_worst_tensors_first(compare):
     model = {f"t{gap}": np.array([0, gap], "f4") for gap in range(14)}
     lines = compare(model, dict.fromkeys(model, model["t0"]), status=1).splitlines()
     assert lines[0] == "Compared 14 tensors: 13 differ."
-    rows = [[f"t{gap}", "1", "of", "2", str(gap)] for gap in range(13, 3, -1)]
+    rows = [[f"t{gap}", "1", "of", "2", str(gap)] for gap in range(13, 0, -1)]
     assert [line.split() for line in lines[2:-1]] == rows
 
 
