@@ -206,7 +206,7 @@ def _find_config(
 
 def _find_spec(config: Config | None, options: Options, needed: bool) -> Spec | None:
     if options.arch is not None:
-        return get_spec(options.arch)
+        return get_spec(options.arch) if config is None else spec_for(config, options.arch)
     assert config is not None
     if needed:
         return spec_for(config)

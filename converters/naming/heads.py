@@ -43,9 +43,7 @@ def take_heads(body: Tensors, known: Mapping[str, str], config: Config, has_spec
     if (head := body.get(language)) and _scores(head, body.get(embedding or ""), config):
         _take_score(heads, language.removesuffix(".weight"), body)
     heads.take("lm_head", language, body)
-    older = (
-        () if has_spec or heads.tensors or head_of_class(stated) == "sequence" else ("classifier",)
-    )
+    older = () if heads.tensors or head_of_class(stated) == "sequence" else ("classifier",)
     for module in (*VALUE_HEADS, *older):
         if "score" not in heads.tensors:
             _take_score(heads, module, body)

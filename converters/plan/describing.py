@@ -1,11 +1,13 @@
 """Making the config describe the weights that are there: vocabulary, MTP layers, quantisation."""
 
+import fnmatch
 import re
 from copy import deepcopy
 from itertools import count
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language import linking
+from unshard.arch.language.errors import listing
 from unshard.arch.megatron.modules import MTP, MTP_LAYER
 from unshard.arch.namings.transformers import EXPERT_COUNTS, MTP_COUNTS, MTP_WORDS
 from unshard.converters.configs.hf import Config, language_config, levels, with_language
@@ -28,9 +30,25 @@ def described(config: Config, headed: Headed, request: Request, findings: Findin
                 "output does not hold: quantization_config is removed. `--quantize config` would "
                 "write them."
             )
-    if not request.spec:
+    if request.spec:
+        _switch_off_absent_parts(config, request.spec, sources, findings)
+    else:
         _check_experts(config, sources[0], findings)
     return _with_vocabulary(config, headed, request, findings)
+
+
+def _switch_off_absent_parts(
+    config: Config, spec: Spec, sources: list[Contents], findings: Findings
+) -> None:
+    """transformers would give random weights to a part that only its model has."""
+    switch, names = spec.hf_only_switch, [name for source in sources for name in source.body]
+    held = any(fnmatch.filter(names, glob) for glob in spec.hf_only)
+    if switch and not held and spec.own_scope(config)[switch]:
+        config[switch] = False
+        findings.notes.append(
+            f"The checkpoint has no {listing(spec.hf_only)}, so {switch} is now false. To keep "
+            "them, give the original model with --base."
+        )
 
 
 def _correct_mtp(

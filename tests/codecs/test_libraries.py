@@ -19,7 +19,7 @@ def logits(folder, **options):
     )
     assert not any(info.values())
     with torch.no_grad():
-        return model.float()(torch.tensor([[1, 7, 23, 4, 41, 9, 30, 16]])).logits
+        return model(torch.tensor([[1, 7, 23, 4, 41, 9, 30, 16]])).logits
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -60,12 +60,12 @@ def test_smollm2_in_fp8_keeps_its_loss(out):
     tensors = load_file(out / "model.safetensors")
     codes = [name for name, tensor in tensors.items() if tensor.dtype == torch.float8_e4m3fn]
     with torch.no_grad():
-        before = model(ids, labels=ids).loss
+        before = model(ids, labels=ids).loss.item()
         for name in codes:
             scales = tensors[f"{name}_scale_inv"].kron(torch.ones(128, 128))
             rows, columns = tensors[name].shape
             model.get_parameter(name).copy_(tensors[name].float() * scales[:rows, :columns])
-        after = model(ids, labels=ids).loss
-    print(f"loss {before:.4f} -> {after:.4f}")
+        after = model(ids, labels=ids).loss.item()
+    print(f"loss {before:.4f}, and in FP8 {after:.4f}")
     assert len(codes) == 30 * 7 and after != before
     assert after == pytest.approx(before, rel=0.02)

@@ -13,7 +13,7 @@ from unshard.arch.megatron.settings import NEUTRAL
 
 CLASSED = yaml.safe_load(Path(__file__).with_name("megatron_fields.yaml").read_text())
 # Its source is only parsed, so any Python will do.
-NEWEST = "megatron-core==0.21.0", "--python-version=3.12", "--only-binary=:all:"
+NEWEST = "megatron-core==0.21.0", "--python-version=3.12", "--ignore-requires-python"
 CONFIGS = (
     "model_parallel_config.py",
     "transformer/transformer_config.py",

@@ -126,8 +126,23 @@ def test_the_runs_tokenizer_comes_along_and_gives_the_token_ids(cli, out):
 
 @pytest.mark.slow
 def test_torch_fsdp2_inside_megatron_is_refused_by_name(refused, tmp_path):
-    source = with_args(tmp_path, use_torch_fsdp2=True, data_parallel_size=2, swiglu=True)
-    refused(source, words="use_torch_fsdp2")
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    from support import megatron
+    from support.families import TINY
+    from support.ranks import run_ranks
+
+    def save():
+        megatron.init_parallel()
+        (model,) = megatron.build_model(TINY["mistral"])
+        megatron.save_dist(
+            [fully_shard(model, mesh=init_device_mesh("cpu", (2,)))], tmp_path / "in"
+        )
+
+    run_ranks(2, save)
+    (tmp_path / "in/config.json").write_text(json.dumps(TINY["mistral"]))
+    refused(tmp_path / "in", words=["--use-torch-fsdp2", "out of order"])
 
 
 def test_interleaved_glu_that_bridge_undid_on_saving_converts(cli, tmp_path, out):

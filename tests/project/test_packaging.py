@@ -55,7 +55,10 @@ def environment(tmp_path_factory):
 def test_the_wheel_holds_every_source_file_under_one_namespace(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     sources = (
-        p for name in FOLDERS for p in (ROOT / name).rglob("*") if p.suffix in (".py", ".typed")
+        p
+        for name in FOLDERS
+        for p in (ROOT / name).rglob("*")
+        if p.suffix in (".py", ".typed", ".json")
     )
     assert packed == {f"unshard/{path.relative_to(ROOT)}" for path in sources}
 
@@ -73,8 +76,8 @@ def test_it_converts_when_installed_without_torch(environment, wheel, repository
         source = CORPUS / case / "ckpt"
         run(environment / "unshard", "convert", source, case, *case_args(case), cwd=tmp_path)
         assert_converted(tmp_path / case, case)
-    command = environment / "unshard", "to-megatron", tmp_path / case, tmp_path / "back"
-    assert "needs torch" in subprocess.run(command, capture_output=True, text=True).stderr
+    run(environment / "unshard", "to-megatron", case, "back", cwd=tmp_path)
+    run(environment / "unshard", "verify", case, "--against", "back", cwd=tmp_path)
 
 
 def test_converting_imports_nothing_slow(tmp_path):
