@@ -75,17 +75,18 @@ class Archive:
         return self._headers[name.encode()][2] - self._size
 
     def blob(self, name: str) -> Blob:
-        at, size, crc = self.locate(name.encode())
+        ((at, size, crc),) = self.locate([name.encode()])
         return Blob(self._path, self._start + at, size, crc)
 
-    def locate(self, name: bytes) -> tuple[int, int, int]:
-        """A member's first byte in the archive, its size and its checksum."""
-        if name in self._faults:
+    def locate(self, names: Sequence[bytes]) -> list[tuple[int, int, int]]:
+        """Each member's first byte in the archive, its size and its checksum."""
+        for name in filter(self._faults.__contains__, names if self._faults else ()):
             raise UnshardError(self._faults[name])
-        if name not in self._members:
-            shown = name[:80].decode(errors="replace")
-            raise UnshardError(f"its archive has no member {shown!r}. Copy it again.")
-        return self._members[name]
+        try:
+            return list(map(self._members.__getitem__, names))
+        except KeyError as error:
+            shown = error.args[0][:80].decode(errors="replace")
+            raise UnshardError(f"its archive has no member {shown!r}. Copy it again.") from None
 
     def read(self, name: str) -> bytes:
         """The pickle, or the byte order."""

@@ -1,14 +1,14 @@
 """What `torch.save` wrote, with each tensor as a byte range."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from operator import mul
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files import pickles, stencils
+from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
 from unshard.converters.files.disk import opened, read_ranges
 from unshard.converters.files.pickles import Global, Record
@@ -24,19 +24,17 @@ _WRAPPERS = (
     "_rebuild_device_tensor_from_cpu_tensor",
 )
 _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
-# The chunks of one tensor mostly have the same few hundred bytes of pickle.
-_small_pickle = lru_cache(maxsize=256)(pickles.loads)
 
 
 class TorchFile:
     """One archive. `root` is the saved object; `tensor` finds a part's bytes."""
 
-    def __init__(self, archive: Archive, repeats: Mapping[str, stencils.Repeat] = {}) -> None:
+    def __init__(self, archive: Archive, loads: Callable[[bytes], Any] = pickles.loads) -> None:
         self.archive = archive
         if "byteorder" in archive and archive.read("byteorder") != b"little":
             raise UnshardError("it is big-endian. Load it and `torch.save` it on another machine.")
         data = archive.read("data.pkl")
-        self.root: Any = _small_pickle(data) if len(data) < 512 else stencils.loads(data, repeats)
+        self.root: Any = loads(data)
 
     @property
     def saved_as(self) -> str:

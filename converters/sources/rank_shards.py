@@ -1,7 +1,7 @@
 """Whole tensors from one state dict a rank, each of which says where its shards belong.
 
-A large run has millions of shards, and only a few kinds: a rank's records for tensors of one shape
-differ in nothing but their storage. So each kind is read once in a file, and joined once in a run.
+A large run has millions of shards, and only a few kinds. Each kind is placed once in a file, and
+joined once in a run.
 """
 
 from array import array
@@ -9,58 +9,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.namings.transformers import STATISTICS
-from unshard.converters.files import pickles
 from unshard.converters.files.ahead import read_ahead
-from unshard.converters.files.archive import Archive
 from unshard.converters.files.gc_pause import gc_paused
-from unshard.converters.files.pickles import Memo, Record, fields_of
-from unshard.converters.files.stencils import Match, Read, Repeat, Stencil, filled
-from unshard.converters.files.torch_file import TorchFile, read_archive, unwrapped, well_formed
+from unshard.converters.files.pickles import Record
+from unshard.converters.files.torch_file import TorchFile, read_archive, well_formed
 from unshard.converters.findings import about
 from unshard.converters.sources.catalogue import Catalogue, Replica
 from unshard.converters.sources.dtensor import local_parts, mesh_size
+from unshard.converters.sources.twins import StateDicts, Twins, storage_of
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, overlay
 from unshard.converters.tensors.shards import Pattern, Shards
 
 _MOST_JOINS = 256
-_NOWHERE = 0, 0, 0
-
-
-class _Twin(NamedTuple):
-    """A DTensor whose record equals `like`, but for the key of its storage."""
-
-    like: Record
-    storage: Any
-
-
-def _twins(stencil: Stencil, memo: Memo) -> Read:
-    _, subclass, _, state = stencil.values[0].args
-    if subclass.name != "DTensor":
-        raise ValueError
-    storage = unwrapped(fields_of(state)["_local_tensor"])[1][0].args[2] - 1
-    first: dict[tuple[bytes, ...], Record] = {}
-
-    def read(found: Match) -> _Twin:
-        blanks = found.groups()
-        kind = blanks[:storage] + blanks[storage + 1 :]
-        if (like := first.get(kind)) is None:
-            size = len(memo)
-            like = first[kind] = pickles.evaluate(found[0], memo)
-            del memo[size:]
-        key = blanks[storage]
-        return _Twin(
-            like, key[5:].decode(errors="replace") if key[0] == 0x58 else filled(key, memo)
-        )
-
-    return read
-
-
-_DTENSORS = {"_rebuild_from_type_v2": Repeat("REDUCE", _twins, deepest=1)}
 
 
 @dataclass(slots=True)
@@ -73,10 +38,14 @@ class _Parts:
     unshown: bool = False
     """Its mesh lacks some of the ranks, and nothing says that those hold copies."""
 
-    def add(self, like: LazyTensor, start: int, crc: int) -> None:
-        self.like.append(like)
-        self.starts.append(start)
-        self.crcs.append(crc)
+    def add(self, parts: list[LazyTensor], unshown: bool) -> None:
+        self.unshown |= unshown and not self.like and bool(parts)
+        for part in parts:
+            blob = part.pieces[0].store if part.pieces else None
+            start, crc = (blob.start, blob.crc) if isinstance(blob, Blob) else (0, 0)
+            self.like.append(part)
+            self.starts.append(start)
+            self.crcs.append(crc)
 
     def cropped(self, index: int, box: Box) -> LazyTensor:
         part = self.like[index].crop(box)
@@ -97,12 +66,13 @@ class _Join(NamedTuple):
 def read_ranks(paths: Sequence[Path]) -> Catalogue:
     catalogue = Catalogue(naming="hf", layout={"world": len(paths)})
     held: dict[str, _Parts] = defaultdict(_Parts)
+    state_dicts = StateDicts()
     with gc_paused():
         for path, fetch in read_ahead(read_archive, paths):
             with catalogue.problems.noted():
                 archive = fetch()
                 with about(path), well_formed("state dict"):
-                    _read_rank(archive, len(paths), held)
+                    _read_rank(TorchFile(archive, state_dicts.loads), len(paths), held)
         catalogue.problems.refuse()
         joins: dict[tuple[int, ...], _Join] = {}
         for name, parts in held.items():
@@ -115,38 +85,35 @@ def read_ranks(paths: Sequence[Path]) -> Catalogue:
     return catalogue
 
 
-def _read_rank(archive: Archive, world: int, held: dict[str, _Parts]) -> None:
-    file = TorchFile(archive, _DTENSORS)
-    known: dict[Record, tuple[list[LazyTensor], int]] = {}
+def _read_rank(file: TorchFile, world: int, held: dict[str, _Parts]) -> None:
+    kinds: dict[Record, LazyTensor | None] = {}
+    sizes: dict[Record, int] = {}
+    unshown = set()
     for name, value in file.root.items():
-        if name.endswith("_extra_state"):
-            continue
-        parts = held[name]
         with about(name):
-            if type(value) is not _Twin:
-                for part in local_parts(file, value):
-                    blob = _blob(part)
-                    parts.add(part, blob.start, blob.crc)
+            if type(value) is not Twins:
+                if not name.endswith("_extra_state"):
+                    held[name].add(local_parts(file, value), mesh_size(value) not in (None, world))
+                continue
+            names = [name, *value.more_names]
+            for like in dict.fromkeys(value.likes):
+                if like not in kinds:
+                    kinds[like] = next(iter(local_parts(file, like)), None)
+                    sizes[like] = file.archive.blob(f"data/{storage_of(like)}").size
+                    unshown |= {like} if mesh_size(like) != world else set()
+        places = file.archive.locate(value.storages)
+        for own, like, (start, size, crc) in zip(names, value.likes, places):
+            if size != sizes[like]:
+                raise UnshardError(f"{own}: its storage has another size. Copy the file again.")
+            if (part := kinds[like]) is not None:
+                parts = held[own]
+                if unshown and not parts.like:
+                    parts.unshown = like in unshown
+                parts.like.append(part)
+                parts.starts.append(start)
+                parts.crcs.append(crc)
             else:
-                value, storage = value
-                if value not in known:
-                    found = local_parts(file, value)
-                    known[value] = found, sum(_blob(part).size for part in found)
-                found, wanted = known[value]
-                for part in found:
-                    start, size, crc = (
-                        archive.locate(b"data/" + storage.encode()) if wanted else _NOWHERE
-                    )
-                    if size != wanted:
-                        raise UnshardError("its storage has another size. Copy the file again.")
-                    parts.add(part, start, crc)
-            if len(parts.like) == 1 and mesh_size(value) not in (None, world):
-                parts.unshown = True
-
-
-def _blob(part: LazyTensor) -> Blob:
-    store = part.pieces[0].store if part.pieces else None
-    return store if isinstance(store, Blob) else Blob("", 0, 0)
+                held[own].add([], False)
 
 
 def _join(parts: list[LazyTensor]) -> _Join:

@@ -1,11 +1,12 @@
 """The pieces of a tensor that hundreds of ranks share, in 12 bytes each."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple, overload
 
-from unshard.converters.tensors.lazy import Blob, Box, Piece, Shape
+from unshard.converters.tensors.computed import stored_pieces
+from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape
 
 
 class Pattern(NamedTuple):
@@ -30,6 +31,10 @@ class Shards(Sequence[Piece]):
 
     def __init__(self, pattern: Pattern, starts: "array[int]", crcs: "array[int]") -> None:
         self._pattern, self._starts, self._crcs = pattern, starts, crcs
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return self._pattern.paths
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -58,3 +63,14 @@ class Shards(Sequence[Piece]):
 
     def __repr__(self) -> str:
         return repr(tuple(self))
+
+
+def files_of(tensors: Iterable[LazyTensor]) -> set[str]:
+    """The files that the tensors draw on, found without making their shards."""
+    found: set[str] = set()
+    for tensor in tensors:
+        if isinstance(tensor.pieces, Shards):
+            found.update(tensor.pieces.paths)
+        else:
+            found.update(p.store.path for p in stored_pieces(tensor) if isinstance(p.store, Blob))
+    return found

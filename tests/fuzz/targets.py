@@ -7,14 +7,18 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 from support.corpus import CORPUS, case_args, copy_case
 from support.damage import members, zipped
 from unshard.arch import UnshardError
-from unshard.converters.files import pickles
+from unshard.converters.files import pickles, stencils
 from unshard.converters.files.safetensors import read_header
-from unshard.converters.files.torch_file import open_torch
+from unshard.converters.files.torch_file import open_torch, well_formed
 from unshard.converters.plan.request import unread
+from unshard.converters.sources.dcp_metadata import place_of, read_metadata
+from unshard.converters.sources.rank_shards import read_ranks
+from unshard.converters.sources.twins import StateDicts
 from unshard.registry.opening import Options, open_job, open_source
 
 _CHUNKS = CORPUS / "megatron-dist-qwen3-verl09/ckpt/model/dist_ckpt/__0_0.distcp"
@@ -89,11 +93,61 @@ class Planned:
         open_job(source, Options(**options), unread).checked()
 
 
+class Twins:
+    """The last of two ranks. Read by the first one's guide, it must give what it gives alone."""
+
+    case = "fsdp-v2-qwen2-tied"
+
+    def __init__(self):
+        self.first, self.last = sorted((CORPUS / self.case / "ckpt").glob("model_*.pt"))
+        self.held = members(self.last.read_bytes())
+
+    def seed(self):
+        return self.held["data.pkl"]
+
+    def run(self, data, scratch):
+        (scratch / "rank.pt").write_bytes(zipped(self.held | {"data.pkl": data}))
+        guided, guide = StateDicts(), self.seed()
+        guided.loads(guide)
+        with patch("unshard.converters.sources.rank_shards.StateDicts", lambda: guided):
+            quick = read_ranks([self.first, scratch / "rank.pt"])
+        quick.problems.refuse()
+        with patch.object(StateDicts, "loads", staticmethod(pickles.loads)):
+            plain = read_ranks([self.first, scratch / "rank.pt"])
+        assert (quick.tensors, quick.replicas) == (plain.tensors, plain.replicas)
+
+
+class Stencilled:
+    """A `.metadata` must list the same chunks with stencils and without."""
+
+    case = "megatron-dist-qwen2moe-ep2"
+
+    def seed(self):
+        return (CORPUS / self.case / "ckpt/dist_ckpt/.metadata").read_bytes()
+
+    def run(self, data, scratch):
+        (scratch / ".metadata").write_bytes(data)
+        quick = chunks_listed(scratch / ".metadata")
+        with patch.object(stencils, "loads", lambda data, _: pickles.loads(data)):
+            assert quick == chunks_listed(scratch / ".metadata")
+
+
+def chunks_listed(path):
+    metadata = read_metadata(path)
+    with well_formed("metadata"):
+        entries = {key: entry.fields.get("chunks", ()) for key, entry in metadata.entries.items()}
+        places = [list(map(place_of, chunks)) for chunks in entries.values()]
+    files = metadata.files.items()
+    return places, {n: sorted(zip(f.keys, f.corners, f.starts, f.sizes)) for n, f in files}
+
+
 TARGETS = (
     Pickle(),
     Zip(),
     Tensor(),
     Safetensors(),
+    Twins(),
+    Stencilled(),
     Planned("megatron-dist-qwen3-verl09", "model/dist_ckpt/.metadata"),
     Planned("megatron-dist-qwen2moe-ep2", "dist_ckpt/.metadata"),
     Planned("fsdp-dcp", ".metadata"),
