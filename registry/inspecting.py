@@ -84,12 +84,7 @@ def inspect(
 
 def _job(source: Source, options: Options, facts: dict[str, Any]) -> Job:
     """A run with no config is shown as the family that fits it best."""
-    if (
-        options.arch is None
-        and options.hf_config is None
-        and options.base is None
-        and not source.config_folder
-    ):
+    if not (options.arch or options.hf_config or options.base or source.config_folder):
         fitting = fitting_families(source)
         facts["families"] = [spec.name for spec in fitting]
         options = replace(options, arch=next(iter(fitting), None))
@@ -109,14 +104,11 @@ def _of_run(source: Source) -> dict[str, Any]:
 
 
 def _catalogue(source: Source, job: Job | None, problems: Problems) -> Catalogue | None:
+    """With its tensors whole if planning got that far, and else as they are stored."""
+    if job and job.plan:
+        return job.plan.source.own.catalogue
     if job:
-        return (
-            job.plan.source.own.catalogue
-            if job.plan
-            else job.stored[0].catalogue
-            if job.stored
-            else None
-        )
+        return job.stored[0].catalogue if job.stored else None
     with problems.noted():
         catalogue = source.read(Hints(None, {}))
         problems += catalogue.problems
@@ -160,10 +152,9 @@ def _producer(job: Job, fitting: tuple[str, ...]) -> str | None:
 
 
 def _command(src: Location, options: Options, job: Job) -> str:
+    spec, named = job.request.spec, job.derived or isinstance(options.arch, str)
     flags = {
-        "--arch": job.request.spec.name
-        if job.request.spec and (job.derived or isinstance(options.arch, str))
-        else None,
+        "--arch": spec.name if spec and named else None,
         "--hf-config": options.hf_config,
         "--producer": options.producer,
         "--base": options.base,

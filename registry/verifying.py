@@ -10,22 +10,22 @@ from unshard.arch.megatron.settings import TIED
 from unshard.converters.checks import folders
 from unshard.converters.checks.compare import Comparison, Tolerance, compare, failed_checksums
 from unshard.converters.checks.copies import equal
-from unshard.converters.checks.folders import BESIDE, Tensors, planned_tensors, stored_tensors
+from unshard.converters.checks.folders import Tensors, planned_tensors, stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
-from unshard.converters.configs.hf import class_of, head_of_class, read_config
+from unshard.converters.configs.hf import read_config
 from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.files.workers import Progress
 from unshard.converters.job import Job
-from unshard.converters.lora import LoraMode, Update
+from unshard.converters.lora import Update
 from unshard.converters.naming.contents import is_quantised
 from unshard.converters.plan.decoding import Stated, decoded_tensors, quantization_of
 from unshard.converters.sources import hf_files
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.storage.places import Location, place
 from unshard.converters.tensors.computed import cast, operations
-from unshard.converters.writers.folder import RECORD_VERSION, config_digest
-from unshard.registry.lookup import find_spec
+from unshard.converters.writers.folder import config_digest
 from unshard.registry.opening import Options, open_job, open_source, strictness
+from unshard.registry.repeating import as_made, read_record
 
 
 @dataclass
@@ -151,13 +151,13 @@ def against_source(
     progress: Progress | None,
 ) -> tuple[Verification, Job]:
     """Plans the conversion again, as the model's own files say that it was made."""
-    stored, made, origin = stored_tensors(model), _record(model), open_source(source)
+    stored, made, origin = stored_tensors(model), read_record(model), open_source(source)
     if origin.checkpoint.exported and origin.checkpoint.path.samefile(model):
         raise UnshardError(
             f"{source} holds no weights but those of {model} itself, so there is nothing to "
             "compare them with. Give a checkpoint that has its shards."
         )
-    job = open_job(origin, _as_made(model, stored, made, options), partial(equal, workers=workers))
+    job = open_job(origin, as_made(model, stored, made, options), partial(equal, workers=workers))
     expected, findings = planned_tensors(job.check_copies(workers, thorough=True)), job.findings
     if "dtype" not in made:
         expected = _in_dtypes_of(stored, expected, job)
@@ -220,44 +220,3 @@ def _check_config(
             f"{hf_files.CONFIG} has been edited since the conversion; give the config that it "
             "should agree with as --hf-config"
         )
-
-
-def _record(model: Path) -> dict[str, Any]:
-    record = read_json(model / hf_files.RECORD) if (model / hf_files.RECORD).exists() else {}
-    options, version = record.get("options"), record.get("format_version")
-    if type(version) is int and version > RECORD_VERSION:
-        raise UnshardError(
-            f"{model / hf_files.RECORD} has format_version {version}, and this unshard reads up "
-            f"to {RECORD_VERSION}. Upgrade unshard."
-        )
-    return {
-        **{name: record.get(name) for name in ("format_version", "architecture", "config_sha256")},
-        **(options if isinstance(options, dict) else {}),
-    }
-
-
-def _as_made(model: Path, stored: Tensors, made: dict[str, Any], given: Options) -> Options:
-    config = read_config(model)[1] if (model / hf_files.CONFIG).exists() else {}
-    lora: LoraMode | None = None
-    if PeftFolder.detect(model, names_in(model)):
-        lora = "adapter"
-    elif any(name.startswith(BESIDE) for name in stored):
-        lora = "beside"
-    alpha = made.get("lora_alpha") if isinstance(made.get("lora_alpha"), int | float) else None
-    own_config = config and made.get("config") in ("given", "derived")
-    unregistered = bool(made["format_version"]) and made["architecture"] is None and not given.arch
-    return replace(
-        given,
-        arch=given.arch or find_spec(made["architecture"]),
-        hf_config=given.hf_config or (model if own_config else None),
-        producer=given.producer or made.get("producer"),
-        dtype=made.get("dtype", "keep"),
-        quantize=made.get("quantize"),
-        head=made.get("head") or head_of_class(class_of(config)) or "auto",
-        lora=lora,
-        lora_alpha=given.lora_alpha or alpha,
-        strictness="allowing",
-        fallback_config=model,
-        use_spec=not unregistered,
-        hub_names=not (unregistered and made["format_version"] == 1),
-    )

@@ -9,7 +9,7 @@ from unshard.arch.megatron import settings as known
 from unshard.converters.configs.hf import Config, is_tied
 from unshard.converters.configs.rope import scaling_of
 from unshard.converters.findings import Findings, Mismatch
-from unshard.converters.sources.settings import Doubtful
+from unshard.converters.sources.normalising import Doubtful
 
 
 def compare_with_run(

@@ -31,7 +31,6 @@ def make_plan(
     """Refuses if there are problems, which are then in `findings` too."""
     request.lora_settings.refuse_other_methods()
     reading_notes: list[str] = []
-    errors = RoundingErrors()
     if _stays_quantised(own, request):
         findings.assume(
             "It stays quantised, so its tensors are copied by name, and nothing proves that all "
@@ -50,7 +49,7 @@ def make_plan(
         for s in filter(None, (own, base))
     ]
     model = _read(sources, request, equal, findings)
-    adapters, adapter, whole = [], None, None
+    adapters, adapter, whole, errors = [], None, None, RoundingErrors()
     with findings.problems.noted():
         adapters = lora.find(model, request.lora_settings, request.lora)
         if adapters and request.lora in ("adapter", "beside"):
@@ -142,7 +141,8 @@ def _report_conventions(model: Model, equal: Equal, findings: Findings) -> None:
     if not shifts:
         return
     names, first = listing((s.name for s in shifts.values()), 1), next(iter(shifts.values()))
-    ours, theirs = ("zero-centred", "plain scales")[:: 1 if first.by > 0 else -1]
+    centred, plain = "zero-centred", "plain scales"
+    ours, theirs = (centred, plain) if first.by > 0 else (plain, centred)
     text = f"The run's norms are {ours} and HF's {theirs}, so {first.by:+g} is added to {names}."
     if model.own.settings.get(ZERO_CENTERED) is None:
         findings.assume(f"{text} The run does not record {ZERO_CENTERED}; that is the family's.")

@@ -1,23 +1,21 @@
 """A run's settings, from wherever it recorded them, under megatron-core's names."""
 
-import re
 from collections.abc import Iterable, Mapping
-from math import log
-from typing import Any, NamedTuple
+from typing import Any
 
 from unshard.arch.megatron.settings import (
     ARGUMENT_NAMES,
     NEUTRAL,
-    SWITCHES_OFF,
     TIED,
     YARN_DEFAULTS,
     YARN_LENGTH,
-    by_wavelength,
 )
 from unshard.arch.namings.megatron import ARGUMENTS, PACKAGES
 from unshard.converters.files.pickles import Record
+from unshard.converters.sources.normalising import UNSCALED, Doubtful, Settings, as_list, normalised
 
-Settings = dict[str, Any]
+__all__ = ["PRODUCER", "Doubtful", "from_args", "from_fields", "plain", "producer_of"]
+
 PRODUCER = "(producer)"
 """The key of what the settings show of who built the model."""
 
@@ -26,21 +24,6 @@ _RENAMED = {
     "hybrid_override_pattern": "hybrid_layer_pattern",
     "moe_router_topk_limited_devices": "moe_router_group_topk",
 }
-_YARN = {
-    "original_max_position_embeddings": "original_max_position_embeddings",
-    "correction_range_round_to_int": "truncate",
-    **{name: name for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")},
-}
-_UNSCALED = {"rope_type": "default"}
-
-
-class Doubtful(NamedTuple):
-    """A flag that may never have reached the model."""
-
-    values: tuple[Any, ...]
-    """What the model may have had, the likeliest first."""
-    why: str
-    or_any: bool = False
 
 
 def from_args(args: Any) -> Settings:
@@ -69,7 +52,7 @@ def from_args(args: Any) -> Settings:
         raw["rope_type"] = "yarn"  # Latent attention's default.
     by_flag = (producer for flag, producer in ARGUMENTS.items() if flag in fields)
     by_spec = producer_of(
-        name for name in map(str, _listed(raw.get("spec"))) if "megatron.core" not in name
+        name for name in map(str, as_list(raw.get("spec"))) if "megatron.core" not in name
     )
     if producer := by_spec or next(by_flag, None):
         raw[PRODUCER] = producer
@@ -78,14 +61,14 @@ def from_args(args: Any) -> Settings:
     raw.pop("rope_scaling", None)
     if "use_rope_scaling" in raw:
         raw["rope_scaling"] = bool(raw["use_rope_scaling"])
-    settings = _settled(raw)
+    settings = normalised(raw)
     # ms-swift keeps HF's own form.
     own = plain(fields["rope_scaling"]) if type(fields.get("rope_scaling")) is dict else {}
     if kind := own.get("rope_type") or own.get("type"):
         return settings | {"rope_scaling": own | {"rope_type": kind}}
     if "rope_scaling" not in settings and "rotary_base" in settings:
         why = "The run's arguments have no use_rope_scaling, so the config has no RoPE scaling."
-        return settings | {"rope_scaling": Doubtful((_UNSCALED,), why, or_any=True)}
+        return settings | {"rope_scaling": Doubtful((UNSCALED,), why, or_any=True)}
     return settings | _doubts(settings.get("rope_scaling") or {})
 
 
@@ -98,10 +81,6 @@ def producer_of(modules: Iterable[str]) -> str | None:
         if any(f"{n}.".startswith(f"{package}.") for n in names)
     )
     return next(used, None)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 def _fill_in_yarn(raw: Settings) -> None:
@@ -132,7 +111,7 @@ def _doubts(scaling: Settings) -> Settings:
             f"The config has the run's rotary_seq_len_interpolation_factor, {factor}, but "
             "Megatron-LM before 0.19 ignored that flag."
         )
-        return {"rope_scaling": Doubtful((scaling, _UNSCALED), why)}
+        return {"rope_scaling": Doubtful((scaling, UNSCALED), why)}
     return {}
 
 
@@ -150,7 +129,7 @@ def from_fields(fields: Mapping[Any, Any]) -> Settings:
         raw["max_position_embeddings"] = raw["seq_length"]
     if producer := raw.get("producer") or producer_of([str(raw.get("_target_"))]):
         raw[PRODUCER] = producer
-    return _settled(raw)
+    return normalised(raw)
 
 
 def plain(fields: Mapping[Any, Any]) -> Settings:
@@ -168,112 +147,3 @@ def plain(fields: Mapping[Any, Any]) -> Settings:
         # A feature that is switched on by an object is on, whatever the object says.
         if type(name) is str and (scalar(value) or flat(value) or name in NEUTRAL)
     }
-
-
-def _settled(raw: Settings) -> Settings:
-    """Fills in what Megatron works out for itself, and gives each idea one form."""
-    for name, off in {**SWITCHES_OFF, "num_moe_experts": 0}.items():
-        if name in raw and raw[name] is None:
-            raw[name] = off
-    heads, hidden = raw.get("num_attention_heads"), raw.get("hidden_size")
-    if type(heads) is int and type(hidden) is int and heads > 0:
-        for name, value in ("kv_channels", hidden // heads), ("num_query_groups", heads):
-            if name in raw and raw[name] is None:
-                raw[name] = value
-    if raw.get("moe_ffn_hidden_size") is None and "ffn_hidden_size" in raw:
-        raw["moe_ffn_hidden_size"] = raw["ffn_hidden_size"]
-    if raw.get("add_bias_linear"):
-        raw["add_qkv_bias"] = True
-    if raw.get("activation") == "gelu" and raw.get("bias_activation_fusion"):
-        why = (
-            "The run's GELU was Megatron's fused one, which is the tanh form, so the config has "
-            "that."
-        )
-        raw["activation"] = Doubtful(("fast_gelu", "gelu"), why)
-    if "sinkhorn" in (_listed(kind := raw.get("moe_router_load_balancing_type")) or [kind]):
-        raw["moe_router_pre_softmax"] = True  # It never renormalises the top k.
-        if raw.get("moe_router_topk") == 1:
-            raw["moe_router_score_function"] = "sigmoid"
-    # transformers' latent norms have 1e-6 in any model.
-    if raw.get("attention_latent_norm_epsilon") in (1e-6, raw.get("layernorm_epsilon")):
-        raw.pop("attention_latent_norm_epsilon", None)
-    _settle_layers(raw)
-    return _settle_positions(raw)
-
-
-def _settle_layers(raw: Settings) -> None:
-    """Megatron's frequencies and patterns, as lists of layers."""
-    count = raw.get("num_layers")
-    layers = range(min(count, 4096) if type(count) is int else 0)
-
-    def every(name: str, first: int) -> list[int] | None:
-        """The layers that a list marks with 0, or that are one in so many."""
-        value = raw.get(name)
-        if isinstance(value, list):
-            return [layer for layer, marked in enumerate(value) if not marked]
-        if type(value) is int and value > 0:
-            return [layer for layer in layers if (layer + 1 - first) % value == 0]
-        return None
-
-    if isinstance(window := raw.get("window_size"), list):
-        # Megatron counts the tokens before the current one; HF counts that one too.
-        left = window[0] if window else None
-        raw["window_size"] = left + 1 if type(left) is int and left >= 0 else None
-    if raw.get("window_size") and "window_attn_skip_freq" in raw:
-        raw["full_attention_layers"] = every("window_attn_skip_freq", 0) or []
-    if type(step := raw.get("no_rope_freq")) is int and step > 0:
-        raw["no_rope_freq"] = [int((layer + 1) % step == 0) for layer in layers]
-    if (softmax := every("linear_attention_freq", 0)) is not None:
-        raw["softmax_attention_layers"] = softmax
-    if isinstance(raw.setdefault("moe_layer_freq", 1), list):
-        raw["dense_layers"] = every("moe_layer_freq", 0)
-    elif layers and (sparse := every("moe_layer_freq", 1)) is not None:
-        raw["dense_layers"] = [layer for layer in layers if layer not in sparse]
-    if isinstance(pattern := raw.get("hybrid_layer_pattern"), str):
-        own, *predictions = pattern.replace("|", "").split("/")
-        raw["layer_pattern"], raw["mtp_pattern"] = own, next(iter(predictions), None)
-        if re.fullmatch(r"(\*[-E])+", own):
-            # A plain transformer, with each block as two layers.
-            raw["num_layers"] = len(own) // 2
-            raw["dense_layers"] = [layer for layer, kind in enumerate(own[1::2]) if kind == "-"]
-
-
-def _settle_positions(raw: Settings) -> Settings:
-    scaling, kind = _rope_scaling(raw), raw.get("position_embedding_type")
-    raw.pop("rope_scaling", None)
-    if kind != "mrope":
-        raw.pop("mrope_section", None)
-    if kind in ("yarn", "mrope"):
-        raw["position_embedding_type"] = "rope"
-    factor, share = raw.get("rotary_scaling_factor"), raw.get("mscale_all_dim")
-    numbers = isinstance(factor, int | float) and isinstance(share, int | float) and factor > 1
-    if raw.get("multi_latent_attention") and raw.get("rope_type") == "rope" and numbers:
-        # Latent attention applies YaRN's factor to its scores even without YaRN.
-        raw["softmax_scale_factor"] = (0.1 * share * log(factor) + 1) ** 2  # type: ignore[operator,arg-type]
-    return {**raw, "rope_scaling": scaling} if scaling else raw
-
-
-def _rope_scaling(raw: Settings) -> Settings | None:
-    """In HF's form; `None` if the run does not say."""
-    latent = raw.get("multi_latent_attention")
-    if raw.get("position_embedding_type") == "yarn" or (latent and raw.get("rope_type") == "yarn"):
-        prefix = "" if latent else "yarn_"
-        factor = raw.get(f"{prefix}rotary_scaling_factor") or raw.get("rotary_scaling_factor")
-        if factor == 1:
-            return _UNSCALED
-        stated = {
-            hf: raw[prefix + own] for own, hf in _YARN.items() if raw.get(prefix + own) is not None
-        }
-        return {"rope_type": "yarn", "factor": factor, **stated} if factor else None
-    if latent:
-        return _UNSCALED if raw.get("rope_type") == "rope" else None
-    if raw.get("rope_scaling") or raw.get("scale_factor"):
-        return by_wavelength(
-            raw.get("scale_factor") or raw.get("rope_scaling_factor") or 8.0,
-            raw.get("low_freq_factor", 1.0),
-            raw.get("high_freq_factor", 4.0),
-            raw.get("old_context_len", 8192),
-        )
-    if raw.get("seq_len_interpolation_factor") not in (None, 1):
-        return {"rope_type": "linear", "factor": raw["seq_len_interpolation_factor"]}
-    return _UNSCALED if "rope_scaling" in raw else None
