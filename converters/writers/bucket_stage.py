@@ -33,7 +33,7 @@ class BucketStage(Stage):
     def __init__(self, destination: Destination) -> None:
         super().__init__(destination, destination.real / STAGE)
         self._lock, self._run = place(self._root / "lock"), uuid4().hex.encode()
-        self._prepared = self._committed = False
+        self._prepared = False
 
     @contextmanager
     def locked(self) -> Iterator[None]:

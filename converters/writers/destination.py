@@ -35,6 +35,8 @@ class Destination:
     )
     """A loader sees a model only once one of these is there, so they come last and go first."""
     stage_suffix: ClassVar[str] = STAGE
+    needs_lock: ClassVar[bool] = True
+    """On a file system without locks, a stage that is left behind stops the next run."""
 
     def lateness(self, name: str) -> int:
         """Files arrive in this order, and leave in the reverse."""

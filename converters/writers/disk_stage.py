@@ -53,7 +53,7 @@ class DiskStage(SwitchedStage):
                 except OSError as error:
                     held = error.errno in (errno.EAGAIN, errno.EACCES)
                     # Some cluster file systems have no locks; there the file itself is the lock.
-                    if held or left_behind:
+                    if held or (left_behind and self._destination.needs_lock):
                         os.close(fd)
                         raise self._busy("" if held else f" If none is, delete {lock}.") from None
                 if not lock.exists() or not os.path.samestat(os.fstat(fd), lock.stat()):

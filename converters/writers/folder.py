@@ -20,7 +20,7 @@ from unshard.converters.writers.new_files import copy_file, created, size_of, wr
 from unshard.converters.writers.shards import Shard, model_shards, one_shard
 from unshard.converters.writers.stage import Stage, Staged
 from unshard.converters.writers.staging import staged
-from unshard.converters.writers.team import Team
+from unshard.converters.writers.team import Team, shared_out
 
 RECORD_VERSION = 2
 FREE_FIELDS = (
@@ -39,12 +39,8 @@ class Folder:
     copies: dict[str, Path] = field(default_factory=dict)
 
     def owners(self, members: int) -> list[int]:
-        """Who writes each shard: the largest first, each to the member with the least so far."""
-        loads, owners = [0] * members, [0] * len(self.shards)
-        for index in sorted(range(len(owners)), key=lambda index: -self.shards[index].size):
-            owners[index] = loads.index(min(loads))
-            loads[owners[index]] += self.shards[index].size
-        return owners
+        """Who writes each shard."""
+        return shared_out([shard.size for shard in self.shards], members)
 
     @property
     def fingerprint(self) -> int:

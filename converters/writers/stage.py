@@ -31,6 +31,7 @@ class Stage(ABC):
         self.folder = root / "new"
         self.weights = self.folder
         """Where the files that were announced to `prepare` go. All others go to `folder`."""
+        self._committed = False
         self.receipts = Receipts(root / "done")
 
     @abstractmethod

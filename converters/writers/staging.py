@@ -19,7 +19,7 @@ def staged(destination: Destination, size: int, names: Collection[str] = ()) -> 
     """
     with writing(destination.path):
         destination.check_inputs()
-        stage = _stage(destination)
+        stage = stage_for(destination)
     with stage.locked():
         with writing(destination.path):
             stage.clear(names)
@@ -39,10 +39,10 @@ def staged(destination: Destination, size: int, names: Collection[str] = ()) -> 
 def recover(destination: Destination) -> None:
     """Brings back what a run that was killed during its switch had moved out of the way."""
     with writing(destination.path):
-        if (stage := _stage(destination)).was_switching():
+        if (stage := stage_for(destination)).was_switching():
             with stage.locked():
                 stage.clear()
 
 
-def _stage(destination: Destination) -> Stage:
+def stage_for(destination: Destination) -> Stage:
     return BucketStage(destination) if as_url(destination.path) else DiskStage(destination)

@@ -48,10 +48,11 @@ class SwitchedStage(Stage):
         except KeyboardInterrupt:
             if names_in(self.folder) or not finish():
                 raise
+        self._committed = True
         self._sync(self._target, self._target.parent, *(made.parent for made in self._parents))
 
     def clear(self, names: Collection[str] = ()) -> None:
-        if names_in(self.folder) or not self._holds_model():
+        if not self._committed and (names_in(self.folder) or not self._holds_model()):
             journal: dict[str, list[Any]] = {"before": [], "arriving": []}
             with suppress(FileNotFoundError, ValueError):
                 journal = json.loads(self._journal.read_text())

@@ -1,6 +1,6 @@
 """The processes that share one piece of work. Here, a team of one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
@@ -41,3 +41,12 @@ class Team:
                 pass
         with self.together():
             return running.result()
+
+
+def shared_out(sizes: Sequence[int], members: int) -> list[int]:
+    """Who takes each item: the largest first, each to the member with the least so far."""
+    loads, owners = [0] * members, [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += sizes[index]
+    return owners

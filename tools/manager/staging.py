@@ -1,94 +1,97 @@
-"""Making a checkpoint appear whole, while the one it replaces stays until then.
+"""A checkpoint's folder as a destination: what a save replaces there, and what it leaves."""
 
-It is written in a hidden sibling of its folder. Once its manifest is there, the remaining steps
-are renames that any later save or load can finish.
-"""
-
-import os
-import shutil
 import uuid
 import warnings
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
+from unshard.converters.storage.places import as_url, files_under
+from unshard.converters.writers.destination import Destination
+from unshard.converters.writers.staging import recover, stage_for, staged
 from unshard.converters.writers.switch import sync
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, SETTINGS, Manifest
+from unshard.tools.manager.manifest import (
+    FOLDERS,
+    LORA_SETTINGS,
+    MANIFEST,
+    MARKER,
+    SETTINGS,
+    Manifest,
+)
 
-_OURS = MANIFEST, SETTINGS, *(folder.split("/")[0] for folder in FOLDERS.values())
+_OURS = MANIFEST, MARKER, SETTINGS, LORA_SETTINGS, *(f.split("/")[0] for f in FOLDERS.values())
 # Left in place, these would make the folder hold two checkpoints.
-_VERLS = "ckpt_contents.json", "model", "optim", "rng_states", "hf_config_and_tokenizer"
+_VERLS = (
+    *("ckpt_contents.json", "model", "optim", "rng_states"),
+    *("hf_config_and_tokenizer", "adapter_checkpoint"),
+)
+
+
+class CheckpointFolder(Destination):
+    switches = (MANIFEST,)
+    stage_suffix = ".saving"
+    needs_lock = False
+
+    def lateness(self, name: str) -> int:
+        return {MARKER: -1, MANIFEST: 1}.get(name, 0)
+
+    def to_replace(self) -> list[str]:
+        names = names_in(self.real)
+        if not as_url(self.path):
+            wanted = _OURS if MANIFEST in names else (*_OURS, *_VERLS)
+            return [name for name in names if name in wanted]
+        # A store cannot set a folder aside, so only what a save wrote is named.
+        if old := manifests.read(self.real):
+            return [MANIFEST, MARKER, *old.files]
+        return [name for name in names if name in _OURS] if MARKER in names else []
+
+    def rescue(self, replaced: Path) -> None:
+        with suppress(UnshardError, OSError):
+            (replaced / MARKER).unlink(missing_ok=True)
+            if old := manifests.read(replaced):
+                manifests.delete(replaced, old)
+        if names_in(replaced):
+            aside = replaced.rename(self.real / f".replaced-{uuid.uuid4().hex[:8]}")
+            warnings.warn(f"Files in the way of the checkpoint are now in {aside}.", stacklevel=2)
 
 
 class Stage:
+    """A local checkpoint in the making. Every rank may ask for `folder`; rank 0 does the rest."""
+
     def __init__(self, target: Path) -> None:
-        self.target = Path(os.path.realpath(target))
-        self._root = self.target.parent / f".{self.target.name}.saving"
-        self.folder = self._root / "new"
-        self._old, self._incoming = self._root / "old", self._root / "incoming"
+        self._destination = CheckpointFolder(path=target, fsync=True)
+        self.target = self._destination.real
+        self._held = ExitStack()
+        self._commit: Callable[[], None] | None = None
+
+    @cached_property
+    def folder(self) -> Path:
+        return stage_for(self._destination).folder
 
     def open(self) -> None:
         """Starts an empty checkpoint."""
-        if self.target.exists() and not self.target.is_dir():
-            raise UnshardError(f"{self.target} is a file. Give a folder for the checkpoint.")
-        if os.path.ismount(self.target):
-            raise UnshardError(f"{self.target} is a mount point. Save in a folder under it.")
-        self.finish()
-        self.discard()
-        self.folder.mkdir(parents=True)
+        self._commit = self._held.enter_context(staged(self._destination, 0)).commit
         (self.folder / MARKER).touch()
 
     def seal(self, manifest: Manifest) -> None:
-        """Writes the manifest, once everything that it vouches for is on the disk."""
-        paths = sorted(self.folder.rglob("*"))
-        files = [path for path in paths if path.is_file() and path.name != MARKER]
+        """Adds the manifest, and puts everything on the disk."""
+        files = [path for path in files_under(self.folder) if path.name != MARKER]
         sizes = {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
-        draft = self._root / MANIFEST
-        draft.write_text(manifest.model_copy(update={"files": sizes}).text())
-        sync(*paths, draft)
-        draft.rename(self.folder / MANIFEST)
-        sync(self.folder)
+        (self.folder / MANIFEST).write_text(manifest.model_copy(update={"files": sizes}).text())
+        sync(*files_under(self.folder))
 
     def finish(self) -> None:
-        """Puts a sealed checkpoint in its place, starting wherever the last attempt stopped."""
-        if (self.folder / MANIFEST).exists():
-            if self.target.exists():
-                self._make_room()
-                self.folder.rename(self._incoming)
-            else:
-                self.folder.rename(self.target)
-                sync(self.target.parent)
-                self.discard()
-        if self._incoming.exists():
-            self.target.mkdir(exist_ok=True)
-            for name in sorted(names_in(self._incoming), key=lambda name: name == MANIFEST):
-                (self._incoming / name).rename(self.target / name)
-            sync(self.target)
-            self._drop_old()
-            self._incoming.rmdir()
+        """Puts the open checkpoint in its place. With none, undoes what a killed save began."""
+        if self._commit:
+            self._commit()
             self.discard()
+        elif MANIFEST not in names_in(self.target):
+            recover(self._destination)
 
     def discard(self) -> None:
-        """Deletes what was staged, unless it is whole and only waits for `finish`."""
-        if not any(path.exists() for path in (self.folder / MANIFEST, self._incoming, self._old)):
-            shutil.rmtree(self._root, ignore_errors=True)
-
-    def _make_room(self) -> None:
-        self._old.mkdir(exist_ok=True)
-        ours = (self.target / MANIFEST).exists() or (self._old / MANIFEST).exists()
-        (self.target / MARKER).touch()
-        for name in _OURS if ours else (*_VERLS, *_OURS):
-            if os.path.lexists(self.target / name):
-                (self.target / name).rename(self._old / name)
-
-    def _drop_old(self) -> None:
-        with suppress(UnshardError, OSError):
-            if old := manifests.read(self._old):
-                manifests.delete(self._old, old)
-        if names_in(self._old):
-            aside = self._old.rename(self.target / f".replaced-{uuid.uuid4().hex[:8]}")
-            warnings.warn(f"Files in the way of the checkpoint are now in {aside}.", stacklevel=2)
-        elif self._old.exists():
-            self._old.rmdir()
+        self._commit = None
+        self._held.close()
