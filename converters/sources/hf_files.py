@@ -21,6 +21,7 @@ _TOKENIZER_FILES = (
 _SETTINGS = "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"
 SIDE_FILES = *_TOKENIZER_FILES, *_SETTINGS, "*.py"
 """Copied from the config's folder: tokenizer, templates, generation settings and remote code."""
+_TRAINERS_SCRIPTS = ("zero_to_*.py",)
 _WEIGHTS = "*.safetensors", "pytorch_model*.bin", "adapter_model*.bin"
 _USUAL_WEIGHTS = "model*", "pytorch_model*", "adapter_model*", ADAPTER_FOLDER
 _DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, RECORD, "*.index.json"
@@ -102,6 +103,6 @@ def side_files(folder: Path | None) -> dict[str, Path]:
         name: folder / name
         for name in names
         if _matches(name, SIDE_FILES)
-        and not (is_weights(name) or is_litter(name))
+        and not (is_weights(name) or is_litter(name) or _matches(name, _TRAINERS_SCRIPTS))
         and not (folder / name).is_dir()
     }

@@ -1,5 +1,6 @@
 """The Hugging Face Hub: fetching a config or a base model, and uploading a result."""
 
+import glob
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import names_in
+from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.sources import hf_files
 from unshard.converters.storage.places import place, text_of
 
@@ -26,7 +27,9 @@ def is_hub_id(name: str | PathLike[str]) -> bool:
     return isinstance(name, str) and bool(_REPO.fullmatch(name)) and not Path(name).exists()
 
 
-def local_path(name: str | PathLike[str], flag: str, weights: bool) -> Path:
+def local_path(
+    name: str | PathLike[str], flag: str, weights: bool, revision: str | None = None
+) -> Path:
     """The path itself, or the cached download of a Hub id."""
     if (path := place(name)).exists():
         return path
@@ -34,7 +37,7 @@ def local_path(name: str | PathLike[str], flag: str, weights: bool) -> Path:
     if not is_hub_id(name):
         raise UnshardError(f"{absent}. Give a folder or a Hub id.")
     with _hub(f"{absent}, and the Hub did not supply it") as hub:
-        return Path(_download(hub, text_of(name), weights))
+        return _download(hub, text_of(name), weights, revision)
 
 
 def _near_miss(path: Path) -> str:
@@ -44,8 +47,8 @@ def _near_miss(path: Path) -> str:
     return ""
 
 
-def _download(hub: Any, repo: str, weights: bool) -> Any:
-    def snapshot(weight_files: Collection[str], **options: bool) -> Any:
+def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> Path:
+    def snapshot(weight_files: Collection[str], **options: Any) -> Path:
         wanted = [hf_files.CONFIG, *hf_files.SIDE_FILES, *(weight_files if weights else ())]
         # The patterns of side files could also match weights, and other formats' folders.
         unwanted = [
@@ -54,18 +57,24 @@ def _download(hub: Any, repo: str, weights: bool) -> Any:
             "onnx/*",
             *(() if weights else ("*.safetensors", "*.bin")),
         ]
-        return hub.snapshot_download(
-            repo, allow_patterns=wanted, ignore_patterns=unwanted, **options
-        )
+        options = {"allow_patterns": wanted, "ignore_patterns": unwanted, **options}
+        return Path(hub.snapshot_download(repo, revision=revision, **options))
 
     try:
-        info = hub.HfApi().repo_info(repo, timeout=_PATIENCE)
+        info = hub.HfApi().repo_info(repo, revision=revision, timeout=_PATIENCE)
     except Exception:
         with suppress(OSError):  # An earlier download may be in the cache.
             return snapshot(_SAFETENSORS, local_files_only=True)
         raise
     held = {file.rfilename for file in info.siblings or ()}
-    return snapshot(_PICKLES if held & {*_PICKLES} and not held & {*_SAFETENSORS} else _SAFETENSORS)
+    usual = _PICKLES if held & {*_PICKLES} and not held & {*_SAFETENSORS} else _SAFETENSORS
+    folder = snapshot(usual)
+    if weights and (index := folder / usual[-1]).exists():
+        listed = read_json(index).get("weight_map")
+        names = {str(name) for name in listed.values()} if isinstance(listed, dict) else set()
+        if others := [name for name in names & held if not (folder / name).exists()]:
+            folder = snapshot([*usual, *map(glob.escape, others)], ignore_patterns=None)
+    return folder
 
 
 def check_can_push(repo: str) -> None:

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from support.buckets import server
 from support.managers import CONFIG, FULL, MANIFEST, manager, on_ranks, value_in
 from unshard.arch import UnshardError
 
@@ -60,11 +61,13 @@ def test_retention_where_paths_name_no_step(tmp_path):
     assert whole(tmp_path) == ["a", "b", "exp1"]
 
 
-@pytest.mark.parametrize("scheme", ["file", "memory"])
+@pytest.mark.parametrize("scheme", ["file", "memory", "s3"])
 def test_remote_copies(scheme, tmp_path):
-    import fsspec
+    from unshard.tools.manager import remote
 
-    store, url = fsspec.filesystem(scheme), f"{scheme}://{tmp_path}/remote/actor"
+    url = f"{scheme}://{tmp_path}/remote/actor"
+    if scheme == "s3":
+        url = f"{server().bucket()}/run[lr=1]/actor"
     local, elsewhere = tmp_path / "local", tmp_path / "elsewhere"
 
     def run():
@@ -72,18 +75,16 @@ def test_remote_copies(scheme, tmp_path):
         assert value_in(elsewhere, url, del_local_after_load=True) == 1
         assert not elsewhere.exists()
 
-        put = type(store).put_file
-
-        def no_shards(self, source, to):
-            if source.endswith("__1_0.distcp"):
+        def no_shards(source, *rest, copy=remote.copy_file):
+            if source.name == "__1_0.distcp":
                 raise FULL
-            put(self, source, to)
+            copy(source, *rest)
 
-        with mock.patch.object(type(store), "put_file", no_shards):
+        with mock.patch.object(remote, "copy_file", no_shards):
             for to in url, f"{url}2":
                 with pytest.raises(UnshardError, match="is saved, but its upload"):
                     manager(2).save_checkpoint(local, to)
-        with pytest.raises(UnshardError, match="unfinished checkpoint"):
+        with pytest.raises(UnshardError, match="neither .* holds a checkpoint"):
             value_in(elsewhere, f"{url}2")
         assert value_in(elsewhere, url, del_local_after_load=True) == 1
         with warnings.catch_warnings(record=True) as caught:

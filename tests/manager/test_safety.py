@@ -85,7 +85,7 @@ def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
     """The disk is copied before each rename, which is what a kill at that moment leaves."""
 
     def run():
-        live, numbers, rename = tmp_path / "live", itertools.count(), Path.rename
+        live, numbers, rename = tmp_path / "live", itertools.count(), os.rename
         manager(1).save_checkpoint(live / "actor")
         (live / "actor" / "notes.txt").write_text("mine")
 
@@ -93,7 +93,7 @@ def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
             shutil.copytree(live, tmp_path / str(next(numbers)))
             return rename(source, to)
 
-        with mock.patch.object(Path, "rename", copy_first):
+        with mock.patch.object(os, "rename", copy_first):
             manager(2).save_checkpoint(live / "actor")
         values = []
         for number in range(next(numbers)):

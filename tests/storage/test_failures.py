@@ -1,10 +1,13 @@
 """Whichever request an object store refuses, a destination is as it was or whole."""
 
 import itertools
-import warnings
+from functools import partialmethod
+from typing import ClassVar
 
+import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from safetensors.numpy import save_file
 
 from support.buckets import DENIED
@@ -22,11 +25,7 @@ SOURCE = CORPUS / "fsdp-v2-qwen2-tied" / "ckpt"
 INDEX, SHARD = "model.safetensors.index.json", "model-1.safetensors"
 NEW = {"config.json": b"new", SHARD: b"new", INDEX: b"same"}
 OLD = {"config.json": b"old", SHARD: b"old", INDEX: b"same", "model-2.safetensors": b"old"}
-
-
-@pytest.fixture(autouse=True)
-def quick_beat(monkeypatch):
-    monkeypatch.setattr(bucket_stage, "BEAT", 0.02)
+WEIGHTLESS = {"config.json": b'{"model_type": "x"}', INDEX: b"stale"}
 
 
 def publish(url, commit=True):
@@ -42,36 +41,75 @@ def visible(files):
     return {name: data for name, data in files.items() if not name.startswith(".unshard/")}
 
 
-@pytest.mark.parametrize("before", [{}, OLD], ids=["new", "replacing"])
+class Flaky(MemoryFileSystem):
+    """Far quicker than moto, for trying every step."""
+
+    protocol = "flaky"
+    store: ClassVar = {}
+    refuses = staticmethod(lambda: False)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("flaky:/"))
+
+    def _change(self, name, path, *args):
+        if not path.endswith("/lock") and Flaky.refuses():
+            raise ConnectionResetError("injected")
+        return getattr(super(), name)(path, *args)
+
+    pipe_file = partialmethod(_change, "pipe_file")
+    cp_file = partialmethod(_change, "cp_file")
+    rm_file = partialmethod(_change, "rm_file")
+
+    @classmethod
+    def files(cls):
+        return {name.removeprefix("/b/model/"): file.getvalue() for name, file in cls.store.items()}
+
+
+fsspec.register_implementation("flaky", Flaky)
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be cleared")
+@pytest.mark.parametrize("before", [{}, OLD, WEIGHTLESS], ids=["new", "replacing", "weightless"])
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "for good"])
-def test_a_failure_at_any_change(s3, before, lasting):
+def test_a_failure_at_any_change(monkeypatch, before, lasting):
     """A store that fails for good leaves what a kill at that moment would."""
-    outcomes = set()
+    url, outcomes = "flaky://b/model", set()
+    after = NEW | {f"{name}.orig": data for name, data in before.items() if before is WEIGHTLESS}
     for step in itertools.count():
-        url, changes = s3.put(f"{s3.bucket()}/model", before), itertools.count()
-
-        def fail(request, step=step, changes=changes):
-            if request.changes and not request.path.endswith("/lock"):
-                number = next(changes)
-                return (number >= step if lasting else number == step) and DENIED
-            return None
-
-        s3.before = fail
-        with warnings.catch_warnings(action="ignore"):
+        Flaky.store.clear()
+        for name, data in before.items():
+            (place(url) / name).write_bytes(data)
+        answers = itertools.chain([False] * step, [True], itertools.repeat(lasting))
+        with monkeypatch.context() as patch:
+            patch.setattr(Flaky, "refuses", answers.__next__)
             try:
                 publish(url)
-                wanted = NEW
+                wanted = after
             except UnshardError:
                 wanted = before
-        s3.reset()
-        seen = visible(s3.snapshot(url))
+        seen = visible(Flaky.files())
         assert seen == wanted or (lasting and wanted is before and INDEX not in seen)
+        untouched = Flaky.files() == after
         publish(url, commit=False)
-        assert s3.snapshot(url) == wanted
-        outcomes.add(wanted is NEW)
-        if next(changes) <= step:
+        assert Flaky.files() == wanted
+        outcomes.add(wanted is after)
+        if untouched:
             break
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+def test_a_refused_copy_brings_the_old_model_back(s3, name):
+    url, refusals = s3.put(f"{s3.bucket()}/model", OLD), iter([DENIED])
+
+    def fail(request):
+        return request.kind == "COPY" and f"/model/{name}" in request.path and next(refusals, None)
+
+    s3.before = fail
+    with pytest.raises(UnshardError, match="cannot be written"):
+        publish(url)
+    assert s3.snapshot(url) == OLD
 
 
 def test_the_index_is_the_last_to_appear(cli, s3):
@@ -125,13 +163,13 @@ def test_a_second_run_is_refused_while_the_first_lives(s3, monkeypatch):
     assert not s3.snapshot(url)
 
 
-def test_a_dead_runs_lock_is_taken_over(s3):
+def test_a_dead_runs_lock_is_taken_over(s3, monkeypatch):
+    monkeypatch.setattr(bucket_stage, "BEAT", 0.1)
     publish(url := s3.put(f"{s3.bucket()}/model", {".unshard/lock": b"dead 7"}))
     assert s3.snapshot(url) == NEW
 
 
-def test_a_run_that_lost_its_lock_touches_nothing_more(s3, monkeypatch):
-    monkeypatch.setattr(bucket_stage, "BEAT", 60)
+def test_a_run_that_lost_its_lock_touches_nothing_more(s3):
     url = f"{s3.bucket()}/model"
     theirs = {".unshard/lock": b"another", ".unshard/new/config.json": b"theirs"}
     with (

@@ -77,7 +77,7 @@ def test_inspect_verify_and_prune(cli, s3):
     good = s3.snapshot(model)["model.safetensors"]
     s3.put(model, {"model.safetensors": good[:-1] + bytes([good[-1] ^ 1])})
     cli("verify", model, "--source", ckpt, status=1)
-    cli("prune", ckpt, "--converted", model, "--yes", status=1)
+    cli("prune", ckpt, "--converted", model, "--yes", status=2)
     assert s3.snapshot(ckpt) == snapshot(SOURCE)
     s3.put(model, {"model.safetensors": good})
     cli("prune", ckpt, "--converted", model, "--yes")
