@@ -22,6 +22,7 @@ from unshard.converters.sources.source import Source
 from unshard.converters.storage.places import Version, path_of, versions
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.tensors.lazy import Blob
+from unshard.converters.tensors.shards import files_of
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.executor import write_missing
 from unshard.converters.writers.folder import Folder, check_shared, staging
@@ -98,7 +99,8 @@ class Job:
         self._versions |= versions({path for path in paths if path not in self._versions})
 
     def _files_read(self) -> list[Path]:
-        return [path_of(path) for path in sorted({blob.path for blob in self.blobs()})]
+        tensors = (tensor for _, tensor in self.plan.tensors) if self.plan else ()
+        return [path_of(path) for path in sorted(files_of(tensors))]
 
     def require_unchanged(self) -> None:
         """A trainer may save over a checkpoint, and the output would then mix two saves."""
