@@ -128,7 +128,8 @@ def _check_last_ranks(catalogue: Catalogue, hints: Hints, last: int) -> None:
         vectors = [t for t in tensors.values() if len(t.shape) == 1]
         if vectors and all(t.shape != (hidden,) for t in vectors):
             short.append(f"no vector has the config's hidden_size, {hidden}")
-        if _rows(widest) < vocab and _is_even(widest):
+        # The embedding may be narrower than the layers.
+        if _rows(widest) < vocab and _is_even(widest) and all(_rows(t) != vocab for t in matrices):
             short.append(f"no matrix has the {vocab} rows of the config's vocab_size")
     elif hints.config and not hints.has_spec and all(map(_is_even, matrices)):
         catalogue.notes.append(

@@ -25,12 +25,14 @@ WHOLE = {
     # Ranks sort as numbers, and the last few hold only padding of the short tensors.
     "2, eleven ranks": {
         "world": 11,
+        "steps": 1,
         "stage": 2,
         "dtype": "fp32",
         "zero": {"round_robin_gradients": True},
     },
     "3, eleven ranks": {
         "world": 11,
+        "steps": 1,
         "stage": 3,
         "zero": {"sub_group_size": 50},
         "frozen": ["k_proj"],
@@ -72,7 +74,7 @@ def widened(tensors):
 def test_the_output_is_the_running_engines_masters(cli, runs, out, run):
     folder = runs / run
     said = cli("convert", folder / "ckpt", out, "--hf-config", folder / "base").out
-    assert "global_step2 (deepspeed)" in said and "Loss" not in said
+    assert "(deepspeed)" in said and "Loss" not in said
     assert_same(load_tensors(out), load_tensors(folder / "truth"))
     cli("verify", out, "--source", folder / "ckpt")
 

@@ -90,7 +90,7 @@ def test_deepseek_gives_torchtitans_logits(cli, deepseek, tmp_path, out, monkeyp
     for layer in model.layers.values():
         layer.attention.inner_attention.sdpa_backends = [SDPBackend.MATH]
     # On a CPU it counts only floats.
-    monkeypatch.setattr(torch, "histc", lambda ids, bins, **_: ids.bincount(minlength=bins))
+    monkeypatch.setattr(torch, "histc", lambda ids, bins, **_: ids.long().bincount(minlength=bins))
     ids = torch.randint(37, (2, 16))
     with torch.no_grad():
         torch.testing.assert_close(loaded(ids).logits, model(ids), atol=1e-3, rtol=0)

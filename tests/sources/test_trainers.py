@@ -194,6 +194,15 @@ def test_safetensors_may_be_cut_on_both_axes(cli, tmp_path, out, grid):
     assert_converted(out, WRITER)
 
 
+@pytest.mark.parametrize("registered", [True, False])
+@pytest.mark.parametrize("grid", [(2, 2), (3, 2), (5, 1), (11, 1), (26, 1)])
+def test_a_lost_last_rank_is_noticed_however_little_it_held(refused, tmp_path, grid, registered):
+    flags = case_args(WRITER) if registered else without_a_spec(WRITER, tmp_path / "config")
+    save_pieces(tmp_path / "model", expected(WRITER), grid)
+    max((tmp_path / "model").iterdir()).unlink()
+    refused(tmp_path / "model", *flags, words="Gather")
+
+
 def test_an_adapter_in_sharded_safetensors_merges(cli, refused, tmp_path):
     adapter, base = tmp_path / "adapter", folder_of(LORA) / "base"
     cli("convert", folder_of(LORA) / "ckpt", adapter, "--lora", "adapter", "--base", base)

@@ -85,7 +85,7 @@ def _train(folder, stage, dtype="bf16", tied=False, frozen=(), lora=None, exclud
     }
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     torch.manual_seed(engine.global_rank)
-    for _ in range(2):
+    for _ in range(more.get("steps", 2)):
         ids = torch.randint(CONFIG["vocab_size"], (1, 8))
         engine.backward(engine(input_ids=ids, labels=ids, use_cache=False).loss)
         engine.step()
