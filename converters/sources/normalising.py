@@ -79,7 +79,7 @@ def _list_layers(raw: Settings) -> None:
         raw["window_size"] = left + 1 if type(left) is int and left >= 0 else None
     if raw.get("window_size") and "window_attn_skip_freq" in raw:
         raw["full_attention_layers"] = every("window_attn_skip_freq", 0) or []
-    if type(step := raw.get("no_rope_freq")) is int and step > 0:
+    if layers and type(step := raw.get("no_rope_freq")) is int and step > 0:
         raw["no_rope_freq"] = [int((layer + 1) % step == 0) for layer in layers]
     if (softmax := every("linear_attention_freq", 0)) is not None:
         raw["softmax_attention_layers"] = softmax

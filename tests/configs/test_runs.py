@@ -165,3 +165,8 @@ def test_the_note_on_norms_names_the_side_that_is_zero_centred(cli, tmp_path, ou
     got, stored = (load_tensors(f)["model.norm.weight"] for f in (out, case / "expected"))
     assert (got == (stored.astype("f4") - (not centred)).astype(got.dtype)).all()
     assert ("norms are plain scales and HF's zero-centred" in summary) == (not centred)
+
+
+@pytest.mark.parametrize("depth", [{}, {"num_layers": 4}])
+def test_layers_without_rope_are_refused_even_where_the_depth_is_unknown(refused, tmp_path, depth):
+    refused(with_fields(tmp_path, VERL, no_rope_freq=2, **depth), words="no_rope_freq")
