@@ -84,7 +84,7 @@ def open_model(
     team = TorchTeam()
     with team.together():
         request = make_request()
-        local = Local.of(models, adapters_only=request.lora == "adapter")
+        local = Local.of(models, request.lora)
         fields = modules.run_fields(local.chunks[0])
         config = json.dumps([request.config, fields], sort_keys=True)
         options = tuple(v for k, v in vars(request).items() if k not in _NOT_IN_KEY)

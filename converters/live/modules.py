@@ -171,13 +171,22 @@ def check_usable(name: str, tensor: torch.Tensor, writing: bool = False) -> None
 
 
 def adapter_alpha(chunk: Any, name: str) -> float | None:
-    """If `name` is an adapter's A."""
+    """If `name` is an adapter's A: its scale, times its rank."""
     factor = factor_of(name, megatron=True)
     if not factor or factor.side not in ("A", "embedding_A"):
         return None
-    if factor.peft:
-        return getattr(chunk.get_submodule(factor.module), "lora_alpha", {}).get(factor.adapter)
-    return getattr(chunk.get_submodule(name.rsplit(".", 2)[0]), "alpha", None)
+    if not factor.peft:
+        return getattr(chunk.get_submodule(name.rsplit(".", 2)[0]), "alpha", None)
+    layer = chunk.get_submodule(factor.module)
+    if getattr(layer, "merged_adapters", None):
+        raise UnshardError(
+            f"PEFT has merged the adapter on {factor.module} into its weight. Give lora='base' "
+            "for the weights as they are, or call unmerge_adapter() first."
+        )
+    if factor.adapter not in getattr(layer, "scaling", ()):
+        return None
+    # Not `lora_alpha`, which rsLoRA and `set_scale` depart from.
+    return round(float(layer.scaling[factor.adapter] * layer.r[factor.adapter]), 12)
 
 
 def dtype_of(tensor: torch.Tensor) -> DType:

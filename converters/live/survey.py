@@ -15,6 +15,7 @@ from unshard.arch.megatron.modules import JOINED_MODULES, canonical
 from unshard.arch.namings.adapters import factor_of
 from unshard.converters.live import modules
 from unshard.converters.live.team import TorchTeam
+from unshard.converters.lora import LoraMode
 from unshard.converters.naming.contents import Stored
 from unshard.converters.sources import settings
 from unshard.converters.sources.catalogue import Catalogue, ModelChunk
@@ -39,15 +40,16 @@ class Local:
     _plain: dict[int, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, models: Any, adapters_only: bool) -> "Local":
+    def of(cls, models: Any, lora: LoraMode) -> "Local":
         """RL jobs leave the frozen base offloaded while they send its adapters."""
         chunks, tensors, entries = modules.unwrap(models), [], []
         for stage, chunk in enumerate(chunks):
             for name, tensor in modules.named_tensors(chunk):
-                if not adapters_only or tensor.requires_grad or factor_of(name, megatron=True):
+                if lora != "adapter" or tensor.requires_grad or factor_of(name, megatron=True):
                     modules.check_usable(name, tensor)
                 quantised, shape = modules.is_quantised(tensor), tuple(tensor.shape)
-                dtype, alpha = modules.dtype_of(tensor), modules.adapter_alpha(chunk, name)
+                dtype = modules.dtype_of(tensor)
+                alpha = None if lora == "base" else modules.adapter_alpha(chunk, name)
                 strides = row_major(shape) if quantised else tensor.stride()
                 entries.append((stage, name, shape, strides, dtype.name, alpha))
                 tensors.append(tensor if quantised else tensor.detach())

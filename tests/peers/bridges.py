@@ -1,7 +1,10 @@
 """Models as Megatron-Bridge and ms-swift's bridge build and fill them. For use inside a job."""
 
+import zlib
+
 import torch
 from megatron.core import parallel_state as mpu
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from transformers import AutoConfig
 
 # Each of these needs a GPU, and none changes a parameter.
@@ -25,6 +28,18 @@ def _settings():
         "expert_model_parallel_size": mpu.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": mpu.get_expert_tensor_parallel_world_size(),
     }
+
+
+def _randomise_adapters(models):
+    """Shards differ, and copies do not."""
+    for name, module in (pair for chunk in models for pair in chunk.named_modules()):
+        cut = getattr(module, "parallel_mode", None) in ("column", "row")
+        cut |= isinstance(module, ColumnParallelLinear | RowParallelLinear)
+        rank = mpu.get_tensor_model_parallel_rank() if cut and ".experts." not in name else 0
+        for key, weight in module.named_parameters(recurse=False):
+            if weight.requires_grad:
+                torch.manual_seed(zlib.crc32(f"{name} {key} {rank}".encode()))
+                weight.data.normal_(std=0.3)
 
 
 class Bridge:
@@ -51,8 +66,40 @@ class Bridge:
         self.bridge.load_hf_weights(self.models, self.folder)
         return self
 
+    def add_lora(self, targets, **options):
+        from megatron.bridge.peft.lora import LoRA
+
+        self.models = LoRA(target_modules=targets, dim=4, alpha=6, **options)(self.models)
+        _randomise_adapters(self.models)
+
+    def add_value_head(self):
+        """As verl makes its critics."""
+        from megatron.bridge.training.utils.train_utils import make_value_model
+
+        bare = [getattr(chunk.module, "language_model", chunk.module) for chunk in self.models]
+        make_value_model(self.provider.hidden_size, False)(bare)
+
     def export(self):
-        pairs = self.bridge.export_hf_weights(self.models, show_progress=False)
+        """It merges any adapters into each rank's shards, which is what the model computes.
+
+        Bridge's own export merges after the rows are reordered, and errs where they have sections.
+        """
+        from megatron.bridge.peft.lora_layers import LoRALinear
+        from megatron.bridge.peft.lora_merge import LoRAMerge
+
+        for name, module in (pair for chunk in self.models for pair in chunk.named_modules()):
+            if isinstance(module, LoRALinear):
+                own, group = module.adapter, mpu.get_tensor_model_parallel_group()
+                if ".experts." in name:
+                    group = mpu.get_expert_tensor_parallel_group()
+                factors = own.linear_out.weight.data, own.linear_in.weight.data, own.alpha, own.dim
+                for key, weight in module.to_wrap.named_parameters():
+                    if key.startswith("weight"):
+                        weight.data = LoRAMerge().merge(weight.data, *factors, tp_group=group)
+        pairs = self.bridge.export_hf_weights(
+            self.models, show_progress=False, merge_adapter_weights=False
+        )
+        pairs = ((name.replace(".base_layer", ""), tensor) for name, tensor in pairs)
         return {name: tensor.clone() for name, tensor in pairs}
 
 
@@ -68,8 +115,22 @@ class Swift:
         self.models = [Float16Module(own, chunk) for chunk in get_mcore_model(own)]
 
     def fill(self):
+        for chunk in self.models:
+            chunk.state_dict()  # Makes routers' biases fp32 again, or this peer would round them.
         self.bridge.load_weights(self.models, str(self.folder))
         return self
 
+    def add_lora(self, targets, **options):
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(target_modules=targets, r=4, lora_alpha=6, **options)
+        for chunk in self.models:
+            chunk.module = get_peft_model(chunk.module, config, autocast_adapter_dtype=False)
+        _randomise_adapters(self.models)
+
     def export(self):
+        """It merges any adapters into the model, as ms-swift does before it syncs weights."""
+        for chunk in self.models:
+            if hasattr(chunk.module, "merge_adapter"):
+                chunk.module.merge_adapter()
         return {name: tensor.clone() for name, tensor in self.bridge.export_weights(self.models)}
