@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[1]))
 
@@ -26,7 +27,11 @@ from safetensors import safe_open
 
 from support import megatron as mcore
 from support.ranks import run_ranks
+from unshard.converters.live.exchange import Exchange
 from unshard.registry import get_weight_saver, iter_hf_weights, save_hf
+
+ENGINE_RATE = 1e9
+"""Bytes a second, which is near what gloo moves on one machine."""
 
 
 def _baseline(models, config, folder):
@@ -42,11 +47,37 @@ def _stream(models, config, folder):
         pass
 
 
+def _to_an_engine(models, config, folder):
+    """The reader waits, as it does for an engine in another process."""
+    for _, tensor in iter_hf_weights(models, config, bucket_size=BUCKET):
+        time.sleep(tensor.nbytes / ENGINE_RATE)
+
+
+def _to_an_engine_in_turns(models, config, folder):
+    """The same, but no bucket travels while the reader waits."""
+    send = Exchange._send
+
+    def send_and_wait(*args):
+        for request in send(*args):
+            request.wait()
+        return []
+
+    with mock.patch.object(Exchange, "_send", send_and_wait):
+        _to_an_engine(models, config, folder)
+
+
 def _save_hf(models, config, folder):
     save_hf(models, config, folder, bucket_size=BUCKET, max_shard_size="300MB")
 
 
-EXPORTS = {"baseline": _baseline, "saver": _saver, "stream": _stream, "save_hf": _save_hf}
+EXPORTS = {
+    "baseline": _baseline,
+    "saver": _saver,
+    "stream": _stream,
+    "overlapped": _to_an_engine,
+    "in-turns": _to_an_engine_in_turns,
+    "save_hf": _save_hf,
+}
 
 
 def _model(truth):
@@ -60,9 +91,9 @@ def _count_traffic():
     """Makes the two ways of sending tensors add their bytes to the list that this returns."""
     sent, broadcast, batch = [], dist.broadcast, dist.batch_isend_irecv
 
-    def counted_broadcast(tensor, src, group):
-        sent.append(tensor.nbytes * (group.size() - 1) * (dist.get_rank() == src))
-        return broadcast(tensor, src, group)
+    def counted_broadcast(tensor, src, group=None, **options):
+        sent.append(tensor.nbytes * (dist.get_world_size(group) - 1) * (dist.get_rank() == src))
+        return broadcast(tensor, src, group, **options)
 
     def counted_batch(posts):
         sent.extend(post.tensor.nbytes for post in posts if post.op is dist.isend)
@@ -107,7 +138,7 @@ def _rank(export, truth, folder, repeats):
         dist.barrier()
         seconds.append(time.perf_counter() - start)
     figures = seconds, time.process_time() - cpu, sum(sent), _memory("VmHWM") - before
-    if export == "stream":
+    if export in ("stream", "overlapped", "in-turns"):
         _check(iter_hf_weights(models, truth.config, bucket_size=BUCKET), truth)
     elif dist.get_rank() == 0:
         _check(_read(folder) if export == "save_hf" else result.items(), truth)
@@ -132,6 +163,9 @@ def verdicts(figures, bound):
     if {"baseline", "saver"} <= figures.keys():
         ratio = figures["baseline"]["seconds"] / figures["saver"]["seconds"]
         yield ratio >= 3, f"saver: at least 3x as fast as the baseline ({ratio:.2f})"
+    if {"in-turns", "overlapped"} <= figures.keys():
+        ratio = figures["in-turns"]["seconds"] / figures["overlapped"]["seconds"]
+        yield ratio >= 1, f"overlapped: at least as fast as in turns ({ratio:.2f})"
     for export in sorted({"stream", "save_hf"} & figures.keys()):
         peak = figures[export]["peak_mb"]
         yield peak <= bound, f"{export}: at most {bound} MB more on any rank ({peak:.0f})"
@@ -152,7 +186,7 @@ def main():
         return 0
     for export, own in figures.items():
         print(
-            f"{export:<9}{own['seconds']:6.2f} s (first call {own['first_seconds']:.2f} s, "
+            f"{export:<11}{own['seconds']:6.2f} s (first call {own['first_seconds']:.2f} s, "
             f"CPU {own['cpu_seconds']:.2f} s){own['sent_mb']:7.0f} MB sent, extra MB by rank:",
             *(f"{size:.0f}" for size in own["extra_mb"]),
         )

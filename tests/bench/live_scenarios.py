@@ -3,12 +3,13 @@
 import json
 import math
 import sys
+from operator import itemgetter
 from pathlib import Path
 
 from contenders import Contender
 from models import hf_shapes, qwen2
 from scenarios import WARM, Scenario
-from targets import faster, megabytes
+from targets import Target, faster, megabytes
 
 from unshard.registry.live import BUCKET_SIZE as BUCKET
 
@@ -21,10 +22,10 @@ def memory_bound(config):
     return round((2 * BUCKET + 2 * max(map(math.prod, hf_shapes(config).values()))) / 1e6)
 
 
-def _contender(export):
+def _contender(export, script="live.py"):
     def command(job):
         options = ["--only", export, "--scale", job.scale, "--work", job.output.parent]
-        return [sys.executable, Path(__file__).with_name("live.py"), "--json", *options]
+        return [sys.executable, Path(__file__).with_name(script), "--json", *options]
 
     def figures(job):
         lines = job.log.read_text().splitlines()
@@ -39,4 +40,17 @@ LIVE = (
     [_contender(export) for export in ("baseline", "saver", "stream", "save_hf")],
     [faster(3, "baseline", "saver"), megabytes(_BOUND, "stream"), megabytes(_BOUND, "save_hf")],
 )
-SCENARIOS = [Scenario("live", "A running model, TP=2 x PP=2, 0.99 GB", None, *LIVE, WARM, 1)]
+OVERLAP = [_contender("in-turns"), _contender("overlapped")], [faster(1, "in-turns", "overlapped")]
+LOAD = (
+    [_contender(way, "live_load.py") for way in ("own-columns", "load_hf")],
+    [
+        Target(
+            "load_hf: at most 1.05 bytes read for each kept", ("load_hf",), itemgetter("read"), 1.05
+        )
+    ],
+)
+SCENARIOS = [
+    Scenario("live", "A running model, TP=2 x PP=2, 0.99 GB", None, *LIVE, WARM, 1),
+    Scenario("live-overlap", "Its stream, to a reader that takes 1 GB/s", None, *OVERLAP, WARM, 1),
+    Scenario("live-load", "load_hf at TP=4, 0.95 GB", None, *LOAD, WARM, 1),
+]

@@ -4,7 +4,11 @@ import zlib
 
 import torch
 from megatron.core import parallel_state as mpu
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    gather_from_sequence_parallel_region,
+)
 from transformers import AutoConfig
 
 # Each of these needs a GPU, and none changes a parameter.
@@ -40,6 +44,11 @@ def _randomise_adapters(models):
             if weight.requires_grad:
                 torch.manual_seed(zlib.crc32(f"{name} {key} {rank}".encode()))
                 weight.data.normal_(std=0.3)
+
+
+def _with_rows(factor, rows):
+    """The forward pass gathers the outputs of a factor that has fewer."""
+    return (factor if len(factor) == rows else gather_from_sequence_parallel_region(factor)).float()
 
 
 class Bridge:
@@ -85,17 +94,15 @@ class Bridge:
         Bridge's own export merges after the rows are reordered, and errs where they have sections.
         """
         from megatron.bridge.peft.lora_layers import LoRALinear
-        from megatron.bridge.peft.lora_merge import LoRAMerge
 
-        for name, module in (pair for chunk in self.models for pair in chunk.named_modules()):
+        for module in (module for chunk in self.models for module in chunk.modules()):
             if isinstance(module, LoRALinear):
-                own, group = module.adapter, mpu.get_tensor_model_parallel_group()
-                if ".experts." in name:
-                    group = mpu.get_expert_tensor_parallel_group()
-                factors = own.linear_out.weight.data, own.linear_in.weight.data, own.alpha, own.dim
+                own = module.adapter
                 for key, weight in module.to_wrap.named_parameters():
                     if key.startswith("weight"):
-                        weight.data = LoRAMerge().merge(weight.data, *factors, tp_group=group)
+                        down = _with_rows(own.linear_in.weight.data, own.dim)
+                        up = _with_rows(own.linear_out.weight.data, len(weight))
+                        weight.data += own.alpha / own.dim * (up @ down)
         pairs = self.bridge.export_hf_weights(
             self.models, show_progress=False, merge_adapter_weights=False
         )
