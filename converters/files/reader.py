@@ -150,6 +150,7 @@ class Reader:
         return self._assembled(tensor).copy()
 
     def read_into(self, out: Array, path: str, start: int) -> None:
+        self._files.is_slow(path)  # More threads may join if it is.
         self._files.read_into(path, start, out)
 
     def _fill(self, out: Array, path: str, start: int, strides: Shape) -> None:

@@ -68,7 +68,8 @@ def _run_once(contender, job, cache, check):
 def _summary(runs):
     seconds = [run["seconds"] for run in runs]
     peak = max(run["peak_mb"] for run in runs)
-    return {"seconds": statistics.median(seconds), "peak_mb": peak, "runs": seconds}
+    counts = {"counts": runs[-1]["counts"]} if "counts" in runs[-1] else {}
+    return {"seconds": statistics.median(seconds), "peak_mb": peak, "runs": seconds, **counts}
 
 
 def _race(contenders, job, cache, repeats, errors):

@@ -59,9 +59,24 @@ def deepseek_v3(layers, dense_layers, experts):
     }
 
 
+def gpt_oss(layers, width, experts):
+    """HF keeps its experts transposed, with gate and up interleaved."""
+    return qwen2(layers, width, width, 8, 2, 1024, tied=False) | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "head_dim": width // 8,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 2,
+        "sliding_window": 128,
+        "attention_bias": True,
+    }
+
+
 CONFIGS = {
     "full": {
         "1.5b": qwen2(28, 1536, 8960, 12, 2, 151936),
+        "0.5b": qwen2(24, 896, 4864, 14, 2, 151936),
+        "gpt-oss": gpt_oss(2, 2880, 16),
         # Qwen2.5-14B's widths, so that single tensors grow too, and not only their number.
         "15b": qwen2(50, 5120, 13824, 40, 8, 152064, tied=False),
         "narrow": qwen2(28, 256, 512, 4, 2, 1000),
@@ -69,6 +84,8 @@ CONFIGS = {
     },
     "tiny": {
         "1.5b": qwen2(2, 96, 160, 12, 2, 256),
+        "0.5b": qwen2(2, 64, 96, 4, 2, 256),
+        "gpt-oss": gpt_oss(2, 64, 4),
         "15b": qwen2(5, 160, 320, 40, 8, 512, tied=False),
         "narrow": qwen2(1, 32, 48, 4, 2, 300),
         "deepseek": deepseek_v3(4, 1, 32),
@@ -118,10 +135,26 @@ def _deepseek_layer(config, index):
     return shapes | _mlp("mlp.shared_experts", hidden, width)
 
 
+def _gpt_oss_layer(config, index):
+    width, experts = config["hidden_size"], config["num_local_experts"]
+    shapes = {n: shape for n, shape in _qwen2_layer(config, index).items() if "mlp" not in n}
+    return shapes | {
+        "self_attn.o_proj.bias": (width,),
+        "self_attn.sinks": (config["num_attention_heads"],),
+        "mlp.router.weight": (experts, width),
+        "mlp.router.bias": (experts,),
+        "mlp.experts.gate_up_proj": (experts, width, 2 * width),
+        "mlp.experts.gate_up_proj_bias": (experts, 2 * width),
+        "mlp.experts.down_proj": (experts, width, width),
+        "mlp.experts.down_proj_bias": (experts, width),
+    }
+
+
 def hf_shapes(config):
     """Name to shape, for every tensor of the model as it is on the Hub."""
     hidden = config["hidden_size"]
-    layer = {"qwen2": _qwen2_layer, "deepseek_v3": _deepseek_layer}[config["model_type"]]
+    layers = {"qwen2": _qwen2_layer, "deepseek_v3": _deepseek_layer, "gpt_oss": _gpt_oss_layer}
+    layer = layers[config["model_type"]]
     norms = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
     for index in range(config["num_hidden_layers"]):

@@ -35,6 +35,7 @@ def describe(result):
             lines.append(
                 f"  {cache}  {name:<16}{own['seconds']:7.2f} s {spread:<18}{own['peak_mb']:6.0f} MB"
             )
+            lines += [f"          {k}: {round(n, 3):,}" for k, n in own.get("counts", {}).items()]
     for target in result["targets"]:
         value = "no figure" if target["value"] is None else f"{target['value']:.2f}"
         verdict = "met   " if target["met"] else "MISSED"

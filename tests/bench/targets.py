@@ -40,3 +40,8 @@ def seconds(limit, who="unshard"):
 
 def megabytes(limit, who="unshard"):
     return Target(f"{who}: at most {limit:g} MB", (who,), lambda own: own["peak_mb"], limit)
+
+
+def counted(limit, what, who="unshard"):
+    text = f"{who}: at most {limit:g} {what}"
+    return Target(text, (who,), lambda own: own["counts"][what], limit)

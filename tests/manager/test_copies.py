@@ -84,7 +84,7 @@ def test_remote_copies(scheme, tmp_path):
             for to in url, f"{url}2":
                 with pytest.raises(UnshardError, match="is saved, but its upload"):
                     manager(2).save_checkpoint(local, to)
-        with pytest.raises(UnshardError, match="neither .* holds a checkpoint"):
+        with pytest.raises(UnshardError, match=r"neither .* holds a checkpoint"):
             value_in(elsewhere, f"{url}2")
         assert value_in(elsewhere, url, del_local_after_load=True) == 1
         with warnings.catch_warnings(record=True) as caught:

@@ -90,6 +90,9 @@ class Server:
         self._backend.create_bucket(name, "us-east-1")
         return f"s3://{name}"
 
+    def empty(self):
+        self._backend.reset()
+
     def buckets(self):
         return sorted(self._backend.buckets)
 
