@@ -1,0 +1,100 @@
+"""Where each read waits, there are fewer of them, and the bytes are the same."""
+
+import os
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.corpus import CORPUS, case_args, folder_of, snapshot
+from unshard.converters.files import open_files, reader
+from unshard.converters.files.disk import opened, read_ranges
+from unshard.converters.storage.places import place
+from unshard.converters.storage.ranges import is_slow, merged
+from unshard.converters.writers import team
+from unshard.converters.writers.new_files import created, write_at
+
+RANGES = st.lists(st.tuples(st.integers(0, 50_000), st.integers(0, 300)), max_size=30)
+FILE = CORPUS / "fsdp-v2-qwen2-tied" / "ckpt" / "optim_world_size_2_rank_0.pt"
+
+
+@given(RANGES, st.integers(0, 2000))
+def test_merged_ranges_hold_each_range_and_never_overlap(ranges, gap):
+    spans = list(merged(ranges, gap))
+    for start, size in ranges:
+        assert any(first <= start and start + size <= first + length for first, length in spans)
+    assert all(a + size + gap < b for (a, size), (b, _) in zip(spans, spans[1:]))
+
+
+@given(RANGES)
+def test_ranges_come_back_in_the_order_asked(ranges):
+    data = FILE.read_bytes()
+    with opened(FILE) as (fd, _):
+        assert read_ranges(fd, ranges) == [data[start : start + size] for start, size in ranges]
+
+
+def test_slow_storage_is_noticed_and_then_read_on_threads(monkeypatch):
+    threads, real = set(), os.pread
+
+    def pread(*args):
+        threads.add(threading.get_ident())
+        time.sleep(0.002)
+        return real(*args)
+
+    monkeypatch.setattr(os, "pread", pread)
+    data, starts = FILE.read_bytes(), range(0, 50_000, 5000)
+    with opened(FILE) as (fd, _):
+        assert is_slow(fd)
+        assert read_ranges(fd, [(at, 9) for at in starts]) == [data[at : at + 9] for at in starts]
+    assert len(threads) > 1
+
+
+@pytest.mark.parametrize("room", [None, 3000], ids=["all fetched", "some fetched"])
+@pytest.mark.parametrize(
+    "case", ["fsdp-lora", "fsdp-tp-mistral", "text-gptoss-tp2-ep2", "quantised-mxfp4-gptoss"]
+)
+def test_slow_storage_gives_the_same_bytes_in_fewer_reads(cli, tmp_path, monkeypatch, case, room):
+    reads, real = {False: 0, True: 0}, open_files.fill
+
+    def fill(*args):
+        reads[slow] += 1
+        return real(*args)
+
+    monkeypatch.setattr(open_files, "fill", fill)
+    monkeypatch.setattr(open_files, "_MOST", 1)
+    monkeypatch.setattr(reader, "_MOST_FETCHED", room or reader._MOST_FETCHED)
+    for slow in reads:
+        monkeypatch.setattr(open_files, "is_slow", lambda fd, slow=slow: slow)
+        cli("convert", folder_of(case) / "ckpt", tmp_path / str(slow), *case_args(case))
+    assert snapshot(tmp_path / "True") == snapshot(tmp_path / "False")
+    assert reads[True] <= reads[False] / (1 if room else 3)
+
+
+def test_an_upload_takes_its_bytes_in_any_order_and_misses_none(tmp_path):
+    whole, holed = (place(f"memory:/{tmp_path}/{name}") for name in "ab")
+    with created(whole, False, 6) as file:
+        for start in 4, 0, 2:
+            write_at(file, b"abcdef"[start : start + 2], start)
+    assert whole.read_bytes() == b"abcdef"
+    with pytest.raises(Exception, match="bytes are missing"), created(holed, False, 6) as file:
+        write_at(file, b"ef", 4)
+    assert not holed.exists()
+
+
+def test_members_keep_meeting_during_long_work(monkeypatch):
+    class Pair(team.Team):
+        size, meetings = 2, threading.Semaphore(0)
+
+        def gather(self, value):
+            self.meetings.release()
+            return [value, True]
+
+    def work():
+        assert all(Pair.meetings.acquire(timeout=10) for _ in range(3))
+        raise OSError("the work's own failure")
+
+    monkeypatch.setattr(team, "PATIENCE", 0.001)
+    with pytest.raises(OSError, match="own failure"):
+        Pair().each(work, long=True)
