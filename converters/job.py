@@ -137,7 +137,7 @@ class Job:
         owners = folder.owners(team.size)
         own = [shard for shard, owner in zip(folder.shards, owners) if owner == team.rank]
         with staging(folder, destination, team) as stage:
-            with team.together():
+            with team.patiently():
                 check_shared(stage.folder)
                 recipes = Recipes(versions(self._files_read(), strict=True))
                 kept = write_missing(stage, own, recipes, destination, workers, progress)

@@ -14,7 +14,7 @@ from unshard.arch import UnshardError
 from unshard.converters.plan.plan import Plan
 from unshard.converters.plan.request import Request
 from unshard.converters.sources import hf_files
-from unshard.converters.storage.places import as_url, forget
+from unshard.converters.storage.places import forget
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
 from unshard.converters.writers.shards import Shard, model_shards, one_shard
@@ -110,21 +110,18 @@ def staging(
     names = [] if extra else [shard.name for shard in folder.shards]
     with ExitStack() as stack:
         stage = None
-        with team.together():
+        with team.patiently():
             if team.rank == 0:
                 copied = sum(map(size_of, folder.copies.values()))
                 size = extra + copied + sum(shard.size for shard in folder.shards)
                 stage = stack.enter_context(staged(destination, size, names))
                 _write_small_files(folder, stage, destination)
         yield cast(Staged, team.first(stage and Staged(stage.weights, stage.receipts)))
-
-        def commit() -> None:
+        with team.patiently():
             if stage:
                 with writing(destination.path):
                     stage.commit()
                 stack.close()
-
-        team.each(commit, long=bool(as_url(destination.path)))
     forget(destination.path)
 
 

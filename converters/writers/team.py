@@ -1,13 +1,10 @@
 """The processes that share one piece of work. Here, a team of one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
-PATIENCE = 5.0
-"""Seconds between meetings."""
 
 
 class Team:
@@ -26,21 +23,9 @@ class Team:
         """Waits for all members; an error in the block on any of them is raised on each."""
         yield
 
-    def each(self, work: Callable[[], None], long: bool) -> None:
-        """Does `work`, as in a `together` block.
-
-        NCCL ends a job in which a rank waits for ten minutes, so during `long` work the members
-        keep meeting.
-        """
-        if not long or self.size == 1:
-            with self.together():
-                return work()
-        with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(work)
-            while not all(self.gather(not wait([running], PATIENCE).not_done)):
-                pass
-        with self.together():
-            return running.result()
+    def patiently(self) -> AbstractContextManager[None]:
+        """`together`, for a block that may take one member hours. It makes no collective call."""
+        return self.together()
 
 
 def shared_out(sizes: Sequence[int], members: int) -> list[int]:

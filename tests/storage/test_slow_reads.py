@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -13,7 +14,6 @@ from unshard.converters.files import open_files, reader
 from unshard.converters.files.disk import opened, read_ranges
 from unshard.converters.storage.places import place
 from unshard.converters.storage.ranges import is_slow, merged
-from unshard.converters.writers import team
 from unshard.converters.writers.new_files import created, write_at
 
 RANGES = st.lists(st.tuples(st.integers(0, 50_000), st.integers(0, 300)), max_size=30)
@@ -25,7 +25,7 @@ def test_merged_ranges_hold_each_range_and_never_overlap(ranges, gap):
     spans = list(merged(ranges, gap))
     for start, size in ranges:
         assert any(first <= start and start + size <= first + length for first, length in spans)
-    assert all(a + size + gap < b for (a, size), (b, _) in zip(spans, spans[1:]))
+    assert all(a + size + gap < b for (a, size), (b, _) in pairwise(spans))
 
 
 @given(RANGES)
@@ -53,7 +53,8 @@ def test_slow_storage_is_noticed_and_then_read_on_threads(monkeypatch):
 
 @pytest.mark.parametrize("room", [None, 3000], ids=["all fetched", "some fetched"])
 @pytest.mark.parametrize(
-    "case", ["fsdp-lora", "fsdp-tp-mistral", "text-gptoss-tp2-ep2", "quantised-mxfp4-gptoss"]
+    "case",
+    ["fsdp-lora", "fsdp-tp-mistral", "text-gptoss-tp2-ep2", "megatron-dist-qwen3moe-ep2-tp2"],
 )
 def test_slow_storage_gives_the_same_bytes_in_fewer_reads(cli, tmp_path, monkeypatch, case, room):
     reads, real = {False: 0, True: 0}, open_files.fill
@@ -81,20 +82,3 @@ def test_an_upload_takes_its_bytes_in_any_order_and_misses_none(tmp_path):
     with pytest.raises(Exception, match="bytes are missing"), created(holed, False, 6) as file:
         write_at(file, b"ef", 4)
     assert not holed.exists()
-
-
-def test_members_keep_meeting_during_long_work(monkeypatch):
-    class Pair(team.Team):
-        size, meetings = 2, threading.Semaphore(0)
-
-        def gather(self, value):
-            self.meetings.release()
-            return [value, True]
-
-    def work():
-        assert all(Pair.meetings.acquire(timeout=10) for _ in range(3))
-        raise OSError("the work's own failure")
-
-    monkeypatch.setattr(team, "PATIENCE", 0.001)
-    with pytest.raises(OSError, match="own failure"):
-        Pair().each(work, long=True)

@@ -21,7 +21,6 @@ from unshard.converters.writers.new_files import copy_file
 from unshard.converters.writers.staging import recover, staged
 from unshard.converters.writers.team import Team, shared_out
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.manifest import MANIFEST, MARKER, Manifest
 from unshard.tools.manager.staging import CheckpointFolder, Stage
 
@@ -50,7 +49,7 @@ class Remote:
         doing = f"{folder} is saved, but its upload to {self.url} failed"
         with ExitStack() as stack:
             stage = None
-            with jointly(team, doing), _told(doing):
+            with team.patiently(), _told(doing):
                 if team.rank == 0:
                     stage = stack.enter_context(
                         staged(self._destination, 0, [MARKER, *manifest.files])
@@ -60,20 +59,16 @@ class Remote:
                     copy_file(folder / MANIFEST, stage.folder / MANIFEST, False)
             to = team.first(stage.weights if stage else folder)
             _copy(team, folder, to, manifest.files, to / MARKER, doing)
-
-            def commit() -> None:
+            with team.patiently(), _told(doing):
                 if stage:
-                    with _told(doing):
-                        stage.commit()
-                        stack.close()
-
-            team.each(commit, long=True)
+                    stage.commit()
+                    stack.close()
 
     def download(self, stage: Stage, team: Team) -> None:
         doing = f"{self.url} could not be downloaded"
         manifest, sizes = None, {}
         try:
-            with jointly(team, doing):
+            with team.patiently(), _told(doing):
                 if team.rank == 0:
                     if not self.manifest():
                         recover(self._destination)
@@ -83,7 +78,7 @@ class Remote:
             manifest, sizes = team.first((manifest, sizes))
             forget(self._root)
             _copy(team, self._root, stage.folder, sizes, self._root / next(iter(sizes)), doing)
-            with jointly(team, doing):
+            with team.patiently(), _told(doing):
                 if team.rank == 0:
                     if manifest:
                         manifest.require(stage.folder, list(sizes))
@@ -111,7 +106,7 @@ def _copy(
     team: Team, source: Path, to: Path, sizes: Mapping[str, int], probe: Path, doing: str
 ) -> None:
     """By the ranks that see `probe`. A store may be rank 0's alone, such as its own disk."""
-    with jointly(team, doing):
+    with team.together(), _told(doing):
         able = team.rank == 0 or probe.exists()
     ranks = [rank for rank, sees in enumerate(team.gather(able)) if sees]
     owners = shared_out(list(sizes.values()), len(ranks))
@@ -120,11 +115,8 @@ def _copy(
     def copy(name: str) -> None:
         copy_file(inside(source, name), inside(to, name), False)
 
-    def copy_all() -> None:
-        with _told(doing), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
-            list(threads.map(copy, own))
-
-    team.each(copy_all, long=True)
+    with team.patiently(), _told(doing), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        list(threads.map(copy, own))
 
 
 @contextmanager
