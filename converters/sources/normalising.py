@@ -40,6 +40,8 @@ def normalised(raw: Settings) -> Settings:
                 raw[name] = value
     if raw.get("moe_ffn_hidden_size") is None and "ffn_hidden_size" in raw:
         raw["moe_ffn_hidden_size"] = raw["ffn_hidden_size"]
+    if raw.get("experimental_attention_variant") == "gdn":  # Its name from megatron-core 0.21.
+        raw["experimental_attention_variant"] = "gated_delta_net"
     if raw.get("add_bias_linear"):
         raw["add_qkv_bias"] = True
     if raw.get("activation") == "gelu" and raw.get("bias_activation_fusion"):
