@@ -1,14 +1,17 @@
 """Where DeepSpeed ZeRO puts each parameter in its ranks' flat vectors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import about
-from unshard.converters.tensors.lazy import LazyTensor, Shape, concat
+from unshard.converters.tensors.dtypes import FLOAT32
+from unshard.converters.tensors.lazy import Box, LazyTensor, Piece, Shape, concat, row_major
 
 Shapes = Mapping[str, Shape]
 """One group's parameters, in the order that they were flattened in."""
+_MIXED = "the files are from different saves. Keep those of one."
 
 
 def end_to_end(
@@ -36,16 +39,33 @@ def side_by_side(shapes: Shapes, parts: Sequence[LazyTensor]) -> Iterator[tuple[
     for rank, part in enumerate(parts):
         if part.shape != (sum(shares),):
             raise _misfit(rank, prod(part.shape), sum(shares))
+    # Parts of no elements have no piece, and then no parameter has one either.
+    runs = [piece for part in parts for piece in part.reshaped(part.shape).pieces]
+    if len({part.dtype for part in parts}) > 1:
+        raise UnshardError(f"the ranks' parameters differ in dtype, so {_MIXED}")
     start = 0
     for (name, shape), share in zip(shapes.items(), shares):
-        with about(name):
-            padded = concat([part.take(0, range(start, start + share)) for part in parts])
-            yield name, padded.take(0, range(prod(shape))).reshaped(shape)
+        strides = row_major(shape)
+        pieces = [
+            Piece(box, runs[rank].store, runs[rank].offset + start + within, strides)
+            for rank, box, within in _boxes(shape, share)
+        ]
+        yield name, LazyTensor(shape, parts[0].dtype, tuple(pieces))
         start += share
+
+
+@lru_cache(maxsize=64)
+def _boxes(shape: Shape, share: int) -> list[tuple[int, Box, int]]:
+    """Each with its rank and its place in that rank's share. All layers have the same few."""
+    size = prod(shape)
+    runs = (range(start, min(start + share, size)) for start in range(0, size, share or 1))
+    flat = LazyTensor((size,), FLOAT32, tuple(Piece((r,), None, r.start, (1,)) for r in runs))
+    pieces = flat.reshaped(shape).pieces if size else ()
+    return [(piece.offset // share, piece.box, piece.offset % share) for piece in pieces]
 
 
 def _misfit(rank: int, length: int, share: int) -> UnshardError:
     return UnshardError(
         f"rank {rank} holds {length:,} elements of a group of parameters, but their shapes give it "
-        f"{share:,}. The files are from different saves; keep those of one."
+        f"{share:,}, so {_MIXED}"
     )

@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO stage 3, beside DeepSpeed's own zero_to_fp32."""
 
+import compileall
 import sys
 from collections import OrderedDict
 from functools import partial
@@ -13,7 +14,8 @@ from targets import faster, megabytes, within
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from support.deepspeed_runs import environment
+from support.deepspeed_runs import NEEDS, environment
+from support.upstream import unpacked
 
 
 def _share(tensor, rank, world):
@@ -52,7 +54,9 @@ def write_zero3(weights, folder, world):
 
 
 def _zero_to_fp32(job):
-    settings = (f"{name}={value}" for name, value in environment().items())
+    settings = [f"{name}={value}" for name, value in environment().items()]
+    # As pip would have, so that compiling DeepSpeed is not counted against it.
+    compileall.compile_dir(unpacked(*NEEDS) / "deepspeed", quiet=2)
     script = [sys.executable, "-m", "deepspeed.utils.zero_to_fp32", "--safe_serialization"]
     return ["env", *settings, *script, job.source, job.output]
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zlib
+from random import Random
 
 import ml_dtypes
 import numpy as np
@@ -27,7 +28,7 @@ from support.corpus import (
     read_json,
     snapshot,
 )
-from support.damage import edit_pickle, members, text, zipped
+from support.damage import edit_pickle, members, text, with_another_value, zipped
 from support.faults import flip
 
 CASES = packed("trainer-*")
@@ -301,6 +302,18 @@ def test_deepspeeds_other_layouts_are_refused_by_name(refused, copied, name, wor
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     refused(ckpt, *flags, words=[words, "does not read"])
+
+
+@pytest.mark.parametrize("case", [ZERO2, ALIGNED, FROZEN, LORA])
+def test_any_value_in_zeros_pickles_may_be_wrong_without_a_crash(cli, copied, tmp_path, case):
+    (ckpt, flags), random, statuses = copied(case), Random(case), set()
+    for trial in range(20):
+        path = random.choice(sorted(ckpt.rglob("*rank_0*_states.pt")))
+        sound = path.read_bytes()
+        edit_pickle(path, lambda data: with_another_value(data, random))
+        statuses.add(cli("convert", ckpt, tmp_path / str(trial), *flags, status=None).status)
+        path.write_bytes(sound)
+    assert statuses == {0, 2}
 
 
 def test_quantised_frozen_weights_are_refused_by_name(refused, copied):
