@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 TRACKER = "latest_checkpointed_iteration.txt"
-POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt"
+POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt", "last-checkpoint"
 """Files, or links, that name a run's latest save."""
 SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", "trainer_state.json"
 """Files that a user may name for the folder that they are in."""

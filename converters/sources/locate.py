@@ -112,6 +112,13 @@ def format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
     return next((kind for kind in formats if kind.detect(folder, names)), None)
 
 
+def is_stub(save: Path) -> bool:
+    """Where Megatron-SWIFT saves the weights as an HF model, its iteration has only arguments."""
+    if names_in(save) != ["common.pt"]:
+        return False
+    return format_of(save.parent, (HfFolder, PeftFolder)) is not None
+
+
 def _save_of(path: Path) -> Path:
     """The folder of the save, such as `actor`, that `path` is a part of."""
     path = absolute(path)
@@ -150,7 +157,8 @@ class _Search:
             self.refused[folder] = error
             return
         if latest:
-            self.visit(latest, DEPTH)
+            if not is_stub(latest):
+                self.visit(latest, DEPTH)
             return
         if not self.unread and (odd := next(filter(unread_format, names), None)):
             self.unread = _unread(folder / odd)

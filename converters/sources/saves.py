@@ -7,7 +7,7 @@ from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
 from unshard.converters.sources.hf_files import RECORD
 from unshard.converters.sources.layouts import INNER, NO_WEIGHTS, SAVE, in_step_order
-from unshard.converters.sources.locate import DEPTH, Formats, choices, format_of
+from unshard.converters.sources.locate import DEPTH, Formats, choices, format_of, is_stub
 from unshard.converters.storage.places import absolute, is_folder, real
 
 
@@ -40,7 +40,7 @@ def _saves(folder: Path, formats: Formats, depth: int, seen: set[Path]) -> Itera
         path = folder / name
         if name[0] == "." or NO_WEIGHTS.fullmatch(name) or not is_folder(path):
             continue
-        if real(path) in seen or _is_output(path):
+        if real(path) in seen or _is_output(path) or is_stub(path):
             continue
         if path.is_symlink() and not SAVE.fullmatch(name) and SAVE.fullmatch(real(path).name):
             continue  # Such as `best`: one more name for a save.

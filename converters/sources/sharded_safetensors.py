@@ -120,7 +120,7 @@ def _check_last_ranks(catalogue: Catalogue, hints: Hints, last: int) -> None:
     hidden, vocab = hints.size("hidden_size"), hints.size("vocab_size")
     matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.pieces]
     widest = max((t for t in matrices if t.shape[1] == hidden), key=_rows, default=None)
-    short = []
+    short: list[str] = []
     # An adapter alone has no tensor of the hidden size to go by, but its two factors share a rank.
     if any(".lora_" in name for name in tensors):
         short += _short_factors(tensors)

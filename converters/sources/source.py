@@ -21,6 +21,8 @@ from unshard.converters.storage.places import absolute, path_of
 from unshard.converters.tensors.computed import blobs_of
 
 _BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
+_SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
+"""Megatron-SWIFT records its adapters' settings only among the run's arguments."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,9 @@ class Source:
         if isinstance(peft := self._run_config.get("peft"), dict):
             fields = {"r": peft.get("dim"), "lora_alpha": peft.get("alpha")}
             records.append((next(self._existing("run_config.yaml")), fields))
+        if self._recorded.get("lora_rank"):
+            fields = {name: self._recorded.get(own) for name, own in _SWIFT_LORA.items()}
+            records.append((self.checkpoint.path, fields))
         return list(dict(records).items())
 
     def read(self, hints: Hints) -> Catalogue:

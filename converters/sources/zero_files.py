@@ -147,7 +147,7 @@ def _progress(file: TorchFile, optimizer: Any) -> tuple[Any, ...]:
     """The inner optimizer's step and learning rate, wherever it keeps them."""
     if type(optimizer) is not dict:
         return ()
-    group = next(iter(optimizer.get("param_groups") or ()), {})
+    group: Any = next(iter(optimizer.get("param_groups") or ()), {})
     state = optimizer.get("state", {}).get(0, {})
     values = group.get("lr"), group.get("step"), state.get("step")
     return tuple(_scalar(file, value) for value in values)

@@ -269,3 +269,16 @@ def test_a_final_model_beside_the_only_save_is_pointed_out(cli, tmp_path, out):
     run = shutil.copytree(folder_of(TRAINER) / "ckpt", tmp_path / "run")
     shutil.copytree(folder_of(TRAINER) / "expected", run, dirs_exist_ok=True)
     assert f"name {run / 'model.safetensors'}" in cli("convert", run, out).out
+
+
+def test_megatron_swifts_saves_of_hf_weights_are_read(cli, tmp_path, out):
+    run = tmp_path / "run"
+    for name in "checkpoint-3", "checkpoint-7", "checkpoint-7-merged":
+        save = place(DIST, run / name, "expected")
+        (save / "iter_0000007").mkdir()
+        (save / "iter_0000007/common.pt").write_bytes(b"never read")
+        (save / TRACKER).write_text("7")
+    (run / "last-checkpoint").symlink_to(run / "checkpoint-7")
+    assert f"{run / 'checkpoint-7'} (hf)" in cli("convert", run, out).out
+    assert_converted(out, DIST)
+    assert "2 converted, 0 skipped, 0 failed" in cli("convert", run, run / "all", "--all").out
