@@ -9,7 +9,8 @@ from unshard.arch.language.variants import variants
 from unshard.arch.megatron.modules import DECODER
 from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters.checks.copies import equal
-from unshard.converters.configs.to_run import as_arguments, flags_to_repeat, run_settings
+from unshard.converters.configs.flags import advice
+from unshard.converters.configs.to_run import as_arguments, run_settings
 from unshard.converters.files.workers import Progress
 from unshard.converters.findings import Findings
 from unshard.converters.job import Job
@@ -130,12 +131,9 @@ def _arguments(
     conventions: dict[str, bool],
     findings: Findings,
 ) -> dict[str, Any]:
-    links = {name: found[0] for name, found in routes.by_megatron.items()}
+    links = [found[0] for found in routes.by_megatron.values()]
     stacked = not any(f"{DECODER}.0." in key for key in entries)
     args = as_arguments(run_settings(routes.spec, model.config, links, stacked) | conventions)
-    if flags := flags_to_repeat(args):
-        findings.notes.append(
-            "Megatron-LM's --use-checkpoint-args does not restore these, so give them too: "
-            + " ".join(flags)
-        )
+    if told := advice(args, links):
+        findings.notes.append(told)
     return args

@@ -36,7 +36,9 @@ def to_megatron(
     source = open_source(hub.local_path(src, "the model", weights=True))
     if type(source.checkpoint) is not HfFolder:
         raise UnshardError(f"{src} is not a Hugging Face model. Run `unshard convert` on it first.")
-    options = Options(arch=arch or spec_for(read_config(source.checkpoint.path)[1]))
+    options = Options(
+        arch=arch or spec_for(read_config(source.checkpoint.path)[1]), quantize="none"
+    )
     job = open_job(source, options, partial(equal, workers=worker_count(workers)))
     job.check_copies(workers)
     return write_megatron(

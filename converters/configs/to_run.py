@@ -1,26 +1,30 @@
 """The settings with which Megatron builds the model that a config describes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 from unshard.arch import Link, Spec, UnshardError
 from unshard.arch.megatron import modules
-from unshard.arch.megatron.settings import ACTIVATIONS, ARGUMENT_NAMES, RESTORED, TIED, YARN_LENGTH
+from unshard.arch.megatron.settings import ARGUMENT_NAMES, TIED, YARN_LENGTH, by_wavelength
 from unshard.converters.configs.compare import hf_activation
 from unshard.converters.configs.hf import Config, is_tied
 from unshard.converters.configs.rope import scaling_of
 
 Settings = dict[str, Any]
 _ACTIVATION_FLAGS = {"silu": "swiglu", "relu2": "squared_relu", "quick_gelu": "quick_geglu"}
+_BLOCKS = {"mixer.": "M", "self_attention.": "*", "mlp.router.": "E", "mlp.": "-"}
+"""The letters of `hybrid_layer_pattern`, by a layer's modules."""
+_VOCABULARY_STEP = 128
 
 
-def run_settings(spec: Spec, config: Config, links: Mapping[str, Link], stacked: bool) -> Settings:
-    """The spec's tables, read from right to left."""
+def run_settings(spec: Spec, config: Config, links: Collection[Link], stacked: bool) -> Settings:
+    """The spec's tables, read from right to left, and what the tensors show."""
     language, scope = spec.language, spec.scope(config).at(run=None)
-    inverse = {expr: field for field, expr in language.from_run.items() if str(expr).isidentifier()}
+    inverse = {expr: field for field, expr in language.from_run.items() if _is_setting(str(expr))}
     settings: Settings = {}
     for name, expr in (
+        ("max_position_embeddings", "max_position_embeddings"),
         *inverse.items(),
         *language.expects.items(),
         *((s, f) for f, s in language.settings.items()),
@@ -28,39 +32,65 @@ def run_settings(spec: Spec, config: Config, links: Mapping[str, Link], stacked:
         with suppress(UnshardError):  # The config need not have a field that it only may have.
             settings[str(name)] = scope.value(expr)
     layers = scope.size("num_hidden_layers")
-    settings |= modules.sizes_in(links.values(), layers, stacked)
+    settings |= modules.sizes_in(links, layers, stacked)
     settings.setdefault("ffn_hidden_size", settings.get("moe_ffn_hidden_size"))
     settings |= {TIED: bool(is_tied(config, spec)), "vocab_size": scope.size("vocab_size")}
-    settings["mtp_num_layers"] = spec.mtp_layers(config) or None
-    if language.sublayers:
-        sparse = settings.pop("moe_layer_freq", [0] * layers)
-        settings["layer_pattern"] = "".join("*E" if experts else "*-" for experts in sparse)
-        settings["num_layers"] = 2 * layers
+    settings |= {"num_layers": layers, "mtp_num_layers": spec.mtp_layers(config) or None}
+    decoder = _layers(
+        links, f"{spec.text.megatron}.{modules.DECODER}" if spec.text else modules.DECODER
+    )
+    if settings.get("experimental_attention_variant") == "gated_delta_net":
+        settings["linear_attention_freq"] = [int(_has(names, "A_log")) for names in decoder]
+    if "layer_pattern" in settings or language.sublayers:
+        prediction = _pattern(_layers(links, f"{modules.MTP}.0.{modules.MTP_LAYER}.layers"))
+        patterns = _pattern(decoder), *[prediction] * spec.mtp_layers(config)
+        settings |= {"hybrid_layer_pattern": "/".join(patterns), "num_layers": len(decoder)}
+        for name in "layer_pattern", "mtp_pattern", "moe_layer_freq":
+            settings.pop(name, None)
     return settings
 
 
-def as_arguments(settings: Settings) -> Settings:
-    """Under the names of Megatron-LM's `args`."""
-    run = dict(settings)
-    scaling, activation = (
-        scaling_of(run.pop("rope_scaling", None)),
-        hf_activation(run.pop("activation", None)),
+def _is_setting(expr: str) -> bool:
+    return expr.isidentifier() and expr not in ("None", "True", "False")
+
+
+def _layers(links: Iterable[Link], stack: str) -> list[list[str]]:
+    """The names within each layer of a stack."""
+    found: dict[int, list[str]] = {}
+    for link in links:
+        number, _, name = link.megatron.partition(f"{stack}.")[2].partition(".")
+        if number.isdigit():
+            found.setdefault(int(number), []).append(name)
+    return [found[number] for number in sorted(found)]
+
+
+def _has(names: Iterable[str], piece: str) -> bool:
+    return any(piece in name for name in names)
+
+
+def _pattern(layers: Iterable[list[str]]) -> str:
+    return "".join(
+        next(letter for module, letter in _BLOCKS.items() if _has(names, module))
+        for names in layers
     )
-    pattern = "/".join(filter(None, (run.pop("layer_pattern", None), run.pop("mtp_pattern", None))))
-    full, window = run.pop("full_attention_layers", None), run.pop("window_size", None)
-    layers = range(run["num_layers"])
-    args = {
-        ARGUMENT_NAMES.get(name, name): value
-        for name, value in run.items()
-        if name != "dense_layers"
-    }
+
+
+def as_arguments(settings: Settings) -> Settings:
+    """Under the names of Megatron-LM's `args`, both old and new."""
+    args = {name: value for name, value in settings.items() if name != "dense_layers"}
+    scaling = scaling_of(args.pop("rope_scaling", None))
+    activation = hf_activation(args.pop("activation", None))
+    full, window = args.pop("full_attention_layers", None), args.pop("window_size", None)
+    layers = range(args["num_layers"])
+    args |= {old: args[new] for new, old in ARGUMENT_NAMES.items() if new in args}
     args |= {flag: activation == name for name, flag in _ACTIVATION_FLAGS.items()}
     args |= {
         "untie_embeddings_and_output_weights": not args.pop(TIED),
-        "group_query_attention": "num_query_groups" in run,
-        "num_experts": args.get("num_experts") or None,
+        "group_query_attention": "num_query_groups" in args,
+        "num_experts": args.pop("num_moe_experts", None) or None,
         "seq_length": args.get("max_position_embeddings"),
-        "hybrid_layer_pattern": pattern or None,
+        # Or the tokenizer's length would decide, and many models have more rows than that.
+        "padded_vocab_size": -(-args["vocab_size"] // _VOCABULARY_STEP) * _VOCABULARY_STEP,
         "window_size": (window - 1, 0) if window else None,
         "window_attn_skip_freq": [int(n not in full) for n in layers] if window and full else None,
         "tensor_model_parallel_size": 1,
@@ -70,15 +100,19 @@ def as_arguments(settings: Settings) -> Settings:
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
     }
+    if (args.get("moe_router_num_groups") or 1) == 1:
+        args |= {"moe_router_num_groups": None, "moe_router_group_topk": None}
     if type(args.get("rotary_base")) is float and args["rotary_base"].is_integer():
         args["rotary_base"] = int(args["rotary_base"])
-    if activation in ACTIVATIONS and activation not in (*_ACTIVATION_FLAGS, "gelu"):
+    if activation in ("gelu", "gelu_pytorch_tanh") and not args.get("gated_linear_unit"):
+        args["bias_gelu_fusion"] = activation != "gelu"  # The fused kernel has the tanh form.
+    elif activation not in _ACTIVATION_FLAGS:
         args["activation"] = activation
-    return args | _scaling_arguments(scaling, latent=bool(run.get("multi_latent_attention")))
+    return args | _scaling_arguments(scaling, latent=bool(args.get("multi_latent_attention")))
 
 
 def _scaling_arguments(scaling: Settings, latent: bool) -> Settings:
-    kind, factor = scaling["rope_type"], scaling.get("factor")
+    kind, factor = scaling["rope_type"], scaling.get("factor") or 1.0
     if kind == "yarn":
         prefix = "" if latent else "yarn_"
         stated: Settings = {
@@ -88,33 +122,16 @@ def _scaling_arguments(scaling: Settings, latent: bool) -> Settings:
         stated |= {
             prefix + n: scaling[n] for n, usual in lengths.items() if scaling.get(n, usual) != usual
         }
+        if not scaling.get("truncate", True):
+            stated["yarn_correction_range_round_to_int"] = False
         switch = "rope_type" if latent else "position_embedding_type"
         return {switch: "yarn", "rotary_scaling_factor": factor, **stated}
-    if "low_freq_factor" in scaling:
-        return {"use_rope_scaling": True, "rope_scaling_factor": factor}
+    if kind == "llama3":
+        fixed = by_wavelength(factor, 1.0, 4.0, 8192)
+        unusual = {f"rope_{n}": v for n, v in scaling.items() if fixed.get(n, v) != v}
+        return {"use_rope_scaling": True, "rope_scaling_factor": factor, **unusual}
     if kind == "linear":
         return {"rotary_seq_len_interpolation_factor": factor}
+    if kind not in ("default", "mrope"):
+        return {f"{kind}_rope_scaling": True}
     return {"rope_type": "rope"} if latent else {"use_rope_scaling": False}
-
-
-def flags_to_repeat(args: Settings) -> list[str]:
-    """Those that `--use-checkpoint-args` does not restore, and that are not the default."""
-    flags = []
-    for name, value in args.items():
-        if name not in RESTORED and value and value != _DEFAULTS.get(name):
-            text = (
-                ",".join(map(str, value))
-                if isinstance(value, tuple)
-                else str(value).replace(" ", "")
-            )
-            flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f" {text}"))
-    return flags
-
-
-_DEFAULTS = {
-    "norm_epsilon": 1e-5,
-    "softmax_type": "vanilla",
-    "gated_linear_unit": True,
-    "moe_router_num_groups": 1,
-    "moe_router_group_topk": 1,
-}

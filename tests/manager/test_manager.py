@@ -35,7 +35,7 @@ def _libraries():
     IDS = torch.arange(32).view(4, 8) * 7 % 50
 
 
-def start(config, seed, *, model=None, training=None, **keywords):
+def start(config, seed, /, *, model=None, training=None, **keywords):
     bare = mcore.randomize(mcore.build_model(config, **(model or {})), seed)
     models, optimizer, scheduler = mcore.make_optimizer(bare, **(training or {}))
     manager = CheckpointManager(
@@ -181,6 +181,61 @@ def test_the_optimizer_resumes_on_fewer_data_parallel_ranks(tmp_path):
 
     original = run_ranks(2, run, False)[0]
     assert run_ranks(1, run, True)[0] == pytest.approx(original, rel=1e-4)
+
+
+def test_verls_reshardable_optimizer_resumes_at_another_layout(tmp_path):
+    config = {"actor": {"megatron": {"dist_ckpt_optim_fully_reshardable": True}}}
+
+    def run():
+        mcore.init_parallel(tp=2)
+        job = start(QWEN2, 0, config=config)
+        job.train(2)
+        job.manager.save_checkpoint(tmp_path / "any")
+        losses = job.train(3)
+        mcore.init_parallel(pp=2)
+        job = start(QWEN2, 1, checkpoint_contents=["model", "optimizer"])
+        job.manager.load_checkpoint(tmp_path / "any")
+        assert job.train(3) == pytest.approx(losses, rel=1e-4)
+
+        # The tied embedding has a padded bucket of its own, which this release would save wrongly.
+        job = start(TIED | {"vocab_size": 51}, 0, config=config)
+        job.train(1)
+        told = warned(job.manager.save_checkpoint, tmp_path / "this")
+        losses = job.train(2)
+        job.manager.load_checkpoint(tmp_path / "this")
+        assert job.train(2) == losses
+        return told
+
+    assert "fully_reshardable is not followed" in run_ranks(2, run)[0]
+
+
+def test_another_bucket_size_is_refused_before_anything_is_loaded(tmp_path):
+    def run():
+        mcore.init_parallel()
+        start(QWEN2, 0).manager.save_checkpoint(tmp_path)
+        job = start(QWEN2, 1, training=OVERLAP | {"bucket_size": 5000})
+        before = mcore.logits(job.models, IDS)
+        with pytest.raises(UnshardError, match="other gradient buckets"):
+            job.manager.load_checkpoint(tmp_path)
+        assert mcore.logits(job.models, IDS).equal(before)
+
+    run_ranks(1, run)
+
+
+def test_the_generator_of_an_npu_is_restored(tmp_path):
+    def run():
+        mcore.init_parallel()
+        held = torch.Generator()
+        torch.npu = SimpleNamespace(
+            is_available=lambda: True, get_rng_state=held.get_state, set_rng_state=held.set_state
+        )
+        job = start(QWEN2, 0, checkpoint_contents=["extra"])
+        job.manager.save_checkpoint(tmp_path)
+        number = torch.rand((), generator=held)
+        job.manager.load_checkpoint(tmp_path)
+        assert torch.rand((), generator=held) == number
+
+    run_ranks(1, run)
 
 
 def test_lora_adapters_are_saved_and_loaded(tmp_path):

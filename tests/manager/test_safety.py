@@ -146,3 +146,42 @@ def test_unfinished_damaged_and_newer_checkpoints_are_refused(tmp_path):
                 value_in(copy)
 
     on_ranks(1, run)
+
+
+def test_retention_never_takes_another_runs_checkpoint(tmp_path):
+    """Runs of a sweep differ by a number too."""
+    runs = {
+        "warmup_steps=100/latest": 9000,
+        "warmup_steps=200/latest": 50,
+        "sft_epochs1/latest": 9000,
+        "sft_epochs3/latest": 50,
+        "decay_step_100/actor": 9000,
+        "decay_step_200/actor": 200,
+        "seed/1": 9000,
+        "seed/2": 2,
+    }
+
+    def run():
+        for name, step in runs.items():
+            manager().save_checkpoint(tmp_path / name, global_step=step, max_ckpt_to_keep=1)
+
+    on_ranks(1, run)
+    assert all((tmp_path / name / MANIFEST).exists() for name in runs)
+
+
+def test_ranks_agree_on_where_a_path_leads(tmp_path):
+    def run():
+        rank, saver = os.environ["RANK"], manager(1)
+        (tmp_path / rank).mkdir()
+        os.chdir(tmp_path / rank)
+        os.environ["HOME"] = str(tmp_path)
+        for call in saver.save_checkpoint, saver.load_checkpoint:
+            for places in ["relative"], [tmp_path / "same", f"memory://{rank}"]:
+                with pytest.raises(UnshardError, match="different places"):
+                    call(*places)
+        saver.save_checkpoint("~/actor" if int(rank) else "../actor")
+        assert value_in(tmp_path / "actor") == 1
+
+    on_ranks(2, run)
+    assert sorted(os.listdir(tmp_path)) == ["0", "1", "actor"]
+    assert not os.listdir(tmp_path / "0")

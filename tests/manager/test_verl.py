@@ -113,6 +113,29 @@ def test_verls_checkpoints_give_their_weights_to_model_and_optimizer():
         assert "optimizer state, the scheduler and RNG state are not read" in text
 
 
+def test_the_adapter_files_of_verl_0_7_go_into_the_adapters(tmp_path):
+    from support.lora_modules import add_lora
+    from unshard.registry import load_hf
+
+    case = "megatron-lora-ranks-tp2-pp2"
+
+    def run():
+        config, (ids, logits) = mcore.case_config(case), mcore.case_probe(case)
+        mcore.init_parallel(tp=2, pp=2)
+        models = mcore.build_model(config)
+        load_hf(models, config, CORPUS / case / "base")
+        manager = CheckpointManager(model=add_lora(models, alpha=6), hf_config=config)
+        manager.load_checkpoint(CORPUS / case / "ckpt")
+        torch.testing.assert_close(mcore.logits(models, ids), logits, atol=1e-4, rtol=0)
+
+        mcore.init_parallel(tp=2)
+        manager = CheckpointManager(model=add_lora(mcore.build_model(config)), hf_config=config)
+        with pytest.raises(UnshardError, match="Resume at the layout that saved it"):
+            manager.load_checkpoint(CORPUS / case / "ckpt")
+
+    run_ranks(4, run)
+
+
 def test_the_keywords_of_verls_releases(tmp_path):
     def run():
         mcore.init_parallel()
@@ -150,6 +173,9 @@ def test_the_keywords_of_verls_releases(tmp_path):
         assert "ignores tokeniser" in warned(CheckpointManager, **shared, tokeniser=None)
         with pytest.raises(UnshardError, match="cannot hold optimiser"):
             CheckpointManager(**shared, checkpoint_contents=["optimiser"])
+        assert old.checkpoint_config.async_save is new.checkpoint_config.async_save is False
+        with pytest.raises(UnshardError, match="cannot save a Megatron-FSDP model"):
+            CheckpointManager(**shared, use_megatron_fsdp=True)
         with pytest.raises(UnshardError, match="Turn async_save off"):
             CheckpointManager(**shared, checkpoint_config={"async_save": True})
 

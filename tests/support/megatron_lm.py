@@ -10,8 +10,10 @@ import torch
 from megatron.core.enums import ModelType
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import attention, multi_latent_attention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.moe import moe_utils
 from megatron.training import argument_utils, arguments, global_vars, initialize, training
-
 from peers import cpu, engine
 
 _CPU = torch.device("cpu")
@@ -21,13 +23,14 @@ _JOB = """
     --tokenizer-type NullTokenizer --distributed-backend gloo --use-cpu-initialization
     --no-one-logger --no-gradient-accumulation-fusion --no-rope-fusion --no-masked-softmax-fusion
     --no-bias-swiglu-fusion --no-bias-dropout-fusion --no-persist-layer-norm
-    --moe-token-dispatcher-type alltoall
+    --moe-token-dispatcher-type allgather
 """
 
 
 def start(folder, vocabulary, flags):
     """The chunks and the optimizer after `--load FOLDER --use-checkpoint-args FLAGS`."""
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    torch.cuda.get_device_capability = lambda *args: (9, 0)
     arguments.get_device_arch_version = lambda: 9
     training.report_memory = lambda *args, **kwargs: None
     # torch refuses `device("cuda", "cpu")`.
@@ -68,4 +71,13 @@ def let_local_layers_compute():
             return functional.rms_norm(hidden, shape, scale, self.eps)
         return functional.layer_norm(hidden, shape, scale, self.bias, self.eps)
 
+    def build(self, *args, k_channels=None, v_channels=None, **kwargs):
+        plain(self, *args, **kwargs)
+        if v_channels:
+            self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
+
+    plain, DotProductAttention.__init__ = DotProductAttention.__init__, build
+    attention.SplitAlongDim = moe_utils.te_general_gemm = None
+    multi_latent_attention.HAVE_TE = False
+    torch.cuda.Stream.record_event = lambda self: self
     engine.RMSNorm.forward = engine.LayerNorm.forward = normalise

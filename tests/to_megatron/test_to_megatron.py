@@ -74,7 +74,7 @@ def test_a_gptq_model_is_refused_by_name(cli, model, out):
     tensors[f"{module}.scales"] = np.ones((1, rows), np.float16)
     save_file(tensors, model / "model.safetensors")
     edit_json(model / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
-    assert "up_proj.qweight" in cli("to-megatron", model, out, status=2).err
+    assert "quantised with gptq" in cli("to-megatron", model, out, status=2).err
     assert not out.exists()
 
 

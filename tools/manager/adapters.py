@@ -47,12 +47,13 @@ def load_rank_file(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
     """verl 0.7 writes a file for each rank, which holds its first virtual stage alone."""
     with jointly(team, f"{folder} could not be loaded"):
         path = folder / f"{_rank_name()}_adapter.pt"
-        saved = torch.load(path, "cpu", weights_only=True)["adapter_state_dict"]
+        saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
+        saved = saved.get("adapter_state_dict", {})
         own = {name: value for name, value in chunks[0].named_parameters() if is_adapter(name)}
         alike = own.keys() == saved.keys() and all(own[n].shape == saved[n].shape for n in own)
         if len(chunks) > 1 or not alike:
             raise UnshardError(
-                f"{path} does not hold this rank's adapters. Resume at the layout that saved it; "
+                f"{folder} does not hold this rank's adapters. Resume at the layout that saved it; "
                 "with virtual pipeline stages, verl 0.7 saved only the first one's."
             )
     with torch.no_grad():

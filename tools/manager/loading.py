@@ -16,7 +16,7 @@ from unshard.tools.manager.job import Job
 from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, Manifest
 from unshard.tools.manager.remote import Remote
 from unshard.tools.manager.shards import State
-from unshard.tools.manager.staging import Stage
+from unshard.tools.manager.staging import Draft
 
 WEIGHTS = "model", "hf_model"
 _WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
@@ -24,7 +24,7 @@ _WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
 
 def find(team: Team, path: Path, remote: Remote | None) -> Manifest | None:
     """Makes sure that `path` holds a checkpoint. One that another tool wrote has no manifest."""
-    stage, doing, absent = Stage(path), f"{path} could not be loaded", False
+    stage, doing, absent = Draft(path), f"{path} could not be loaded", False
     with jointly(team, doing):
         if team.rank == 0:
             stage.finish()

@@ -22,7 +22,7 @@ from unshard.converters.writers.staging import recover, staged
 from unshard.converters.writers.team import Team, shared_out
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.manifest import MANIFEST, MARKER, Manifest
-from unshard.tools.manager.staging import CheckpointFolder, Stage
+from unshard.tools.manager.staging import CheckpointFolder, Draft
 
 _FILES_AT_ONCE = 4
 
@@ -64,7 +64,7 @@ class Remote:
                     stage.commit()
                     stack.close()
 
-    def download(self, stage: Stage, team: Team) -> None:
+    def download(self, stage: Draft, team: Team) -> None:
         doing = f"{self.url} could not be downloaded"
         manifest, sizes = None, {}
         try:

@@ -31,7 +31,7 @@ from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.job import Job
 from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MARKER, SETTINGS, Manifest
 from unshard.tools.manager.shards import State
-from unshard.tools.manager.staging import Stage
+from unshard.tools.manager.staging import Draft
 
 
 def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> Manifest:
@@ -63,7 +63,7 @@ def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> M
 
 
 def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Manifest) -> Manifest:
-    stage, doing = Stage(path), f"{path} could not be saved"
+    stage, doing = Draft(path), f"{path} could not be saved"
     lora = adapters.settings(team, job, chunks)
     try:
         with jointly(team, doing):

@@ -59,7 +59,7 @@ class CheckpointFolder(Destination):
             warnings.warn(f"Files in the way of the checkpoint are now in {aside}.", stacklevel=2)
 
 
-class Stage:
+class Draft:
     """A local checkpoint in the making. Every rank may ask for `folder`; rank 0 does the rest."""
 
     def __init__(self, target: Path) -> None:

@@ -1,0 +1,93 @@
+"""What Megatron-LM must be told on its command line, and what it cannot be told at all."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from unshard.arch import Link
+from unshard.arch.language.errors import listing
+from unshard.arch.megatron.settings import ARGUMENT_NAMES, RESTORED
+
+_SWITCHES = """
+    apply_layernorm_1p apply_residual_connection_post_layernorm attention_output_gate
+    dsa_indexer_rope_interleaved moe_shared_expert_gate multi_latent_attention qk_l2_norm
+    qk_layernorm quick_geglu use_rope_scaling
+"""
+_VALUES = """
+    activation_func_clamp_value attn_logit_softcapping dsa_indexer_head_dim dsa_indexer_n_heads
+    dsa_indexer_skip_topk_offset dsa_indexer_topk dsa_indexer_topk_freq
+    experimental_attention_variant glu_linear_offset kv_lora_rank linear_attention_freq
+    linear_conv_kernel_dim linear_key_head_dim linear_num_key_heads linear_num_value_heads
+    linear_value_head_dim moe_router_group_topk moe_router_num_groups mscale mscale_all_dim
+    no_rope_freq original_max_position_embeddings q_lora_rank qk_head_dim qk_pos_emb_head_dim
+    rope_scaling_factor rope_type rotary_scaling_factor rotary_seq_len_interpolation_factor
+    v_head_dim window_attn_skip_freq window_size yarn_beta_fast yarn_beta_slow
+    yarn_original_max_position_embeddings
+"""
+FLAGS: dict[str, Any] = {
+    **dict.fromkeys((*_SWITCHES.split(), *_VALUES.split())),
+    "norm_epsilon": 1e-5,
+    "softmax_type": "vanilla",
+    "bias_gelu_fusion": True,
+    "yarn_correction_range_round_to_int": True,
+}
+"""Arguments that `--use-checkpoint-args` leaves alone, with any default that is not off.
+
+It does read `apply_layernorm_1p`, but into a name that recent releases no longer use.
+"""
+_NO_FLAG_NEEDED = {
+    *RESTORED,
+    *ARGUMENT_NAMES,
+    *("gated_linear_unit", "padded_vocab_size"),
+}
+_MODULES = """
+    word_embeddings position_embeddings output_layer final_layernorm final_norm input_layernorm
+    pre_mlp_layernorm linear_qkv linear_proj q_layernorm k_layernorm core_attention linear_q_proj
+    linear_q_down_proj linear_q_up_proj linear_kv_down_proj linear_kv_up_proj kv_layernorm
+    linear_wq_b linear_wk k_norm linear_weights_proj linear_fc1 linear_fc2 router shared_experts
+    fc1_latent_proj fc2_latent_proj self_attention mixer in_proj conv1d norm out_norm out_proj
+    enorm hnorm eh_proj
+"""
+"""Those that its own scripts build. Its loader passes over any other in silence."""
+
+
+def advice(args: Mapping[str, Any], links: Iterable[Link]) -> str | None:
+    """For the user who starts Megatron-LM from a checkpoint with these arguments and tensors."""
+    if unknown := dict.fromkeys(_lacking(args, links)):
+        return (
+            f"Megatron-LM's own scripts cannot build this model: they have no {listing(unknown, 4)}"
+            ". Start it from Megatron-Bridge, or from a script that builds it from its config."
+        )
+    if flags := shlex.join(_flags(args)):
+        return (
+            f"Megatron-LM's --use-checkpoint-args does not restore these, so give them too: {flags}"
+        )
+    return None
+
+
+def _lacking(args: Mapping[str, Any], links: Iterable[Link]) -> Iterator[str]:
+    for name, value in args.items():
+        if name == "activation":
+            yield f"gated {value}" if args.get("gated_linear_unit") else str(value)
+        elif value and name not in FLAGS and name not in _NO_FLAG_NEEDED:
+            yield name
+    scores = args.get("moe_router_score_function") or "softmax"
+    if args.get("moe_router_enable_expert_bias") and scores == "softmax":
+        yield "softmax router with an expert bias"
+    for link in links:
+        module = link.megatron.rpartition(".")[0].rpartition(".")[2]
+        if module not in _MODULES.split():
+            yield module or link.megatron
+        elif module == "k_layernorm" and link.megatron_shape != (args.get("kv_channels"),):
+            yield "norm across attention heads"
+
+
+def _flags(args: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in args.items():
+        if name not in FLAGS or value == FLAGS[name] or not (value or FLAGS[name]):
+            continue
+        yield ("--no-" if value is False else "--") + name.replace("_", "-")
+        if isinstance(value, tuple):
+            yield ",".join(map(str, value))
+        elif not isinstance(value, bool):
+            yield str(value).replace(" ", "")
