@@ -215,8 +215,20 @@ def gaps(model: Model) -> Iterator[str]:
         elif all(_group(model.spec, link.hf, [link]) for link in absent):
             way_out += " If the run froze that part and did not save it, give --base."
         yield from missing(absent, bool(model.own.layout) and model.from_base is None, way_out)
+    elif model.from_base is None and _left_frozen_out(model):
+        yield (
+            "the run left its frozen weights out of the save. Give the model that it started from "
+            "with --base."
+        )
     elif not model.tensors:
         yield "the checkpoint holds no tensors. Use another save."
+
+
+def _left_frozen_out(model: Model) -> bool:
+    """As far as that shows with no spec to say what a whole model has."""
+    catalogue, embedding = model.own.catalogue, model.roles.get("embedding")
+    lacks_embedding = embedding is not None and embedding not in model.tensors
+    return catalogue.excludes_frozen or (catalogue.only_trained and lacks_embedding)
 
 
 def _lacks_source(model: Model, name: str) -> bool:

@@ -69,6 +69,8 @@ class Catalogue:
     """Tensors that the save names, but left out because they were not trained."""
     only_trained: bool = False
     """It is proven to hold all that the run trained, and may have left out the rest."""
+    excludes_frozen: bool = False
+    """The trainer was told to leave out whatever was frozen."""
     in_rank_order: bool = False
     """TP ranks' rows follow each other, even in a tensor that each holds several sections of."""
 

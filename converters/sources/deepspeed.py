@@ -78,6 +78,8 @@ class DeepSpeedZero(Checkpoint):
         catalogue = Catalogue(naming="hf", others=model.others)
         if ranks:
             catalogue.layout = {"world": len(ranks), "zero_stage": ranks[0].stage}
+            # Stage 1 never saves frozen parameters apart, so there it does not show.
+            catalogue.excludes_frozen = ranks[0].stage > 1 and model.frozen is None
         with about(self.path):
             masters = dict(_masters(model, ranks))
         if third:

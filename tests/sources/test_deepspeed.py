@@ -85,10 +85,10 @@ def test_the_base_supplies_what_was_frozen_and_left_out(
     cli, refused, runs, tmp_path, out, run, registered
 ):
     folder, base = runs / run, shutil.copytree(runs / run / "base", tmp_path / "base")
-    if registered:
-        refused(folder / "ckpt", "--hf-config", base, words="--base")
-    else:
-        edit_json(base / "config.json", model_type="own", architectures=["OwnForCausalLM"])
+    if not registered:
+        # A class of transformers that no spec describes, with these names.
+        edit_json(base / "config.json", model_type="granite", architectures=["GraniteForCausalLM"])
+    refused(folder / "ckpt", "--hf-config", base, words="--base")
     said = cli("convert", folder / "ckpt", out, "--base", base).out
     assert "Taken from the base" in said and "embed_tokens" in said
     assert_same(widened(load_tensors(out)), widened(load_tensors(folder / "truth")))
