@@ -121,7 +121,7 @@ class NumpyMath:
             out.view(np.float16)[...] = bits.view(_F32)
             return
         np.bitwise_and(size, 0x7F800000, out=power)
-        np.maximum(power, np.uint32(113 << 23), out=power)
+        power.clip(np.uint32(113 << 23), np.uint32(255 << 23), out=power)
         power += 13 << 23
         np.add(size.view(_F32), power.view(_F32), out=size.view(_F32))
         power >>= 13

@@ -1,8 +1,11 @@
-"""The source files that are held open, for all threads together."""
+"""What the threads of one piece of work share: open source files, and a few large buffers."""
 
 import os
 import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import LifoQueue
 
 import numpy as np
 
@@ -12,6 +15,9 @@ from unshard.converters.files.numpy_math import Array
 from unshard.converters.storage.places import as_url
 from unshard.converters.storage.ranges import Handle, fill, is_slow
 
+MATRIX_ROOM = 40 << 20
+"""Holds the gate and up matrices of a large expert."""
+_ROOMS = 3
 _MOST = 128  # Well within `ulimit -n 256`.
 
 
@@ -21,36 +27,55 @@ class OpenFiles:
         """The one that was used longest ago comes first."""
         self._users: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self._slow_folders: dict[str, bool] = {}
-        self.slow = False
-        """Some file has proved to be on storage that makes each read wait."""
+        self._timing = threading.Lock()
+        self._folders: set[str] = set()
+        self._devices: set[int | None] = set()
+        self.slow: bool | None = None
+        """Whether some file is on storage that makes each read wait. Unknown before a read."""
+        self._rooms: LifoQueue[Array | None] = LifoQueue()
+        for _ in range(_ROOMS):
+            self._rooms.put(None)
 
     def is_slow(self, path: str) -> bool:
-        if (folder := path.rpartition("/")[0]) not in self._slow_folders:
-            fd = self._take(path)
-            try:
-                self._slow_folders[folder] = is_slow(fd)
-            except OSError as error:
-                raise UnshardError(f"{path}: cannot be read ({reason(error)}).") from None
-            finally:
-                self._give_back(path)
-            self.slow |= self._slow_folders[folder]
-        return self.slow
+        if not self.slow and (folder := path.rpartition("/")[0]) not in self._folders:
+            # Other threads wait, or their turns at the interpreter would be timed too.
+            with self._timing, self._reading(path) as fd:
+                device = os.fstat(fd).st_dev if isinstance(fd, int) else None
+                if device not in self._devices:
+                    self.slow = self.slow or is_slow(fd)
+                self._devices.add(device)
+                self._folders.add(folder)
+        return bool(self.slow)
+
+    @contextmanager
+    def matrix_room(self) -> Iterator[Array]:
+        """One of a few large buffers, so that their memory does not grow with the threads."""
+        room = self._rooms.get()
+        try:
+            room = np.empty(MATRIX_ROOM, np.uint8) if room is None else room
+            yield room
+        finally:
+            self._rooms.put(room)
 
     def read_into(self, path: str, start: int, out: Array) -> None:
-        fd = self._take(path)
-        try:
+        with self._reading(path) as fd:
             whole = fill(fd, out.reshape(-1).view(np.uint8).data, start)
-        except OSError as error:
-            raise UnshardError(f"{path}: cannot be read ({reason(error)}).") from None
-        finally:
-            self._give_back(path)
         if not whole:
             raise UnshardError(f"{path}: it was truncated while being read. Run again.")
 
     def close(self) -> None:
         while self._open:
             _close(self._open.popitem()[1])
+
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[Handle]:
+        fd = self._take(path)
+        try:
+            yield fd
+        except OSError as error:
+            raise UnshardError(f"{path}: cannot be read ({reason(error)}).") from None
+        finally:
+            self._give_back(path)
 
     def _take(self, path: str) -> Handle:
         with self._lock:

@@ -3,21 +3,19 @@
 Values travel as unsigned integers of their width, since numpy has no bfloat16 of its own.
 """
 
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from itertools import islice
-from operator import mul
+from itertools import chain, islice
+from math import prod
 from types import TracebackType
 from typing import TypeVar
 
 import numpy as np
 
+from unshard.converters.files.fetching import Fetched, joined, overlap, reach, spans_of
 from unshard.converters.files.numpy_math import Array, NumpyMath
-from unshard.converters.files.open_files import OpenFiles
-from unshard.converters.storage.ranges import SLOW_GAP, Range, at_once, merged
+from unshard.converters.files.open_files import MATRIX_ROOM, OpenFiles
 from unshard.converters.tensors.computed import Computed, blocks_of, stored_pieces, window
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, is_row_major
@@ -27,20 +25,61 @@ BLOCK = 2 << 20
 """Bytes handled at a time: enough to hide Python's overhead, few enough to stay in cache."""
 TASK = 4 * BLOCK
 """Bytes that a thread takes on at a time."""
-_MOST_FETCHED = TASK + 2 * BLOCK
+_MOST_FETCHED = TASK + BLOCK
+_MOST_BLOCKS = 256
 _WORTH_SKIPPING = 16 << 10
 
 
 def boxes(tensor: LazyTensor) -> Iterator[Box]:
     """The blocks to read a tensor in, in the order of its bytes."""
     # A transposed block draws on every row of its source, so small ones would read it many times.
-    turned = any(
+    return _boxes(tensor, BLOCK * (8 if _is_turned(tensor) else 1))
+
+
+def batches(tensors: Iterable[LazyTensor]) -> Iterator[list[tuple[LazyTensor, Box]]]:
+    """The tensors' blocks in order, in runs for `Reader.expecting`.
+
+    Blocks that are transposed from one matrix stay together, if that matrix fits in memory.
+    """
+    batch: list[tuple[LazyTensor, Box]] = []
+    filled, matrix = 0, None
+    for tensor in tensors:
+        shared, cost = _is_turned(tensor) and _matrix_fits(tensor), _cost(tensor)
+        for box in _boxes(tensor, BLOCK) if shared else boxes(tensor):
+            size = prod(map(len, box)) * cost
+            span = next(spans_of(tensor.crop(box)), None) if shared else None
+            # A small block, such as a chunk's header, may lie between a matrix's two halves.
+            stays = matrix and (overlap(span, matrix) if span else size < _WORTH_SKIPPING)
+            full = filled + max(size, span[2] if span else 0) > TASK
+            if batch and (len(batch) >= _MOST_BLOCKS or (full and not stays)):
+                yield batch
+                batch, filled = [], 0
+            batch.append((tensor, box))
+            filled, matrix = filled + size, span or (matrix if stays else None)
+    yield batch
+
+
+def _boxes(tensor: LazyTensor, size: int) -> Iterator[Box]:
+    computed = any(isinstance(piece.store, Computed) for piece in tensor.pieces)
+    return blocks_of(tensor, size // (max(4, tensor.dtype.size) if computed else tensor.dtype.size))
+
+
+def _cost(tensor: LazyTensor) -> int:
+    """The most bytes that one of its elements is likely to be made from."""
+    store = tensor.pieces[0].store if tensor.pieces else None
+    return 4 * store.density if isinstance(store, Computed) else tensor.dtype.size
+
+
+def _is_turned(tensor: LazyTensor) -> bool:
+    return any(
         len(piece.strides) > 1 and piece.strides[-1] > piece.strides[-2] > 0
         for piece in (*tensor.pieces[:1], *islice(stored_pieces(tensor), 1))
     )
-    computed = any(isinstance(piece.store, Computed) for piece in tensor.pieces)
-    size = max(4, tensor.dtype.size) if computed else tensor.dtype.size
-    return blocks_of(tensor, BLOCK * (8 if turned else 1) // size)
+
+
+def _matrix_fits(tensor: LazyTensor) -> bool:
+    first = tensor.crop([range(1)] * (len(tensor.shape) - 2))
+    return sum(size for _, _, size in joined(spans_of(first), 0)) <= MATRIX_ROOM
 
 
 class Reader:
@@ -48,7 +87,7 @@ class Reader:
 
     def __init__(self, files: OpenFiles | None = None) -> None:
         self._files, self._shared = files or OpenFiles(), files is not None
-        self._fetched: dict[str, tuple[list[int], list[Array]]] = {}
+        self._fetched: Fetched | None = None
         self._ahead = False
         self.math = NumpyMath()
         # Every block of a merged matrix needs the adapter's same right-hand factor.
@@ -64,47 +103,28 @@ class Reader:
             self._files.close()
 
     @contextmanager
-    def expecting(self, tensors: Iterable[LazyTensor]) -> Iterator[None]:
-        """Names the blocks that come next, of about `TASK` bytes in all.
+    def expecting(self, tensors: Sequence[LazyTensor]) -> Iterator[None]:
+        """Names the blocks that come next: about `TASK` bytes, or a run from `batches`.
 
-        Slow storage is then asked for all of them at once, in merged ranges.
+        Slow storage is asked for all of them at once, and a transposed matrix is read only once.
         """
-        self._fetch(tensors)
-        self._ahead = True
-        try:
-            yield
-        finally:
-            self._ahead = False
+        with ExitStack() as stack:
+            spans = (span for tensor in filter(_is_turned, tensors) for span in spans_of(tensor))
+            if any(size > BLOCK for _, _, size in spans):
+                self._fetch(tensors, stack.enter_context(self._files.matrix_room()))
+            else:
+                self._fetch(tensors)
+            self._ahead = True
+            try:
+                yield
+            finally:
+                self._ahead, self._fetched = False, None
 
-    def _fetch(self, tensors: Iterable[LazyTensor]) -> None:
-        self._fetched = {}
-        wanted: dict[str, list[Range]] = defaultdict(list)
-        for path, start, size in (span for tensor in tensors for span in _spans(tensor)):
-            if not self._files.is_slow(path):
-                return
-            if size <= _MOST_FETCHED:
-                wanted[path].append((start, size))
-        for gap in (SLOW_GAP, _WORTH_SKIPPING // 4):
-            spans = [(path, *span) for path in wanted for span in merged(wanted[path], gap)]
-            if (total := sum(size for _, _, size in spans)) <= _MOST_FETCHED:
-                break
-        room, reads = self.math.scratch("fetched", min(total, _MOST_FETCHED)), []
-        for path, start, size in spans:
-            if size <= len(room):  # What does not fit is read when it is needed.
-                reads.append((path, start, room[:size]))
-                room = room[size:]
-        at_once(lambda read: self._files.read_into(*read), reads)
-        for path, start, data in reads:
-            starts, parts = self._fetched.setdefault(path, ([], []))
-            starts.append(start)
-            parts.append(data)
-
-    def _at_hand(self, path: str, start: int, size: int) -> Array | None:
-        starts, parts = self._fetched.get(path, ((), ()))
-        if (index := bisect_right(starts, start) - 1) < 0:
-            return None
-        data = parts[index][start - starts[index] :]
-        return data if len(data) >= size else None
+    def _fetch(self, tensors: Iterable[LazyTensor], room: Array | None = None) -> None:
+        self._fetched, spans = None, chain.from_iterable(map(spans_of, tensors))
+        if (first := next(spans, None)) and (self._files.is_slow(first[0]) or room is not None):
+            room = self.math.scratch("fetched", _MOST_FETCHED) if room is None else room
+            self._fetched = Fetched(self._files, chain([first], spans), room)
 
     def read(self, tensor: LazyTensor) -> Array:
         """The tensor's bits, in a new array."""
@@ -155,15 +175,17 @@ class Reader:
 
     def _fill(self, out: Array, path: str, start: int, strides: Shape) -> None:
         steps = tuple([stride * out.itemsize for stride in strides])
-        span = _reach(out.shape, strides) * out.itemsize
-        if self._fetched and (data := self._at_hand(path, start, span)) is not None:
+        span = reach(out.shape, strides) * out.itemsize
+        data = self._fetched.get(path, start, span) if self._fetched else None
+        # Transposing is four times as fast in tiles that stay in cache.
+        if data is not None and (span <= BLOCK or steps[-1] == out.itemsize):
             out[...] = np.ndarray(out.shape, out.dtype, data.data, strides=steps)
             return None
         if out.flags.c_contiguous and is_row_major(out.shape, strides):
             return self.read_into(out, path, start)
         axis = max(range(out.ndim), key=lambda axis: steps[axis] * (out.shape[axis] > 1))
         count, step = out.shape[axis], steps[axis]
-        gap = BLOCK if self._files.slow else _WORTH_SKIPPING
+        gap = BLOCK if self._files.slow or data is not None else _WORTH_SKIPPING
         sparse = count > 1 and step - (span - (count - 1) * step) >= gap
         if span <= BLOCK and not sparse:
             raw = self.math.scratch("span", span)
@@ -176,20 +198,3 @@ class Reader:
             part = out[(*(slice(None),) * axis, slice(first, first + batch))]
             self._fill(part, path, start + first * step, strides)
         return None
-
-
-def _reach(shape: Shape, strides: Shape) -> int:
-    """Elements from a view's first to its last."""
-    return 1 + sum(map(mul, shape, strides)) - sum(strides)
-
-
-def _spans(tensor: LazyTensor) -> Iterator[tuple[str, int, int]]:
-    """The file, start and size of each stretch of bytes that a tensor draws on."""
-    width = tensor.dtype.size
-    for piece in tensor.pieces:
-        if isinstance(store := piece.store, Blob):
-            size = _reach(piece.shape, piece.strides) * width
-            yield store.path, store.start + piece.offset * width, size
-        elif isinstance(store, Computed):
-            for each in store.inputs(window(piece)[0]):
-                yield from _spans(each)

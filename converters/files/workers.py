@@ -52,8 +52,8 @@ def run_queues(
     """Each thread drains a queue of its own while there are any, then helps with the others.
 
     With a queue for each output file, threads seldom wait for one file's inode lock. Unless
-    `workers` is given, more threads join if the sources prove slow, or if the tasks are known to
-    be `waiting` for something else. Only then are `small` tasks worth a second thread.
+    `workers` is given, there is a thread for each core, or a fixed few if the sources prove slow or
+    the tasks are `waiting` for something else. Only then are `small` tasks worth a second thread.
     """
     lock, stop = threading.Lock(), threading.Event()
     helpers = dict.fromkeys(range(len(queues)), 0)
@@ -82,14 +82,20 @@ def run_queues(
             stop.set()
             raise
 
-    files, count = OpenFiles(), 1 if small else worker_count(workers)
-    most = worker_count(workers) if workers else max(count, _WAITING_WORKERS)
+    def wanted() -> int:
+        if workers is None and (waiting or files.slow):
+            return _WAITING_WORKERS
+        if small and not files.slow:
+            return 1
+        return min(count, _WAITING_WORKERS) if workers is None and files.slow is None else count
+
+    files, count = OpenFiles(), worker_count(workers)
+    most = workers or max(count, _WAITING_WORKERS)
     with closing(files), ThreadPoolExecutor(most, "unshard") as pool:
         try:
-            threads = [pool.submit(work) for _ in range(count)]
-            while len(threads) < most and wait(threads, 0 if waiting else 0.02).not_done:
-                if waiting or files.slow:
-                    threads += [pool.submit(work) for _ in range(most - count)]
+            threads = [pool.submit(work) for _ in range(wanted())]
+            while len(threads) < most and wait(threads, 0.02).not_done:
+                threads += [pool.submit(work) for _ in range(wanted() - len(threads))]
             for thread in threads:
                 thread.result()
         finally:

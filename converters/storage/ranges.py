@@ -19,7 +19,8 @@ SLOW = 0.0005
 """Seconds for a small read. A local SSD takes a fifth of this, and a network more."""
 SLOW_GAP = 64 << 10
 """Bytes that are cheaper to read and drop than one more slow read is."""
-_MOST_MERGED = 4 << 20
+LONGEST = 4 << 20
+"""Of one read, since one connection is slower than several."""
 
 
 def read_some(fd: Handle, start: int, size: int) -> bytes:
@@ -60,7 +61,7 @@ def merged(ranges: Iterable[Range], gap: int) -> Iterator[Range]:
     """Fewer ranges, in order. Each of the given ones lies whole in one of them."""
     first = end = -1
     for start, size in sorted(ranges):
-        apart = start >= end and (start - end > gap or start + size - first > _MOST_MERGED)
+        apart = start >= end and (start - end > gap or start + size - first > LONGEST)
         if first < 0 or apart:
             if first >= 0:
                 yield first, end - first

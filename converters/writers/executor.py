@@ -4,16 +4,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from unshard.converters.files.reader import TASK, Reader, boxes
+from unshard.converters.files.reader import Reader, batches
 from unshard.converters.files.workers import Meter, Progress, run_queues
 from unshard.converters.storage.places import as_url, versions
 from unshard.converters.storage.uploads import Upload
-from unshard.converters.tensors.lazy import Box, LazyTensor, offset_of
+from unshard.converters.tensors.lazy import Box, LazyTensor
 from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.new_files import NewFile as NewFile
 from unshard.converters.writers.new_files import begun as begun
@@ -23,8 +24,6 @@ from unshard.converters.writers.new_files import writing as writing
 from unshard.converters.writers.receipts import Recipes
 from unshard.converters.writers.shards import Shard
 from unshard.converters.writers.stage import Staged
-
-_BATCH = 256
 
 
 class _Task(NamedTuple):
@@ -48,15 +47,10 @@ class _File:
 
     def tasks(self) -> Iterator[_Task]:
         """Small blocks go together, to spare the threads' lock and to be fetched together."""
-        task = _Task(self, len(self.shard.header), [])
-        for _, tensor, start in self.shard.placed():
-            for box in boxes(tensor):
-                at = start + offset_of(tensor, box)
-                if at - task.start > TASK * 7 // 8 or len(task.blocks) >= _BATCH:
-                    yield task
-                    task = _Task(self, at, [])
-                task.blocks.append((tensor, box))
-        yield task
+        start = len(self.shard.header)
+        for blocks in batches(tensor for _, tensor in self.shard.tensors):
+            yield _Task(self, start, blocks)
+            start += sum(prod(map(len, box)) * tensor.dtype.size for tensor, box in blocks)
 
     def open(self) -> NewFile:
         with self._lock:

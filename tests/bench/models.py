@@ -75,7 +75,7 @@ def gpt_oss(layers, width, experts):
 CONFIGS = {
     "full": {
         "1.5b": qwen2(28, 1536, 8960, 12, 2, 151936),
-        "0.5b": qwen2(24, 896, 4864, 14, 2, 151936),
+        "0.5b": qwen2(24, 896, 4864, 14, 2, 151936, tied=False),
         "gpt-oss": gpt_oss(2, 2880, 16),
         # Qwen2.5-14B's widths, so that single tensors grow too, and not only their number.
         "15b": qwen2(50, 5120, 13824, 40, 8, 152064, tied=False),
@@ -84,7 +84,7 @@ CONFIGS = {
     },
     "tiny": {
         "1.5b": qwen2(2, 96, 160, 12, 2, 256),
-        "0.5b": qwen2(2, 64, 96, 4, 2, 256),
+        "0.5b": qwen2(2, 64, 96, 4, 2, 256, tied=False),
         "gpt-oss": gpt_oss(2, 64, 4),
         "15b": qwen2(5, 160, 320, 40, 8, 512, tied=False),
         "narrow": qwen2(1, 32, 48, 4, 2, 300),

@@ -5,11 +5,22 @@ import threading
 import time
 from itertools import pairwise
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
-from support.corpus import CORPUS, case_args, folder_of, snapshot
+from support.corpus import (
+    CORPUS,
+    assert_same,
+    case_args,
+    copy_case,
+    edit_json,
+    folder_of,
+    load_tensors,
+    snapshot,
+)
 from unshard.converters.files import open_files, reader
 from unshard.converters.files.disk import opened, read_ranges
 from unshard.converters.storage.places import place
@@ -71,6 +82,24 @@ def test_slow_storage_gives_the_same_bytes_in_fewer_reads(cli, tmp_path, monkeyp
         cli("convert", folder_of(case) / "ckpt", tmp_path / str(slow), *case_args(case))
     assert snapshot(tmp_path / "True") == snapshot(tmp_path / "False")
     assert reads[True] <= reads[False] / (1 if room else 3)
+
+
+def test_a_transposed_matrix_is_read_once_in_both_directions(cli, tmp_path, monkeypatch):
+    sizes, real = [], open_files.fill
+    monkeypatch.setattr(open_files, "fill", lambda *args: sizes.append(len(args[1])) or real(*args))
+    source = hf = copy_case("text-gptoss-tp2-ep2", tmp_path) / "expected"
+    tensors, width, random = load_tensors(hf), 40_000, np.random.default_rng(0)
+    for name, small in tensors.items():
+        if ".experts." in name:  # Larger than a block, as real ones are.
+            shape = [{12: width, 24: 2 * width}.get(size, size) for size in small.shape]
+            tensors[name] = random.integers(0, 1 << 14, shape, np.uint16).view(small.dtype)
+    save_file(tensors, hf / "model.safetensors")
+    edit_json(hf / "config.json", intermediate_size=width)
+    for command in "to-megatron", "convert":
+        sizes.clear()
+        cli(command, source, source := tmp_path / command)
+        assert sum(sizes) < 1.01 * sum(tensor.nbytes for tensor in tensors.values())
+    assert_same(load_tensors(source), tensors)
 
 
 def test_an_upload_takes_its_bytes_in_any_order_and_misses_none(tmp_path):
