@@ -25,7 +25,7 @@ class Fetched:
         if sum(size for _, _, size in spans) > len(room):
             spans = joined(wanted, _PAGE)
         self._held: dict[str, tuple[list[int], list[Array]]] = defaultdict(lambda: ([], []))
-        reads = []
+        reads: list[tuple[str, int, Array]] = []
         for path, start, size in spans:
             if size <= len(room):
                 data, room = room[:size], room[size:]
@@ -33,7 +33,7 @@ class Fetched:
                 self._held[path][1].append(data)
                 cuts = range(0, size, LONGEST)
                 reads += ((path, start + at, data[at : at + LONGEST]) for at in cuts)
-        if files.slow:
+        if reads and files.is_slow(reads[0][0]):
             at_once(lambda read: files.read_into(*read), reads)
         else:
             for read in reads:

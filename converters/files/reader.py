@@ -109,22 +109,26 @@ class Reader:
         Slow storage is asked for all of them at once, and a transposed matrix is read only once.
         """
         with ExitStack() as stack:
-            spans = (span for tensor in filter(_is_turned, tensors) for span in spans_of(tensor))
-            if any(size > BLOCK for _, _, size in spans):
-                self._fetch(tensors, stack.enter_context(self._files.matrix_room()))
+            if any(map(_is_turned, tensors)):
+                spans = joined(chain.from_iterable(map(spans_of, tensors)), 0)
+                large = sum(size for _, _, size in spans) > _MOST_FETCHED
+                room = stack.enter_context(self._files.matrix_room()) if large else self._room()
+                self._fetched = Fetched(self._files, spans, room)
             else:
-                self._fetch(tensors)
+                self._fetch_if_slow(tensors)
             self._ahead = True
             try:
                 yield
             finally:
                 self._ahead, self._fetched = False, None
 
-    def _fetch(self, tensors: Iterable[LazyTensor], room: Array | None = None) -> None:
+    def _fetch_if_slow(self, tensors: Iterable[LazyTensor]) -> None:
         self._fetched, spans = None, chain.from_iterable(map(spans_of, tensors))
-        if (first := next(spans, None)) and (self._files.is_slow(first[0]) or room is not None):
-            room = self.math.scratch("fetched", _MOST_FETCHED) if room is None else room
-            self._fetched = Fetched(self._files, chain([first], spans), room)
+        if (first := next(spans, None)) and self._files.is_slow(first[0]):
+            self._fetched = Fetched(self._files, chain([first], spans), self._room())
+
+    def _room(self) -> Array:
+        return self.math.scratch("fetched", _MOST_FETCHED)
 
     def read(self, tensor: LazyTensor) -> Array:
         """The tensor's bits, in a new array."""
@@ -138,7 +142,7 @@ class Reader:
     def next_block(self, tensor: LazyTensor) -> Array:
         """As `block`, but what earlier calls returned stays valid too."""
         if not self._ahead:
-            self._fetch([tensor])
+            self._fetch_if_slow([tensor])
         return self._assembled(tensor)
 
     def _assembled(self, tensor: LazyTensor) -> Array:

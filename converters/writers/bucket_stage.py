@@ -33,6 +33,7 @@ class BucketStage(Stage):
     def __init__(self, destination: Destination) -> None:
         super().__init__(destination, destination.real / STAGE)
         self._lock, self._run = place(self._root / "lock"), uuid4().hex.encode()
+        self._beating = threading.Lock()  # On HDFS, a file that is being rewritten is empty.
         self._prepared = False
 
     @contextmanager
@@ -53,7 +54,8 @@ class BucketStage(Stage):
                 with suppress(OSError):
                     if not self._is_ours():
                         return
-                    self._lock.write_bytes(b"%s %d" % (self._run, number))
+                    with self._beating:
+                        self._lock.write_bytes(b"%s %d" % (self._run, number))
 
         (heart := threading.Thread(target=beat, daemon=True)).start()
         try:
@@ -68,7 +70,7 @@ class BucketStage(Stage):
             forget(self._target)
 
     def _holder(self) -> bytes:
-        with suppress(FileNotFoundError):
+        with self._beating, suppress(FileNotFoundError):
             return self._lock.read_bytes()
         return b""
 

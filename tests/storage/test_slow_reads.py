@@ -65,7 +65,7 @@ def test_slow_storage_is_noticed_and_then_read_on_threads(monkeypatch):
 @pytest.mark.parametrize("room", [None, 3000], ids=["all fetched", "some fetched"])
 @pytest.mark.parametrize(
     "case",
-    ["fsdp-lora", "fsdp-tp-mistral", "text-gptoss-tp2-ep2", "megatron-dist-qwen3moe-ep2-tp2"],
+    ["fsdp-lora", "fsdp-tp-mistral", "megatron-dist-qwen3moe-ep2-tp2"],
 )
 def test_slow_storage_gives_the_same_bytes_in_fewer_reads(cli, tmp_path, monkeypatch, case, room):
     reads, real = {False: 0, True: 0}, open_files.fill

@@ -101,6 +101,7 @@ def test_the_record_says_how_the_output_was_made(cli, out):
             "config": "given",
             "dtype": "float32",
             "producer": None,
+            "quantize": "keep",
             "head": "lm",
             "lora": None,
             "lora_alpha": None,
@@ -121,3 +122,14 @@ def test_no_file_names_a_private_path_so_equal_runs_give_equal_folders(cli, tmp_
         outputs.append(snapshot(home / "out"))
     assert outputs[0] == outputs[1]
     assert not any(b"secret-" in data or bytes(tmp_path) in data for data in outputs[0].values())
+
+
+def test_a_processors_other_tokenizers_go_with_it(cli, tmp_path, out):
+    ckpt = copy_case("fsdp-v1-llama", tmp_path) / "ckpt"
+    names = "qformer_tokenizer/vocab.txt", "audio_tokenizer_config.json"
+    for name in names:
+        (ckpt / "huggingface" / name).parent.mkdir(exist_ok=True)
+        (ckpt / "huggingface" / name).write_text(name)
+    for flags in [], ["--overwrite"]:
+        cli("convert", ckpt, out, *flags)
+        assert tuple((out / name).read_text() for name in names) == names
