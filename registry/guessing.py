@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from unshard.arch import Spec, UnshardError
+from unshard.arch.families.llama import LLAMA
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters.configs.derive import derive_config
@@ -18,7 +19,7 @@ from unshard.registry.lookup import all_specs
 
 class Guess(NamedTuple):
     spec: Spec
-    peculiarities: int
+    peculiarities: tuple[int, int]
     """The plainest family that fits is the likeliest."""
 
 
@@ -50,7 +51,15 @@ def _guesses(spec: Spec, stored: Stored) -> list[Guess]:
     unlike = spec.shares_classes + sum(
         bool(stored.settings.get(n)) != v for n, v in conventions.items()
     )
-    return [Guess(spec, len(spec.defaults) + 10 * unlike)]
+    return [Guess(spec, (unlike, _distance(spec)))]
+
+
+def _distance(spec: Spec) -> int:
+    """How much it differs from the family that the others derive from."""
+    tables = "defaults", "values", "expects", "from_run"
+    pairs = ((getattr(spec, table), getattr(LLAMA, table)) for table in tables)
+    entries = sum(item != plain.get(key, ()) for own, plain in pairs for key, item in own.items())
+    return entries + 3 * sum(rule not in LLAMA.layer for rule in spec.layer)
 
 
 def suggestion(source: Source) -> str:

@@ -8,6 +8,7 @@ from unshard.arch.namings.transformers import OLD_ROPE_NAMES
 
 _SHARED = "rope_theta", "partial_rotary_factor"
 _PLAIN = {"rope_type": "default"}
+_SPELLINGS = {"mrope": "default", "deepseek_yarn": "yarn"}
 
 
 def scaling_of(rope: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def scaling_of(rope: Mapping[str, Any] | None) -> dict[str, Any]:
     rope = rope or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     rest = {name: value for name, value in rope.items() if name not in ("type", *_SHARED)}
-    return rest | {"rope_type": "default" if kind == "mrope" else kind}
+    return rest | {"rope_type": _SPELLINGS.get(str(kind), kind)}
 
 
 def old_names(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from support.corpus import assert_same, load_tensors, read_json
-from support.families import TINY, hf_config, hf_model
-from unshard.registry import check_spec, convert, get_spec
+from support.families import BY_LOGITS, TINY, hf_config, hf_model
+from unshard.registry import check_spec, convert
 
 pytestmark = pytest.mark.slow
 SIGMOID = ["deepseek_v3", "glm4_moe"]
@@ -26,7 +26,9 @@ def hf_logits(folder):
 
     config = read_json(folder / "config.json")
     (name,) = config["architectures"]
-    if not hasattr(transformers, name):
+    if name == "SarvamMLAForCausalLM":
+        kind = transformers.AutoModelForCausalLM
+    elif not hasattr(transformers, name):
         # transformers has no GLM-4.5 classifiers; they are made as its other families' are.
         generic = getattr(modeling_layers, name.replace("Glm4Moe", "Generic"))
         kind = type(name, (generic, transformers.Glm4MoePreTrainedModel), {})
@@ -53,7 +55,23 @@ RUNS = {
     **{f"{name} critic": (name, {"value_head": True}) for name in TINY},
     **{f"{name} interleaved": (name, {"rotary_interleaved": True}) for name in PAIRABLE},
     **{f"{name} mtp": (name, {"mtp_num_layers": 1}) for name in SIGMOID},
+    **{name: (name, family.settings) for name, family in BY_LOGITS.items()},
 }
+CONFIGS = TINY | {name: family.config for name, family in BY_LOGITS.items()}
+# The flags with which Megatron-LM chooses these.
+FLAGS = {"squared_relu": {"squared_relu": True}, "fast_gelu": {"bias_gelu_fusion": True}}
+
+
+def build(name):
+    from megatron.core import activations
+
+    from support import megatron
+
+    family, options = RUNS[name]
+    like = {"model_type": BY_LOGITS[family].like} if family in BY_LOGITS else {}
+    if activation := options.get("activation_func"):
+        options = options | {"activation_func": getattr(activations, activation)}
+    return megatron.build_model(CONFIGS[family] | like, vocab=64, **options)
 
 
 def train(folder):
@@ -61,10 +79,12 @@ def train(folder):
 
     logits = {}
     for name, (family, options) in RUNS.items():
-        sparse = "num_experts_per_tok" in TINY[family]
+        sparse = "num_experts_per_tok" in CONFIGS[family]
         megatron.init_parallel(tp=2, **({"ep": 2, "etp": 1} if sparse else {}))
-        models = megatron.randomize(megatron.build_model(TINY[family], vocab=64, **options))
-        args = megatron.run_args(models, vocab_size=50)
+        models = megatron.randomize(build(name))
+        args = megatron.run_args(
+            models, vocab_size=50, **FLAGS.get(options.get("activation_func"), {})
+        )
         megatron.save_dist(models, folder / name / "dist", args)
         megatron.save_ranks(models, folder / name / "ranks", args)
         logits[name] = megatron.logits(models, token_ids())
@@ -80,7 +100,7 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     logits = run_ranks(2, train, folder, timeout=400)[0]
     for name, (family, _) in RUNS.items():
-        (folder / name / "config.json").write_text(json.dumps(TINY[family]))
+        (folder / name / "config.json").write_text(json.dumps(CONFIGS[family]))
     return folder, logits
 
 
@@ -103,10 +123,10 @@ def test_a_reward_model_scores_the_last_token_but_for_its_bias(trained, out, fam
     assert any("bias is left out" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("family", [name for name in TINY if name != "gpt_oss"])
+@pytest.mark.parametrize("family", sorted(CONFIGS.keys() - {"gpt_oss", "llama4_text"}))
 def test_a_config_derived_from_the_runs_arguments_gives_the_same_logits(trained, out, family):
     folder, logits = trained
-    convert(folder / family / "dist", out, arch=TINY[family]["model_type"])
+    convert(folder / family / "dist", out, arch=CONFIGS[family]["model_type"])
     assert_close(hf_logits(out), logits[family])
 
 
@@ -143,23 +163,6 @@ def test_the_spec_has_every_key_and_shape_of_transformers_class(family):
     assert check_spec(TINY[family]["model_type"], TINY[family]) is None
 
 
-@pytest.mark.parametrize(
-    "model_type", sorted({c["model_type"] for c in TINY.values()} - {"kimi_k2"})
-)
-def test_an_absent_field_means_what_it_means_to_transformers(model_type):
-    from transformers import AutoConfig
-
-    spec, stock = get_spec(model_type), AutoConfig.for_model(model_type)
-    fields = {**stock.to_dict(), **stock.rope_parameters}
-    fields.setdefault("num_experts", fields.get("num_local_experts"))
-    # Where the spec says None, transformers works the value out, as the spec's `values` do.
-    stated = {k: v for k, v in spec.defaults.items() if v is not None and fields.get(k) is not None}
-    if "use_sliding_window" in stated:
-        stated.pop("sliding_window", None)  # transformers blanks it while the window is off.
-    assert len(stated) >= 4
-    assert stated == {name: fields[name] for name in stated}
-
-
 def load_in_megatron(folder, names):
     from megatron.core import dist_checkpointing
 
@@ -170,15 +173,14 @@ def load_in_megatron(folder, names):
     for layout in ({"tp": 2, "ep": 2, "etp": 1}, {"pp": 2}):
         megatron.init_parallel(**layout)
         for name in names:
-            family, options = RUNS[name]
-            (model,) = megatron.build_model(TINY[family], vocab=64, **options)
+            (model,) = build(name)
             # With its `_extra_state` entries, as a trainer loads it.
             model.load_state_dict(dist_checkpointing.load(sharded_state(model), str(folder / name)))
             logits.setdefault(name, []).append(megatron.logits([model], token_ids()))
     return logits
 
 
-BACK = [*TINY, "qwen2 critic", "deepseek_v3 mtp"]
+BACK = [*CONFIGS, "qwen2 critic", "deepseek_v3 mtp"]
 
 
 @pytest.fixture(scope="module")

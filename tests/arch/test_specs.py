@@ -3,17 +3,21 @@
 import json
 import pickle
 import re
-from pathlib import Path
+import subprocess
+import sys
+from collections import Counter
 
 import pytest
+import yaml
 from pydantic import ValidationError
 
 from support.corpus import CORPUS
 from support.families import TINY
 from unshard.arch import Direct, Linear, Link, Rule, Spec, UnknownArchitectureError, UnshardError
-from unshard.registry import convert, get_spec
+from unshard.registry import convert, get_spec, load_spec
+from unshard.registry.lookup import all_specs, names_of
 
-ROOT = Path(__file__).parents[2]
+NAMES = [spec.name for spec, _ in all_specs()]
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
 
 
@@ -43,7 +47,7 @@ def test_an_unknown_name_lists_near_matches():
 
 def test_archs_lists_each_family_with_its_provider(cli):
     listed = json.loads(cli("archs", "--json").out)
-    assert {a["name"] for a in listed} == {c["model_type"] for c in TINY.values()}
+    assert {a["name"] for a in listed} == set(NAMES)
     assert {a["provider"] for a in listed} == {"unshard"}
     assert re.search(r"qwen3 +qwen3 +Qwen3ForCausalLM +unshard", cli("archs").out)
 
@@ -129,10 +133,32 @@ def test_two_rules_for_one_hf_tensor_are_refused(out):
         convert(CORPUS / CASE / "ckpt", out, arch=get_spec("qwen2").derive("mine", layer=(twice,)))
 
 
-@pytest.mark.parametrize("model_type", sorted({c["model_type"] for c in TINY.values()}))
-def test_a_spec_survives_json(model_type):
+@pytest.mark.parametrize("model_type", NAMES)
+def test_a_spec_survives_a_file(model_type, tmp_path):
     spec = get_spec(model_type)
     assert Spec.model_validate_json(spec.model_dump_json()) == spec
+    (tmp_path / "spec.yaml").write_text(
+        yaml.dump(spec.model_dump(mode="json"), Dumper=yaml.CSafeDumper, sort_keys=False)
+    )
+    assert load_spec(tmp_path / "spec.yaml") == spec
+
+
+def test_no_two_families_share_a_name():
+    names = [
+        name.lower().replace("_", "").replace("-", "")
+        for spec, _ in all_specs()
+        for name in dict.fromkeys(n.replace("-", "_") for n in names_of(spec))
+    ]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_a_family_loads_without_the_other_lineages():
+    code = (
+        "import sys; from unshard.registry import get_spec; get_spec('Qwen3MoeForCausalLM');"
+        "print(*(name.rpartition('.')[2] for name in sys.modules if 'arch.families.' in name))"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert sorted(loaded.split()) == ["blocks", "llama", "moe", "qwen"]
 
 
 @pytest.mark.parametrize(

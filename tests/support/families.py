@@ -4,6 +4,7 @@ Sizes divide for TP=2, EP=2, ETP=2 and PP=2 x VPP=2, and widths differ so that a
 """
 
 import copy
+from typing import NamedTuple
 
 _BASE = {
     "vocab_size": 50,
@@ -133,6 +134,76 @@ TINY = {
         layer_types=["sliding_attention", "full_attention"] * 2,
         swiglu_limit=7.0,
         rope_scaling={**_YARN, "truncate": False},
+    ),
+}
+
+
+class Plain(NamedTuple):
+    """A family that no bridge has, and that Megatron-LM builds from its flags."""
+
+    config: dict
+    like: str
+    """The `model_type` whose Megatron model it is, but for `settings`."""
+    settings: dict = {}  # noqa: RUF012
+    """`activation_func` is named by text."""
+
+
+_LLAMA4_TEXT = _config(
+    "llama4_text",
+    "Llama4",
+    num_local_experts=4,
+    num_experts_per_tok=1,
+    intermediate_size_mlp=44,
+    interleave_moe_layer_step=2,
+    # Megatron's own layers would norm Q and K even where there is no rotary.
+    use_qk_norm=False,
+)
+_LLAMA4_SETTINGS = {
+    "rotary_interleaved": True,
+    "no_rope_freq": 4,
+    "moe_layer_freq": [0, 1, 0, 1],
+    "moe_router_score_function": "sigmoid",
+    "moe_router_pre_softmax": True,
+    "moe_apply_probs_on_input": True,
+    "moe_shared_expert_intermediate_size": 44,
+}
+_UNGATED = {"gated_linear_unit": False}
+BY_LOGITS = {
+    "arcee": Plain(
+        _config("arcee", "Arcee", hidden_act="relu2"),
+        "llama",
+        _UNGATED | {"activation_func": "squared_relu"},
+    ),
+    "glm": Plain(
+        _config("glm", "Glm", head_dim=8, partial_rotary_factor=0.5, attention_bias=True),
+        "llama",
+        {"rotary_interleaved": True},
+    ),
+    "llama4_text": Plain(_LLAMA4_TEXT, "mixtral", _LLAMA4_SETTINGS),
+    "phi3": Plain(
+        _config("phi3", "Phi3", **_QWEN2_HEADS, sliding_window=5, partial_rotary_factor=0.5),
+        "mistral",
+    ),
+    "sarvam_mla": Plain(
+        _config("sarvam_mla", "SarvamMLA", **_DEEPSEEK | {"q_lora_rank": None}), "deepseek_v3"
+    ),
+    "seed_oss": Plain(_config("seed_oss", "SeedOss", attention_bias=True), "llama"),
+    "smollm3": Plain(
+        _config("smollm3", "SmolLM3", **_QWEN2_HEADS, no_rope_layer_interval=2),
+        "llama",
+        {"no_rope_freq": 2},
+    ),
+    "solar_open": Plain(
+        _config("solar_open", "SolarOpen", **_SIGMOID_EXPERTS | {"first_k_dense_replace": 0})
+        | {"partial_rotary_factor": 1.0},
+        "glm4_moe",
+    ),
+    "starcoder2": Plain(
+        _config("starcoder2", "Starcoder2", hidden_act="gelu_pytorch_tanh", norm_epsilon=1e-6)
+        | {"sliding_window": 5},
+        "mistral",
+        _UNGATED
+        | {"activation_func": "fast_gelu", "normalization": "LayerNorm", "add_bias_linear": True},
     ),
 }
 

@@ -1,0 +1,196 @@
+"""Each family as its producers store it: their checkpoints, and ours for them."""
+
+import json
+import pickle
+from itertools import chain
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from support.corpus import (
+    assert_converted,
+    assert_same,
+    case_args,
+    copy_case,
+    edit_json,
+    expected,
+    folder_of,
+    load_tensors,
+    packed,
+    read_json,
+)
+from support.families_table import evidence, producer_of
+from unshard.arch.language.variants import variants
+from unshard.registry import convert, get_spec, inspect, to_megatron
+from unshard.registry.lookup import all_specs
+
+CASES = packed("text-*", "vision-*", "peer-*")
+
+
+@pytest.mark.parametrize("case", packed("peer-*"))
+def test_what_a_peer_saved_is_what_it_imported(case, cli, out):
+    cli("convert", folder_of(case) / "ckpt", out, *case_args(case))
+    assert_converted(out, case)
+
+
+def test_every_family_has_outside_evidence():
+    assert [spec.name for spec, _ in all_specs() if not evidence()[spec.name]] == []
+    assert len(all_specs()) >= 60
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_to_megatron_and_back_is_bit_for_bit_for_each_producer(case, tmp_path):
+    source = folder_of(case) / "expected"
+    spec = get_spec(read_json(source / "config.json")["model_type"])
+    for producer in dict.fromkeys(variant.producers[0] for variant in variants(spec)):
+        to_megatron(source, tmp_path / producer, producer=producer)
+        convert(tmp_path / producer, tmp_path / f"{producer}-back")
+        assert_same(load_tensors(tmp_path / f"{producer}-back"), expected(case))
+
+
+def dist_tensors(folder):
+    """As torch's own reader gives them."""
+    import torch
+    from torch.distributed import checkpoint
+
+    (metadata,) = folder.rglob(".metadata")
+    entries = pickle.loads(metadata.read_bytes()).state_dict_metadata
+    state = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in entries.items()
+        if hasattr(entry, "size") and "_extra_state" not in key
+    }
+    checkpoint.load(state, checkpoint_id=metadata.parent, no_dist=True)
+    return state
+
+
+# `--producer` writes the form that the producer has by default.
+OTHER_FORMS = {
+    "text-qwen3next-swift-split-pp2",
+    "peer-qwen35moe-hfnet-swift",
+    "text-qwen3next-tp2-ranks",
+    "vision-qwen3vl-bridge-tp2-ranks",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", sorted(set(CASES) - OTHER_FORMS))
+def test_to_megatron_writes_the_producers_own_keys_and_tensors(case, out):
+    import torch
+
+    producer = "hybrid" if "hybridmodel" in case else producer_of(case)
+    to_megatron(folder_of(case) / "expected", out, producer=producer)
+    ours, theirs = dist_tensors(out), dist_tensors(folder_of(case) / "ckpt")
+    assert theirs.keys() - ours.keys() == set()
+    # Layer specs disagree on the keys of some norms, so those are written under both.
+    assert [key for key in ours.keys() - theirs.keys() if "norm" not in key] == []
+    for key, tensor in theirs.items():
+        padded = key.endswith(("word_embeddings.weight", "output_layer.weight"))
+        wanted = tensor[: len(ours[key])] if padded else tensor
+        assert torch.equal(ours[key].float(), wanted.float()), key
+
+
+@pytest.mark.parametrize(
+    ("case", "producer"),
+    [
+        ("text-qwen3next-tp2-ep2", "bridge"),
+        ("text-qwen3next-swift-tp2", "swift"),
+        ("text-qwen3next-slime-tp2", "slime"),
+        ("vision-qwen35-mbridge-tp2", "mbridge"),
+        ("vision-qwen35-swift-tp2", "swift"),
+        ("peer-gemma4moe-swift", "swift"),
+    ],
+)
+def test_inspect_names_the_producer(case, producer):
+    folder = folder_of(case)
+    assert inspect(folder / "ckpt", hf_config=folder / "expected")["producer"] == producer
+
+
+def test_a_producer_that_the_names_contradict_is_refused(refused):
+    case = "text-qwen3next-swift-tp2"
+    flags = *case_args(case), "--producer", "bridge"
+    refused(folder_of(case) / "ckpt", *flags, words=("--producer", "swift"))
+
+
+def test_an_unknown_producer_is_refused_with_the_choices(refused):
+    case = "text-qwen3next-swift-tp2"
+    refused(folder_of(case) / "ckpt", *case_args(case), "--producer", "x", words="slime")
+
+
+def only_attention(folder, producer):
+    """With no delta net, ms-swift's keys and shapes are Megatron-Bridge's. Its rows are not."""
+    hf = copy_case("text-qwen35-tp2", folder / producer) / "expected"
+    config, tensors = read_json(hf / "config.json"), load_tensors(hf)
+    full = f"layers.{config['layer_types'].index('full_attention')}."
+    kept = {name.replace(full, "layers.0."): t for name, t in tensors.items() if full in name}
+    kept |= {name: tensor for name, tensor in tensors.items() if "layers." not in name}
+    save_file(kept, hf / "model.safetensors")
+    edit_json(hf / "config.json", num_hidden_layers=1, layer_types=["full_attention"])
+    to_megatron(hf, ckpt := folder / producer / "megatron", producer=producer)
+    edit_json(ckpt / "transformer_config.json", drop=["producer"])
+    (ckpt / "unshard.json").unlink()
+    return ckpt, kept
+
+
+@pytest.mark.parametrize("producer", ["bridge", "swift"])
+def test_names_that_do_not_tell_the_order_of_rows_need_the_flag(producer, tmp_path, refused, out):
+    ckpt, wanted = only_attention(tmp_path, producer)
+    refused(ckpt, words="--producer")
+    convert(ckpt, out, producer=producer)
+    assert_same(load_tensors(out), wanted)
+
+
+def test_a_language_model_trained_alone_gets_its_tower_from_the_base(tmp_path, refused, out):
+    whole, text = folder_of("vision-qwen35-swift-tp2") / "expected", tmp_path / "text"
+    config, tensors = read_json(whole / "config.json"), load_tensors(whole)
+    text.mkdir()
+    own = {n.replace("language_model.", ""): t for n, t in tensors.items() if "visual" not in n}
+    save_file(own, text / "model.safetensors")
+    (text / "config.json").write_text(json.dumps(config["text_config"]))
+    to_megatron(text, tmp_path / "ckpt", producer="slime")
+    refused(tmp_path / "ckpt", "--hf-config", whole, words="--base")
+    convert(tmp_path / "ckpt", out, hf_config=whole, base=whole)
+    assert_same(load_tensors(out), tensors)
+
+
+def test_an_omni_model_speaks_only_if_the_base_gives_its_voice(tmp_path):
+    case = "peer-qwen3omni-swift"
+    base = copy_case(case, tmp_path) / "expected"
+    tensors = expected(case) | {"talker.codec_head.weight": np.ones((3, 4), np.float32)}
+    save_file(tensors, base / "model.safetensors")
+    edit_json(base / "config.json", enable_audio_output=True)
+    report = convert(folder_of(case) / "ckpt", tmp_path / "mute", hf_config=base)
+    assert read_json(tmp_path / "mute" / "config.json")["enable_audio_output"] is False
+    assert any("--base" in note for note in report.notes)
+    convert(folder_of(case) / "ckpt", tmp_path / "whole", base=base)
+    assert read_json(tmp_path / "whole" / "config.json")["enable_audio_output"] is True
+    assert_same(load_tensors(tmp_path / "whole"), tensors)
+
+
+def test_a_language_model_that_is_not_registered_is_named(tmp_path, refused):
+    case = copy_case("peer-internvl-swift", tmp_path)
+    config = case / "expected" / "config.json"
+    edit_json(config, text_config=read_json(config)["text_config"] | {"model_type": "internlm2"})
+    refused(case / "ckpt", "--hf-config", config.parent, words=("language model", "internlm2"))
+
+
+def test_arch_names_the_wrapper_and_the_config_its_language_model(out):
+    case = folder_of("peer-internvl-swift")
+    convert(
+        case / "ckpt", out, hf_config=case / "expected", arch="InternVLForConditionalGeneration"
+    )
+    assert_converted(out, case.name)
+
+
+def test_slimes_indexer_has_the_halves_of_each_head_swapped():
+    case = folder_of("text-glm5-tp2-ep2")
+    config = read_json(case / "expected" / "config.json")
+    size, half = config["index_head_dim"], config["index_head_dim"] // 2
+    (slime,) = (v.spec for v in variants(get_spec("glm_moe_dsa")) if "slime" in v.producers)
+    links = [k for k in slime.links(config) if k.megatron.endswith("0.self_attention.wq_b.weight")]
+    moves = {to: at for k in links for at, to in zip(chain(*k.take), k.put)}
+    assert moves == {
+        row: row // size * size + (row + half) % size
+        for row in range(size * config["index_n_heads"])
+    }

@@ -1,0 +1,1 @@
+"""Writes `tests/packed/peer-*`: checkpoints of tiny models that a peer imported and saved."""
