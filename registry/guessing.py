@@ -7,6 +7,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.settings import ZERO_CENTERED
+from unshard.arch.namings import transformers
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.findings import Findings
 from unshard.converters.naming.contents import Stored, mtp_in, whole_tensors
@@ -48,7 +49,8 @@ def _guesses(spec: Spec, stored: Stored) -> list[Guess]:
     if findings.problems or any(tensors[k.megatron].shape != k.megatron_shape for k in links):
         return []
     conventions = {ZERO_CENTERED: spec.zero_centered, "rotary_interleaved": spec.rotary_interleaved}
-    unlike = spec.shares_classes + sum(
+    unusual = spec.shares_classes or not transformers.has_class(spec.hf_class())
+    unlike = unusual + sum(
         bool(stored.settings.get(n)) != v for n, v in conventions.items()
     )
     return [Guess(spec, (unlike, _distance(spec)))]

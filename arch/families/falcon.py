@@ -14,7 +14,10 @@ _MULTIPLIERS = {
 FALCON_H1 = LLAMA.derive(
     "falcon_h1",
     classes="FalconH1",
+    # Its runs record no RoPE scaling, as Megatron's hybrid model has none.
+    without=("rope_scaling",),
     defaults={
+        "rope_scaling": None,
         **_MULTIPLIERS,
         **dict.fromkeys(("mamba_proj_bias", "projectors_bias", "mamba_rms_norm"), False),
         "num_key_value_heads": 8,
@@ -49,6 +52,7 @@ FALCON_H1 = LLAMA.derive(
         "mamba_rms_norm": "rmsnorm",
         **same_names(*_MULTIPLIERS),
     },
+    expects={"rope_scaling": "rope_scaling"},
     from_run={
         "mamba_d_head": "mamba_head_dim",
         "mamba_d_ssm": "mamba_num_heads * mamba_head_dim",

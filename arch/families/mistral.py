@@ -60,7 +60,7 @@ MINISTRAL3 = MISTRAL.derive(
     "ministral3",
     classes="Ministral3",
     derivable=False,
-    defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "sliding_window": None},
+    defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
 )
 
 # Mistral Small 3.1 has Mistral inside, and later ones Ministral 3.

@@ -18,6 +18,12 @@ class UnknownArchitectureError(UnshardError):
     """No spec goes by this name."""
 
 
+class MissingFieldError(UnshardError):
+    """An expression needs a name that its scope lacks."""
+
+    field = ""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """The first few items and a count of the rest."""
     names = [str(item) for item in items]

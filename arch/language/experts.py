@@ -29,6 +29,11 @@ def _matrices(rule: Rule, expert: int, width: int, hidden: int, gated: bool) -> 
     return [gate, gate._replace(take=(range(width, 2 * width),), part="up"), down]
 
 
+def name_apart(link: Link) -> str:
+    """What an expert's share of a stacked tensor is called in files that hold them one by one."""
+    return f"{link.hf.rpartition('.')[0]}.{link.expert}.{link.part or 'down'}_proj.weight"
+
+
 class Experts(Rule):
     """MLPs that HF stores one by one, as `<hf>.<expert>.<gate|up|down>.weight`."""
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from unshard.arch.language.errors import UnshardError
+from unshard.arch.language.errors import MissingFieldError, UnshardError
 from unshard.arch.language.expr import Expr, Lookup, evaluate
 
 MOST_EXPERTS = 1 << 13
@@ -46,7 +46,9 @@ class Scope:
             finally:
                 self._open.remove(name)
         if name not in self._fields:
-            raise UnshardError(f"`{name}` is missing from {self._origin}.")
+            error = MissingFieldError(f"`{name}` is missing from {self._origin}.")
+            error.field = name
+            raise error
         return self._fields[name]
 
     def value(self, expr: Expr) -> Any:

@@ -45,6 +45,8 @@ _REWRITES = [
 ]
 EXPERT = re.compile(r"(.*mlp\.experts)\.(\d{1,6})\.(.+)", re.DOTALL)
 GROUPED_EXPERTS = re.compile(r"(.*mlp\.experts)(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
+GROUPED_EXPERT_KEY = "{module}.experts.{tensor}"
+"""Where `torch_dist` stacks a tensor of all experts."""
 LEGACY_EXPERTS = re.compile(r"(.*mlp\.experts)\.weight([12])", re.DOTALL)
 """GroupedMLP's two matrices, which are really `[experts, in, out]`."""
 LEGACY_EXPERT = "{module}.{expert}.linear_fc{which}.weight"
@@ -119,6 +121,13 @@ def first_expert(name: str) -> str:
     """The like tensor of expert 0. Any other name stays as it is."""
     expert = EXPERT.fullmatch(name)
     return f"{expert[1]}.0.{expert[3]}" if expert else name
+
+
+def without_expert(name: str) -> str:
+    """The name that a tensor has in every expert, whether they are grouped or apart."""
+    if expert := EXPERT.fullmatch(name):
+        return f"{expert[1]}.{expert[3]}"
+    return name.replace(".experts.experts.", ".experts.")
 
 
 def sizes_in(links: Iterable[Link], layers: int, stacked: bool) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from math import log
 from typing import Any
 
 from unshard.arch import Scope, Spec, UnshardError
+from unshard.arch.language.errors import MissingFieldError, listing
 from unshard.arch.megatron.settings import ACTIVATIONS, SWITCHES_OFF
 from unshard.converters.configs.compare import disagreements, hf_activation
 from unshard.converters.configs.hf import Config, normalised
@@ -30,15 +31,22 @@ def derive_config(spec: Spec, recorded: Mapping[str, Any], findings: Findings) -
             run[setting] = value.values[0]
             findings.assume(f"{value.why} If that is wrong, give the config with --hf-config.")
     config: Config = {"model_type": spec.hf_model_type, "bos_token_id": None, "eos_token_id": None}
+    unknown: dict[str, str] = {}
     for field, setting in spec.settings.items():
-        with problems.noted():
-            config[field] = _setting(spec, field, setting, run, findings)
+        config[field] = _setting(spec, field, setting, run, findings)
+        if config[field] is None:
+            unknown[field] = setting
     scope = Scope(run, {}, "the run's arguments")
     for field, expr in spec.from_run.items():
         try:
             config[field] = scope.value(expr)
-        except UnshardError as error:
-            problems.append(f"{field} is unknown: {error} {_WAY_OUT}")
+        except MissingFieldError as error:
+            unknown[field] = error.field
+    if unknown:
+        raise UnshardError(
+            f"the run does not record {listing(dict.fromkeys(unknown.values()), 6)}, so the "
+            f"config's {listing(unknown, 6)} cannot be derived. {_WAY_OUT}"
+        )
     with problems.noted():
         config = _with_rope(config)
     problems.refuse()
@@ -60,9 +68,7 @@ def _setting(
         findings.assume(
             f"The run does not record its activation, so {field} is {spec.name}'s {value}."
         )
-    if value is None:
-        raise UnshardError(f"the run does not record {setting}, so {field} is unknown. {_WAY_OUT}")
-    if setting == "activation" and (value := hf_activation(value)) not in ACTIVATIONS:
+    if setting == "activation" and value and (value := hf_activation(value)) not in ACTIVATIONS:
         raise UnshardError(f"the run's activation, {value}, is not one that HF has.")
     return value
 

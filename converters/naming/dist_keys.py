@@ -13,7 +13,7 @@ from unshard.arch import Cut, Link, UnshardError
 from unshard.arch.language.expr import MOST_LAYERS
 from unshard.arch.language.links import Layer
 from unshard.arch.megatron import modules
-from unshard.arch.megatron.modules import EXPERT, GROUPED_EXPERTS, canonical
+from unshard.arch.megatron.modules import EXPERT, GROUPED_EXPERT_KEY, GROUPED_EXPERTS, canonical
 from unshard.arch.namings.adapters import Factor, factor_of
 from unshard.converters.findings import Findings, Mismatch, about
 from unshard.converters.naming.cuts import Joiner
@@ -202,7 +202,8 @@ def to_keys(tensors: Tensors, links: Mapping[str, Link], keys: LayerKeys) -> dic
         for key in _keys_in_layer(name, layer, tensors) if layer else [name]:
             index: Shape = ()
             if expert := EXPERT.fullmatch(key):
-                key, index = f"{expert[1]}.experts.{expert[3]}", (int(expert[2]),)
+                key = GROUPED_EXPERT_KEY.format(module=expert[1], tensor=expert[3])
+                index = (int(expert[2]),)
             if layer and layer.stack in stacked:
                 key = f"{layer.stack}.{key}"
                 index = layers_of[key].setdefault(layer.number, len(layers_of[key])), *index

@@ -13,9 +13,7 @@ def one_by_one(
     name: str, tensor: LazyTensor, layout: Layout, count: int
 ) -> Iterator[tuple[str, LazyTensor]]:
     """Splits a tensor that serves `count` experts; any other tensor passes through."""
-    if ".experts." not in name:
-        yield name, tensor
-    elif legacy := LEGACY_EXPERTS.fullmatch(name):
+    if legacy := LEGACY_EXPERTS.fullmatch(name):
         yield from _legacy(legacy[1], legacy[2], tensor, layout, count)
     elif (grouped := GROUPED_EXPERTS.fullmatch(name)) and count and tensor.shape:
         for expert, part in enumerate(_grouped(name, tensor, count)):

@@ -9,7 +9,7 @@ from typing import Any
 from unshard.arch import Link, Part, Spec
 from unshard.arch.language import linking
 from unshard.arch.language.links import REPLICATED
-from unshard.arch.megatron.modules import EXPERT, canonical, first_expert
+from unshard.arch.megatron.modules import canonical, first_expert, without_expert
 from unshard.arch.namings.adapters import factor_of
 
 _NUMBER = re.compile(r"\.\d+(?=\.)")
@@ -102,9 +102,7 @@ def kind_of(name: str) -> str:
     """A name without its numbers. An adapter counts as the weight that it adapts."""
     if factor := factor_of(name, megatron=True):
         name = f"{factor.module}.weight"
-    if expert := EXPERT.fullmatch(name):
-        name = f"{expert[1]}.{expert[3]}"
-    return _NUMBER.sub("", name).replace(".experts.experts.", ".experts.")
+    return _NUMBER.sub("", without_expert(name))
 
 
 def _forms(link: Link, keyed: bool) -> Iterator[str]:

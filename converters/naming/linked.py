@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from unshard.arch import Link, Part, Spec
 from unshard.arch.language import linking
 from unshard.arch.language.errors import listing, spans
+from unshard.arch.language.experts import name_apart
 from unshard.arch.language.links import REPLICATED
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import is_bookkeeping
@@ -130,8 +131,7 @@ def _as_linked(stored: Tensors, routes: Routes) -> Tensors:
 
 
 def _stack_experts(tensors: Tensors, name: str, links: list[Link]) -> None:
-    module = name.rpartition(".")[0]
-    apart = [f"{module}.{link.expert}.{link.part or 'down'}_proj.weight" for link in links]
+    apart = list(map(name_apart, links))
     if all(own in tensors for own in apart) and all(link.put.step == 1 for link in links):
         slots = defaultdict(list)
         for link, own in zip(links, apart):

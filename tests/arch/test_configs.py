@@ -23,6 +23,14 @@ SPECS = {inner.name: inner for spec, _ in all_specs() for inner in _with_inner(s
 OWN_CODE = {
     *("bailing_moe_v2", "deepseek", "internvl_chat", "kimi_k2", "kimi_vl", "mimo", "nemotron_nas"),
 }
+# Fields that transformers changes as it loads them, or reads from an outer config.
+REWRITTEN = {
+    "ernie4_5_moe": ["moe_layer_end_index"],
+    "mimo_v2_flash": ["sliding_window"],
+    "qwen2_moe": ["sliding_window"],
+    "qwen2_5_omni_text": ["tie_word_embeddings"],
+    "qwen3_vl_moe_text": ["tie_word_embeddings"],
+}
 TYPES = {"qwen2_audio_text": "qwen2", "exaone4_5_text": "exaone4"}
 
 
@@ -36,6 +44,7 @@ def test_an_absent_field_means_what_it_means_to_transformers(name):
     fields.setdefault("num_experts", fields.get("num_local_experts"))
     # Where the spec says None, transformers works the value out, as the spec's `values` do.
     stated = {k: v for k, v in SPECS[name].defaults.items() if None not in (v, fields.get(k))}
+    stated = {k: v for k, v in stated.items() if k not in REWRITTEN.get(name, ())}
     if isinstance(scaling := stated.pop("rope_scaling", None), dict):
         assert scaling.items() <= fields["rope_scaling"].items()
     found = {k: list(v) if isinstance(v := fields[k], tuple) else v for k in stated}
@@ -55,7 +64,13 @@ def _logits(folder, tokens):
         return model(torch.from_numpy(tokens), use_cache=False).logits
 
 
-UNDERIVED = {}
+UNDERIVED = {
+    # ms-swift's arguments do not hold the model's sizes.
+    **dict.fromkeys(packed("text-*swift*"), r"does not record .*hidden_size.*--hf-config"),
+    **dict.fromkeys(packed("text-bailing*", "text-gemma4*", "text-mimo*"), "does not follow"),
+    "text-qwen3next-slime-tp2": "layer_types",
+    "text-ernie45moe-tp2-ep2": "moe_router_score_function",
+}
 
 
 @pytest.mark.parametrize("case", packed("text-*"))

@@ -58,8 +58,8 @@ RUNS = {
     **{name: (name, family.settings) for name, family in BY_LOGITS.items()},
 }
 CONFIGS = TINY | {name: family.config for name, family in BY_LOGITS.items()}
-# The flags with which Megatron-LM chooses these.
-FLAGS = {"squared_relu": {"squared_relu": True}, "fast_gelu": {"bias_gelu_fusion": True}}
+# The flags with which Megatron-LM chooses their activations.
+FLAGS = {"arcee": "squared_relu", "starcoder2": "bias_gelu_fusion", "gpt_oss": "quick_geglu"}
 
 
 def build(name):
@@ -78,12 +78,12 @@ def train(folder):
     from support import megatron
 
     logits = {}
-    for name, (family, options) in RUNS.items():
+    for name, (family, _) in RUNS.items():
         sparse = "num_experts_per_tok" in CONFIGS[family]
         megatron.init_parallel(tp=2, **({"ep": 2, "etp": 1} if sparse else {}))
         models = megatron.randomize(build(name))
         args = megatron.run_args(
-            models, vocab_size=50, **FLAGS.get(options.get("activation_func"), {})
+            models, vocab_size=50, **({FLAGS[family]: True} if family in FLAGS else {})
         )
         megatron.save_dist(models, folder / name / "dist", args)
         megatron.save_ranks(models, folder / name / "ranks", args)

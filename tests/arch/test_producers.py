@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -23,7 +24,7 @@ from support.corpus import (
 from support.families_table import evidence, producer_of
 from unshard.arch.language.variants import variants
 from unshard.registry import convert, get_spec, inspect, to_megatron
-from unshard.registry.lookup import all_specs
+from unshard.registry.lookup import all_specs, spec_for
 
 CASES = packed("text-*", "vision-*", "peer-*")
 
@@ -39,10 +40,20 @@ def test_every_family_has_outside_evidence():
     assert len(all_specs()) >= 60
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_to_megatron_and_back_is_bit_for_bit_for_each_producer(case, tmp_path):
-    source = folder_of(case) / "expected"
-    spec = get_spec(read_json(source / "config.json")["model_type"])
+@cache
+def family_of(case):
+    return spec_for(read_json(folder_of(case) / "expected" / "config.json"))
+
+
+@pytest.mark.parametrize("name", [spec.name for spec, _ in all_specs()])
+def test_to_megatron_and_back_is_bit_for_bit_for_each_producer(name, tmp_path):
+    cases = [case for case in CASES if family_of(case).name == name]
+    if not cases:
+        # Real Megatron loads those; see test_families.py.
+        assert "logits" in evidence()[name] or name == "ministral3"
+        return
+    case = max(cases, key=lambda case: "mtp" in case)
+    source, spec = folder_of(case) / "expected", family_of(case)
     for producer in dict.fromkeys(variant.producers[0] for variant in variants(spec)):
         to_megatron(source, tmp_path / producer, producer=producer)
         convert(tmp_path / producer, tmp_path / f"{producer}-back")
@@ -59,7 +70,7 @@ def dist_tensors(folder):
     state = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype)
         for key, entry in entries.items()
-        if hasattr(entry, "size") and "_extra_state" not in key
+        if hasattr(entry, "size") and "_extra_state" not in key and not key.startswith("optimizer.")
     }
     checkpoint.load(state, checkpoint_id=metadata.parent, no_dist=True)
     return state

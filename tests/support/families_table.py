@@ -20,7 +20,7 @@ _WRITERS = {
     "mcore-bridge": "swift",
     "ms-swift": "swift",
     "mbridge": "mbridge",
-    "Megatron-Bridge": "bridge",
+    "megatron-bridge": "bridge",
 }
 REMARKS = {
     "bailing_moe_v2": "own code",
@@ -44,7 +44,7 @@ REMARKS = {
 
 def producer_of(case):
     """The one that its `written_by` names first."""
-    text = read_json(folder_of(case) / "case.json")["written_by"]
+    text = read_json(folder_of(case) / "case.json")["written_by"].lower()
     found = re.search("|".join(_WRITERS), text)
     return _WRITERS[found[0]] if found else "megatron-lm"
 
