@@ -34,6 +34,7 @@ def from_files(model: LiveModel, job: Job) -> None:
             if (pair := tied_pair(live, source)) and not equal(*pair):
                 raise head_of_its_own()
         fills = find_fills(live, source, findings)
+    model.agree_on([(name, values.dtype, len(values.pieces)) for name, values, _ in fills])
     with team.patiently():
         read_parameters(model, fills)
         job.require_unchanged()

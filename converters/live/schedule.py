@@ -95,7 +95,7 @@ def schedule(
             if loads and any(loads[who] + size > bucket_size for who, size in load.items()):
                 router.begin_bucket()
                 loads.clear()
-            loads += load
+            loads.update(load)
             if (item := router.route(block, to)) is not None:
                 router.buckets[-1].steps.append(Step(number, box, item))
     return router.buckets

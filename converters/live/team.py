@@ -107,6 +107,12 @@ class TorchTeam(Team):
         return [f"on rank {rank}: {text}" for text, rank in firsts.items()] or [_APART]
 
 
+class _OwnTeam(TorchTeam):
+    def patiently(self) -> Any:
+        """Its group waits long enough, and notices at once if a rank dies."""
+        return self.together()
+
+
 @contextmanager
 def launched_team() -> Iterator[TorchTeam]:
     """The job's own group, or one made from the variables that torchrun sets."""
@@ -120,7 +126,7 @@ def launched_team() -> Iterator[TorchTeam]:
         )
     try:
         dist.init_process_group("gloo", timeout=_PATIENCE)
-        yield TorchTeam()
+        yield _OwnTeam()
     except RuntimeError as error:
         raise UnshardError(f"the ranks lost contact, so nothing was written: {error}") from None
     finally:
