@@ -49,7 +49,11 @@ def decays_around_a_load(path):
     from peers import training
     from unshard.tools import CheckpointManager
 
-    models, optimizer = training.with_optimizer(training.build(TINY["qwen2"]))
+    models = training.build(TINY["qwen2"])
+    # As in the local layer spec, a layer now starts with its norm, and so does the second stage.
+    modules = models[0].module.decoder.layers[0].self_attention._modules
+    modules["linear_proj"] = modules.pop("linear_proj")
+    models, optimizer = training.with_optimizer(models)
     manager = CheckpointManager(model=models, hf_config=TINY["qwen2"], optimizer=optimizer)
     training.step(models, optimizer)
     before = [group["wd_mult"] for group in optimizer.param_groups]
