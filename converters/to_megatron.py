@@ -11,6 +11,7 @@ from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters.checks.copies import equal
 from unshard.converters.configs.flags import advice
 from unshard.converters.configs.to_run import as_arguments, run_settings
+from unshard.converters.files.gc_pause import gc_paused
 from unshard.converters.files.workers import Progress
 from unshard.converters.findings import Findings
 from unshard.converters.job import Job
@@ -88,6 +89,7 @@ def write_megatron(
     )
 
 
+@gc_paused()
 def _routes(
     plan: Plan, model: Output, producer: str | None, findings: Findings
 ) -> tuple[Routes, str]:
@@ -110,6 +112,7 @@ def _routes(
     return routes, producer or chosen.producers[0]
 
 
+@gc_paused()
 def _entries(
     model: Output, routes: Routes, keys: LayerKeys, same: Equal, findings: Findings
 ) -> Mapping[str, Entry]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unshard.converters.files.gc_pause import gc_paused
 from unshard.converters.naming.dist_keys import Entry, extra_state_keys
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import DTYPES, DType
@@ -65,6 +66,7 @@ class _Place(NamedTuple):
     size: int
 
 
+@gc_paused()
 def torch_dist_files(
     entries: Mapping[str, Entry], args: Mapping[str, Any] | None, inside: str
 ) -> list[Shard]:

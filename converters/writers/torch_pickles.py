@@ -61,6 +61,8 @@ def dumps(value: Any) -> bytes:
             case str() | Name():
                 out.extend(_spelled(value) + pickle.LONG_BINPUT + struct.pack("<I", len(memo)))
                 memo[value] = len(memo)
+            case int() if type(value) is int and 0 <= value < 1 << 31:
+                out.extend(pickle.BININT + struct.pack("<i", value))
             case tuple():
                 put_all(b"", value, pickle.TUPLE)
             case list():

@@ -250,6 +250,17 @@ def test_lora_adapters_are_saved_and_loaded(tmp_path):
         CheckpointManager(model=fresh, hf_config=QWEN2).load_checkpoint(tmp_path)
         assert mcore.logits(fresh, IDS).equal(mcore.logits(saved, IDS))
 
+        models, optimizer, _ = mcore.make_optimizer(saved)
+        merging = CheckpointManager(
+            model=models,
+            hf_config=QWEN2,
+            optimizer=optimizer,
+            checkpoint_contents=["hf_model", "optimizer"],
+        )
+        merging.save_checkpoint(tmp_path)
+        with pytest.raises(UnshardError, match="would add them again"):
+            merging.load_checkpoint(tmp_path)
+
     run_ranks(2, run)
 
 

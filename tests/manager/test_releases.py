@@ -47,6 +47,7 @@ def test_a_full_disk_on_one_rank_is_raised_on_all(stack, step, tmp_path):
 
 def decays_around_a_load(path):
     from peers import training
+
     from unshard.tools import CheckpointManager
 
     models = training.build(TINY["qwen2"])

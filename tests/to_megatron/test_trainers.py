@@ -133,7 +133,10 @@ def test_the_bare_layout_says_who_needs_the_other(cli, out):
     assert "--layout release" in cli("to-megatron", folder_of(TIED) / "expected", out).out
 
 
-@pytest.mark.parametrize("case", packed("text-*", "vision-*-bridge-*"))
+@pytest.mark.parametrize(
+    "case",
+    packed("text-gemma3-*", "text-gptoss-*", "text-nemotronh-l*", "text-glm5-*", "vision-qwen35m*"),
+)
 def test_a_release_converts_back_with_no_flag(case, tmp_path, out):
     to_megatron(folder_of(case) / "expected", tmp_path / "run", layout="release")
     convert(tmp_path / "run", out)

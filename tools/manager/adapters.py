@@ -29,15 +29,16 @@ def settings(team: Team, job: Job, chunks: Sequence[Any]) -> dict[str, Any] | No
         base = config_dict(job.hf_config).get("_name_or_path") or None
     if not (found := set().union(*team.gather(own))):
         return None
-    alphas = found - {None} or {getattr(job.peft, "alpha", None)}
+    alphas = sorted(filter(None, found))
     if len(alphas) > 1:
         warn(
             team,
-            f"The adapters have several alphas ({listing(sorted(alphas))}), and the checkpoint "
+            f"The adapters have several alphas ({listing(alphas)}), and the checkpoint "
             "records none. Add `hf_model` to its contents, or export the model with save_hf.",
         )
+    stated = getattr(job.peft, "alpha", None)
     return {
-        "lora_alpha": alphas.pop() if len(alphas) == 1 else None,
+        "lora_alpha": None if len(alphas) > 1 else next(iter(alphas), stated),
         "r": getattr(job.peft, "dim", None),
         "base_model_name_or_path": base,
     }

@@ -29,9 +29,12 @@ _ON_RANK_0 = (
 
 
 @contextmanager
-def jointly(team: Team, doing: str) -> Iterator[None]:
-    """`team.together()`, with other libraries' errors told as ours."""
-    with team.together():
+def jointly(team: Team, doing: str, slow: bool = False) -> Iterator[None]:
+    """`team.together()`, with other libraries' errors told as ours.
+
+    A `slow` block has no collective, and may take one rank longer than the group's timeout.
+    """
+    with team.patiently() if slow else team.together():
         try:
             yield
         except UnshardError:

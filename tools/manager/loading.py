@@ -13,7 +13,7 @@ from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.formats import BY_BUCKET
 from unshard.tools.manager.job import Job
-from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, Manifest
+from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MANIFEST, MARKER, Manifest
 from unshard.tools.manager.remote import Remote
 from unshard.tools.manager.shards import State
 from unshard.tools.manager.staging import Draft
@@ -103,6 +103,11 @@ def _parts(team: Team, job: Job, path: Path, saved: Manifest, now: Manifest) -> 
             )
         # `unshard prune` deletes the shards, and leaves a model that was exported beside them.
         parts.append(next((p for p in held if names_in(path / FOLDERS[p])), held[0]))
+    if {"hf_model", "optimizer"} <= {*parts} & {*saved.contents} and LORA_SETTINGS in saved.files:
+        raise UnshardError(
+            f"{path} has its adapters folded into `hf_model`, and its optimizer would add them "
+            f"again. Go on with new adapters and a fresh optimizer: {_WITHOUT_OPTIMIZER}."
+        )
     for part in parts:
         if part not in saved.contents:
             warn(team, f"{path} was saved without `{part}`, so that state is not restored.")

@@ -111,7 +111,9 @@ class CheckpointManager:
         self._saved = [*(other for other in self._saved if other != path), path]
         if remote:
             remote.upload(path, manifest, team)
-        with jointly(team, f"{path} is saved, but older checkpoints could not be listed"):
+        with jointly(
+            team, f"{path} is saved, but older checkpoints could not be listed", slow=True
+        ):
             if team.rank == 0 and keep > 0:
                 retention.keep_newest(keep, path, manifest, self._saved)
 
@@ -133,7 +135,7 @@ class CheckpointManager:
             return foreign.load(team, self._job, chunks, path)
         now = saving.describe(team, self._job, chunks, saved.global_step)
         loading.load(team, self._job, chunks, path, saved, now)
-        with jointly(team, doing):
+        with jointly(team, doing, slow=True):
             if team.rank == 0 and del_local_after_load and remote:
                 try:
                     if not remote.holds(saved):

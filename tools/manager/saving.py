@@ -81,7 +81,7 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
         for part in manifest.contents:
             if part in states:
                 shards.write(team, stage.folder / FOLDERS[part], states[part], doing)
-        with jointly(team, doing):
+        with jointly(team, doing, slow=True):
             if team.rank == 0:
                 built_by = {"producer": producer_of(packages(list(chunks)))}
                 settings = json.dumps(run_fields(chunks[0]) | built_by, indent=2)
