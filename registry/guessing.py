@@ -50,9 +50,7 @@ def _guesses(spec: Spec, stored: Stored) -> list[Guess]:
         return []
     conventions = {ZERO_CENTERED: spec.zero_centered, "rotary_interleaved": spec.rotary_interleaved}
     unusual = spec.shares_classes or not transformers.has_class(spec.hf_class())
-    unlike = unusual + sum(
-        bool(stored.settings.get(n)) != v for n, v in conventions.items()
-    )
+    unlike = unusual + sum(bool(stored.settings.get(n)) != v for n, v in conventions.items())
     return [Guess(spec, (unlike, _distance(spec)))]
 
 

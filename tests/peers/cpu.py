@@ -35,6 +35,7 @@ def _redirected(function):
     @functools.wraps(function)
     def call(*args, **kwargs):
         if _upstream():
+            kwargs.pop("pin_memory", None)
             args, kwargs = map(_moved, args), {k: _moved(v) for k, v in kwargs.items()}
         return function(*args, **kwargs)
 
@@ -46,6 +47,7 @@ def _patch_torch():
         setattr(torch, name, _redirected(getattr(torch, name)))
     torch.Tensor.to = _redirected(torch.Tensor.to)
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    torch.Tensor.pin_memory = torch.Tensor.clone
     cuda = torch.cuda
     cuda.current_device = lambda: "cpu"
     cuda.is_current_stream_capturing = lambda: False
