@@ -1,6 +1,7 @@
 """What trainers call the tensors of LoRA adapters and of value heads."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _MEGATRON = re.compile(
@@ -53,3 +54,9 @@ def factor_of(name: str, megatron: bool) -> Factor | None:
     if (suspect or (megatron and ".lora_" in name)) and (found := _MEGATRON.fullmatch(name)):
         return Factor(found["module"], _SIDES[found["factor"]], found["part"] or "")
     return None
+
+
+def producer_of(names: Iterable[str]) -> str | None:
+    """Who built a Megatron model, by its adapters: only ms-swift gives them PEFT's layers."""
+    factor = next(filter(None, (factor_of(name, megatron=True) for name in names)), None)
+    return factor and ("swift" if factor.peft else "bridge")

@@ -20,18 +20,25 @@ class Rewrite(NamedTuple):
     `split AXIS` gives each name an equal share. `unstack` gives each index of the first axis to
     the `*` in a name. `join AXIS INDEX COUNT` makes it one of several shares. `swap AXIS AXIS`
     transposes, `pair AXIS` interleaves two halves, `unpair AXIS` undoes that, and `rotary` does
-    that in each attention head.
+    that in each attention head. `unknown` is something that unshard cannot do.
     """
     within: Sequence[str] = ("",)
     """It applies to what follows the first of these that the name starts with."""
 
-    def apply(self, name: str) -> list[str] | None:
-        """The new names, or `None` if it does not apply."""
+    def apply(self, name: str, once: bool = False) -> list[str] | None:
+        """The new names, or `None` if it does not apply.
+
+        With `once`, it does not apply to its own result, as `conv` would to `q_conv`.
+        """
         start = next((start for start in self.within if name.startswith(start)), None)
         rest = name.removeprefix(start or "")
         if start is None or not (found := _compiled(self.pattern).search(rest)):
             return None
-        texts = (new.replace("\\1", found[1]) if "\\1" in new else new for new in self.names)
+        texts = [new.replace("\\1", found[1]) if "\\1" in new else new for new in self.names]
+        for text in texts if once else ():
+            around = rest[max(found.end() - len(text), 0) : found.start() + len(text)]
+            if len(text) > len(found[0]) and text in around:
+                return None
         return [start + rest[: found.start()] + text + rest[found.end() :] for text in texts]
 
 
@@ -44,7 +51,7 @@ class Rewrites(NamedTuple):
     """The reverse of `renames`."""
 
 
-def renamed(name: str, renames: Sequence[Rewrite]) -> str:
+def renamed(name: str, renames: Sequence[Rewrite], once: bool = False) -> str:
     for rename in renames:
-        (name,) = rename.apply(name) or (name,)
+        (name,) = rename.apply(name, once) or (name,)
     return name

@@ -4,7 +4,7 @@
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -53,6 +53,8 @@ class Facts(NamedTuple):
     embedding: str | None
     head: str | None
     tied: bool
+    copies: Mapping[str, str]
+    """Other tensors that a tied model does not save, each with the one that it shares."""
 
 
 @cache
@@ -79,18 +81,29 @@ def _entry(name: str, model_type: object) -> Any:
 
 def facts(name: str, model_type: object) -> Facts | None:
     entry = _entry(name, model_type)
-    return entry and Facts(entry["embedding"], entry["head"], entry["tied"])
+    return entry and Facts(
+        entry["embedding"], entry["head"], entry["tied"], entry.get("copies", {})
+    )
 
 
 def rewrites(name: str, config: Mapping[str, Any]) -> Rewrites | None:
     """`None` if the class is not known, or changes its tensors in a way that unshard lacks."""
     tables, model_type = _data()["rewrites"], config.get("model_type")
     if entry := _entry(name, model_type):
+        if entry["uses"] is None:
+            return None
         uses = [(within, _key(key, path, config)) for within, key, path in entry["uses"]]
     elif has_class(name) and not any(_is_model(value) for value in config.values()):
         uses = [([""], name if name in tables else str(model_type))]
     else:
         return None
+    return from_tables(tables, uses)
+
+
+def from_tables(
+    tables: Mapping[str, Any], uses: Sequence[tuple[list[str], str]]
+) -> Rewrites | None:
+    """`uses` has the prefixes of each part of a model, and its key among the tables."""
     found = [(within, tables[key]) for within, key in uses if key in tables]
     if any(table is None for _, table in found):
         return None

@@ -33,7 +33,7 @@ class Adapter:
 
     @property
     def shape(self) -> Shape:
-        return (self.b.shape[0], self.a.shape[1])[:: -1 if self.transposed else 1]
+        return (self.b.shape[0], *self.a.shape[1:])[:: -1 if self.transposed else 1]
 
 
 def pair(factors: Factors, a: str, b: str) -> tuple[LazyTensor, LazyTensor]:
@@ -41,9 +41,8 @@ def pair(factors: Factors, a: str, b: str) -> tuple[LazyTensor, LazyTensor]:
     if a not in factors or b not in factors:
         raise UnshardError(f"it lacks lora_{b if a in factors else a}. The save is incomplete.")
     down, up = factors[a], factors[b]
-    if len(down.shape) == len(up.shape) > 2 and down.shape[0] == up.shape[1]:
-        raise UnshardError("unshard does not apply LoRA to a convolution. Merge it with PEFT.")
-    fits = len(down.shape) == len(up.shape) == 2 and up.shape[1] == down.shape[0]
+    # On a convolution, A has the layer's kernel and B a kernel of one element.
+    fits = len(down.shape) > 1 and up.shape[1:] == (down.shape[0], *[1] * (len(down.shape) - 2))
     if not fits or not down.pieces or not (down.dtype.castable and up.dtype.castable):
         raise UnshardError(
             f"its factors, {up.dtype} {list(up.shape)} and {down.dtype} {list(down.shape)}, "

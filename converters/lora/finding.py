@@ -68,6 +68,8 @@ def _peft_adapters(
     magnitude = factors.get("magnitude")
     if extra := set(factors) - {*keys, "magnitude"}:
         raise UnshardError(f"it also holds {listing(extra)}, which would not be applied.")
+    if magnitude and len(a.shape) > 2:
+        raise UnshardError("unshard does not apply DoRA to a convolution. Merge it with PEFT.")
     if magnitude and magnitude.shape != b.shape[:1]:
         raise UnshardError(f"its DoRA magnitude is {list(magnitude.shape)}, not one for each row.")
     holder = module.removesuffix(".base_layer")
@@ -112,7 +114,10 @@ def _oriented(adapters: list[Adapter], shapes: Mapping[str, Shape]) -> list[Adap
         for name, shape in shapes.items()
         if len(set(shape)) == 2 and shapes.get(name.removesuffix("weight") + "bias") == shape[1:]
     }
-    return [replace(x, transposed=True) if tower(x.name) in turned else x for x in adapters]
+    return [
+        replace(x, transposed=True) if tower(x.name) in turned and len(x.shape) == 2 else x
+        for x in adapters
+    ]
 
 
 def _with_doubled_alphas(adapters: list[Adapter], settings: LoraSettings) -> list[Adapter]:

@@ -21,7 +21,7 @@ def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[A
             "it is Megatron DoRA, whose row norms depend on the TP size it trained with, so "
             "unshard does not apply it. Merge it with Megatron-Bridge."
         )
-    if not links or len(links[0].megatron_shape) != 2 or links[0].role == "embedding":
+    if not links or len(links[0].megatron_shape) < 2 or links[0].role == "embedding":
         raise UnshardError("the spec has no such linear layer, so it would not be applied.")
     parts = {key.rpartition(".")[0] for key in factors}
     if parts != {""} and not parts <= {link.part for link in links if link.part}:

@@ -29,22 +29,22 @@ class Update(Computed):
 
     @property
     def grain(self) -> Shape:
-        return 1, self.shape[1] if self.magnitude else 1
+        return (1, *(size if self.magnitude else 1 for size in self.shape[1:]))
 
     def inputs(self, box: Box) -> list[LazyTensor]:
-        rows, columns = box
+        rows, *columns = box
         lengths = [self.magnitude.take(0, rows)] if self.magnitude else []
         return [
             self.source.crop(box),
             self.left.take(0, rows),
-            self.right.take(1, columns),
+            self.right.crop((range(self.right.shape[0]), *columns)),
             *lengths,
         ]
 
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
         inputs = filter(None, (self.source, self.left, self.right, self.magnitude))
         matrix, left, right, *lengths = (math.floats(b, t.dtype) for b, t in zip(blocks, inputs))
-        change = math.product(left, right)
+        change = math.product(left, right.reshape(len(right), -1)).reshape(matrix.shape)
         change *= self.scale
         matrix += change
         for wanted in lengths:
@@ -78,6 +78,7 @@ def updated(
                 "Write it with `--lora adapter`, and merge that with PEFT."
             )
         left, right = (x.a.transposed(), x.b.transposed()) if x.transposed else (x.b, x.a)
+        left = left.permuted((0, 1))  # Without a convolution's kernel, which has one element.
         scale, slot = settings.scale(x.alpha, x.rank), x.slot or 0
         matrices[slot] = Update(name, matrices[slot], left, right, scale, x.magnitude).tensor(
             weight.dtype

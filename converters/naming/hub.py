@@ -34,7 +34,9 @@ class HubNames:
     @classmethod
     def of(cls, spec: Spec | None, config: Config, names: Sequence[str] = ()) -> "HubNames":
         """`names` are the stored ones, which may show that they are not transformers' at all."""
-        if any(map(torchtitan.WITNESS.fullmatch, names)):
+        name = spec.hf_class() if spec else class_of(config)
+        found = transformers.rewrites(name, config)
+        if any(map(torchtitan.WITNESS.fullmatch, names)) and not _is_hubs(name, config, names):
             if not spec or spec.classes not in torchtitan.BY_CLASSES:
                 raise UnshardError(
                     "the tensors have torchtitan's names, which unshard knows only for "
@@ -47,15 +49,15 @@ class HubNames:
                 f"{odd} is a tensor of a Megatron model, but this format does not record how "
                 "Megatron cut it. Save the model with `--ckpt-format torch_dist`."
             )
-        name = spec.hf_class() if spec else class_of(config)
-        found = transformers.rewrites(name, config) or Rewrites()
+        unknown = [r for r in found.reshapes if ["unknown"] in r.steps] if found else []
+        if any(rewrite.apply(name) for rewrite in unknown for name in names):
+            found = None
+        known, found = bool(spec) or found is not None, found or Rewrites()
         loaded = spec.language.loaded_names.items() if spec else ()
         own = [Rewrite(rf"(?<=\.){escape(memory)}$", [hub]) for hub, memory in loaded]
         back = [Rewrite(rf"(?<=\.){escape(hub)}$", [memory]) for hub, memory in loaded]
         both = Rewrites(found.reshapes, [*own, *found.renames], [*found.to_stored, *back])
-        return cls(
-            both, bool(spec) or transformers.rewrites(name, config) is not None, spec, config
-        )
+        return cls(both, known, spec, config)
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:
@@ -63,7 +65,7 @@ class HubNames:
         return {link.hf: link.hf_shape for link in links}
 
     def in_memory(self, name: str) -> str:
-        return renamed(name, self.rewrites.to_stored)
+        return renamed(name, self.rewrites.to_stored, once=True)
 
     def on_hub(self, name: str) -> str:
         """A name that is the Hub's already, or that of an older transformers, works too."""
@@ -81,10 +83,8 @@ class HubNames:
         shares: dict[str, dict[int, tuple[LazyTensor, Any]]] = defaultdict(dict)
         for old, tensor in stored.items():
             name = self.in_memory(old)
-            found = (
-                (r, names) for r in self.rewrites.reshapes if (names := r.apply(name)) is not None
-            )
-            rewrite, names = next(found, (None, None))
+            results = ((r, r.apply(name, once=True)) for r in self.rewrites.reshapes)
+            rewrite, names = next((pair for pair in results if pair[1] is not None), (None, None))
             if rewrite and names == []:
                 left_out[old] = tensor
             elif not (rewrite and names and self._is_due(name, tensor, rewrite, in_memory, notes)):
@@ -162,6 +162,13 @@ class HubNames:
         if step == "rotary" and head and not length % head:
             return rows(tensor, halves_order(length, head, head))
         raise UnshardError(f"it is {list(tensor.shape)}, unlike this class's. Check the config.")
+
+
+def _is_hubs(name: str, config: Config, names: Sequence[str]) -> bool:
+    """Whether the embedding has the name that the Hub gives this class's."""
+    facts = transformers.facts(name, config.get("model_type"))
+    renames = (transformers.rewrites(name, config) or Rewrites()).renames
+    return facts is not None and renamed(facts.embedding or "", renames) in names
 
 
 def _add(made: Tensors, name: str, tensor: LazyTensor) -> None:

@@ -9,6 +9,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.language.variants import PRODUCERS, Variant, named, variants, with_language
 from unshard.arch.megatron.modules import DECODER
+from unshard.arch.namings.adapters import factor_of, producer_of
 from unshard.arch.namings.megatron import HOSTS, HYBRID, SPELLINGS, Host
 from unshard.converters.naming.layout import Layout, kind_of
 from unshard.converters.sources.catalogue import Catalogue
@@ -50,7 +51,10 @@ def detect(
     candidates = list(_candidates(spec, config, kinds))
     if len(candidates) == 1:
         return candidates[0]
-    misfits = [layout.misfit(kinds, catalogue.keyed) for layout in candidates]
+    # An adapter has one key even where its weight has one for each section.
+    keyed = catalogue.keyed and not any(factor_of(name, megatron=True) for name in catalogue.names)
+    recorded = recorded or producer_of(catalogue.names)
+    misfits = [layout.misfit(kinds, keyed) for layout in candidates]
     fitting = [layout for layout, misfit in zip(candidates, misfits) if misfit == min(misfits)]
     producer = asked or recorded
     theirs = [layout for layout in candidates if producer in layout.producers]

@@ -20,6 +20,7 @@ from unshard.converters.plan.heads import with_one_head
 from unshard.converters.plan.plan import Output, Plan
 from unshard.converters.plan.quantising import quantised
 from unshard.converters.plan.request import Equal, Request
+from unshard.converters.plan.shared import without_copies
 from unshard.converters.plan.tying import tied
 from unshard.converters.tensors.computed import Shift, shifted
 from unshard.converters.tensors.lazy import zeros
@@ -60,6 +61,7 @@ def make_plan(
     if request.lora != "adapter":
         merging = adapters if request.lora == "merge" else []
         model = tied(model, {x.name for x in merging}, request.lora_settings, equal, findings)
+        model = without_copies(model, equal)
         findings.problems += gaps(model)
         findings.problems.refuse()
         whole = _output(lora.merged(merging, model, request.lora_settings), request, findings)

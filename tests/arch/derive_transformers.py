@@ -14,11 +14,14 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import conversion_mapping
+from transformers import core_model_loading as loading
 from transformers.models.auto import modeling_auto
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from support.any_model import generating_classes, tiny_config
+from unshard.arch.namings.rewrites import renamed
+from unshard.arch.namings.transformers import from_tables
 
 DATA = Path(__file__).parent.parent.parent / "arch" / "namings" / "transformers.json"
 STAY_STACKED = "qwen3_5_moe_text"
@@ -51,7 +54,7 @@ def _step(operation):
             return ["swap", first, second]
         case "Interleave", {"dim": axis, "inverse": inverse}:
             return ["pair" if inverse else "unpair", axis]
-    raise Unsupported
+    return ["unknown"]
 
 
 def _table(key, transforms):
@@ -123,6 +126,37 @@ def _name_of(model, getter):
     return f"{name}.weight" if name and f"{name}.weight" in model.state_dict() else None
 
 
+def _loads(model, uses, tables):
+    """Whether transformers would put each tensor back, given the name that unshard writes.
+
+    For a few classes, `save_pretrained` makes a change twice, which only a legacy rule undoes.
+    """
+    found = from_tables(tables, [use[:2] for use in uses])
+    if found is None:
+        return False
+    held = model.state_dict()
+    transforms = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    kinds = loading.WeightRenaming, loading.WeightConverter
+    renamings, converters = ([t for t in transforms if isinstance(t, kind)] for kind in kinds)
+    for name in {re.sub(r"\d+", "0", name): name for name in held}.values():
+        saved = renamed(name, found.renames)
+        if saved != renamed(renamed(name, found.to_stored, once=True), found.renames):
+            return False
+        back, _ = loading.rename_source_key(
+            saved, renamings, converters, model.base_model_prefix, held
+        )
+        if name not in (saved, back) and not any(r.apply(name) for r in found.reshapes):
+            return False
+    return True
+
+
+def _sound_uses(model, tables):
+    """Two parts may both make one change, and the inner one is then left out."""
+    uses = list(_uses(model, tables))
+    fewer = (uses[:at] + uses[at + 1 :] for at in range(1, len(uses)) if uses[at][1] in tables)
+    return next((some for some in (uses, *fewer) if _loads(model, some, tables)), None)
+
+
 def _entry(kind, tables):
     default = kind.config_class()
     for config in tiny_config(kind), default:
@@ -131,12 +165,20 @@ def _entry(kind, tables):
                 model = kind(config)
         except Exception:
             continue
+        shared = model.get_expanded_tied_weights_keys(all_submodels=True)
+        embedding = _name_of(model, model.get_input_embeddings)
+        head = _name_of(model, model.get_output_embeddings)
+        # A layer's number depends on the config.
+        copies = {
+            a: b for a, b in sorted(shared.items()) if a != head and not re.search(r"\.\d+\.", a)
+        }
         return {
             "model_type": default.model_type,
-            "embedding": _name_of(model, model.get_input_embeddings),
-            "head": _name_of(model, model.get_output_embeddings),
+            "embedding": copies.get(embedding, embedding),
+            "head": head,
             "tied": bool(getattr(default, "tie_word_embeddings", False)),
-            "uses": list(_uses(model, tables)),
+            **({"copies": copies} if copies else {}),
+            "uses": _sound_uses(model, tables),
         }
     return None
 

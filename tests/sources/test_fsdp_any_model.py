@@ -14,23 +14,48 @@ def hf():
     return hf_models
 
 
+def on_hub(name):
+    """LLaVA's names, as its published checkpoints have them."""
+    for held, published in {
+        "model.language_model.": "language_model.model.",
+        "lm_head.": "language_model.lm_head.",
+        "model.vision_tower.": "vision_tower.vision_model.",
+        "model.": "",
+    }.items():
+        if name.startswith(held):
+            return published + name.removeprefix(held)
+    return name
+
+
 @pytest.mark.parametrize(
     ("family", "tied"),
-    [("gpt2", True), ("gemma2", False), ("olmoe", False), ("llava", True)],
+    [("gpt_bigcode", True), ("cohere2", False), ("granitemoe", False), ("llava", True)],
 )
-def test_an_unregistered_model_keeps_its_bits(cli, hf, tmp_path, out, family, tied):
+def test_an_unregistered_model_gets_the_hubs_names(cli, hf, tmp_path, out, family, tied):
     from support.fsdp import save_fsdp2
 
     model = hf.tiny(family, tie_word_embeddings=tied)
-    state = save_fsdp2(model, tmp_path / "ckpt", 2)
+    state = hf.as_arrays(save_fsdp2(model, tmp_path / "ckpt", 2), drop=["lm_head.weight"] * tied)
+    model.save_pretrained(tmp_path / "saved")
+    wanted = load_tensors(tmp_path / "saved")
+    if family == "llava":
+        wanted = {on_hub(name): tensor for name, tensor in state.items()}
     assert "not a registered architecture" in cli("convert", tmp_path / "ckpt", out).out
-    assert_same(load_tensors(out), hf.as_arrays(state, drop=["lm_head.weight"] * tied))
+    assert_same(load_tensors(out), wanted)
     hf.assert_logits(hf.load(out), hf.logits(model))
+
+
+def test_an_unknown_class_keeps_its_names_with_a_note(cli, hf, tmp_path, out):
+    model = hf.tiny("qwen3_moe")
+    ckpt = hf.save_alone(model.state_dict(), tmp_path / "ckpt", model.config)
+    edit_json(ckpt / "huggingface/config.json", architectures=["NewForCausalLM"], model_type="new")
+    assert "keep their names" in " ".join(cli("convert", ckpt, out).out.split())
+    assert_same(load_tensors(out), hf.as_arrays(model.state_dict()))
 
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_values_decide_where_the_config_is_silent_about_tying(cli, hf, tmp_path, out, tied):
-    model = hf.tiny("gpt2", tie_word_embeddings=tied)
+    model = hf.tiny("gpt_bigcode", tie_word_embeddings=tied)
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     ckpt = hf.save_alone(state, tmp_path / "ckpt", model.config)
     edit_json(ckpt / "huggingface/config.json", drop=["tie_word_embeddings"])
@@ -42,7 +67,7 @@ def test_the_values_decide_where_the_config_is_silent_about_tying(cli, hf, tmp_p
 def test_a_cast_leaves_integer_buffers_alone(cli, hf, tmp_path, out):
     import torch
 
-    model = hf.tiny("gemma2")
+    model = hf.tiny("cohere2")
     buffers = {"model.positions": torch.arange(1000, 1009), "model.mask": torch.eye(3).bool()}
     ckpt = hf.save_alone(model.state_dict() | buffers, tmp_path / "ckpt", model.config)
     cli("convert", ckpt, out, "--dtype", "bfloat16")
@@ -57,7 +82,7 @@ def test_a_head_with_fewer_rows_than_the_embedding_is_no_value_head(cli, hf, tmp
     state = model.state_dict()
     state["lm_head.weight"] = state["lm_head.weight"][:42].clone()
     cli("convert", hf.save_alone(state, tmp_path / "ckpt", model.config), out)
-    assert_same(load_tensors(out), hf.as_arrays(state))
+    assert_same(load_tensors(out), hf.as_arrays({on_hub(name): t for name, t in state.items()}))
     assert read_json(out / "config.json")["architectures"] == model.config.architectures
 
 
@@ -69,16 +94,18 @@ def test_a_custom_class_keeps_its_name_and_its_head(cli, hf, tmp_path, out):
     assert read_json(out / "config.json")["architectures"] == ["MyRewardModel"]
 
 
-@pytest.mark.parametrize(("family", "classes"), [("gemma2", "Gemma2"), ("gpt2", "GPT2")])
+@pytest.mark.parametrize(
+    ("family", "classes"), [("phi", "Phi"), ("gpt2", "GPT2"), ("gpt_bigcode", "GPTBigCode")]
+)
 def test_a_critic_whose_config_describes_the_actor_loads(cli, hf, tmp_path, out, family, classes):
     model = hf.tiny(family, f"{classes}ForTokenClassification", num_labels=1)
-    model.config.architectures = [hf.UNREGISTERED[family][0]]
+    model.config.architectures = [hf.OTHERS[family][0]]
     cli("convert", hf.save_alone(model.state_dict(), tmp_path / "ckpt", model.config), out)
     assert read_json(out / "config.json")["architectures"] == [f"{classes}ForTokenClassification"]
     hf.assert_logits(hf.load(out), hf.logits(model))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt2", "phi"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_bigcode", "phi"])
 def test_a_trl_value_head_becomes_a_token_classifier(cli, hf, tmp_path, out, family):
     import torch
 

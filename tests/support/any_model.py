@@ -8,6 +8,7 @@ from transformers.models.auto import modeling_auto
 
 _SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input", "text_vocab_size"), 96),
+    "unpadded_vocab_size": 96,
     **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "emb_dim"), 48),
     **dict.fromkeys(("out_hidden_size", "projection_dim", "word_embed_proj_dim"), 48),
     **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "n_inner", "ffn_hidden_size"), 40),
@@ -34,6 +35,8 @@ _DEPTHS = (
     *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"),
     *("encoder_layers", "decoder_layers", "num_decoder_layers"),
 )
+_NEEDED = "head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok"
+"""Some configs have no default for these, and their models need one."""
 _LAYERS = 4
 _MOST_PARAMETERS = 30_000_000
 
@@ -56,10 +59,12 @@ def _shrunk(fields):
     depths = {fields[name] for name in _DEPTHS if type(fields.get(name)) is int}
     small = {}
     for name, value in fields.items():
+        if name == "per_layer_config":
+            continue
         if isinstance(value, dict) and (name.endswith("config") or "model_type" in value):
             value = _shrunk(value)
-        elif name == "per_layer_config":
-            continue
+        elif value is None and name in _NEEDED:
+            value = _SIZES[name]
         elif type(value) is int and name in _DEPTHS:
             value = min(value, _LAYERS)
         elif type(value) is int and value and name in _SIZES:

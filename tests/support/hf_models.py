@@ -14,13 +14,15 @@ _WIDTHS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 _TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT = _WIDTHS | _TOKENS | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 _VISION = _WIDTHS | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-UNREGISTERED = {
+OTHERS = {
     "gpt2": ("GPT2LMHeadModel", _TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2}),
     "gemma2": ("Gemma2ForCausalLM", _TEXT),
+    "cohere2": ("Cohere2ForCausalLM", _TEXT),
+    "gpt_bigcode": ("GPTBigCodeForCausalLM", _TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2}),
     "phi": ("PhiForCausalLM", _TEXT),
-    "olmoe": (
-        "OlmoeForCausalLM",
-        _TEXT | {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2},
+    "granitemoe": (
+        "GraniteMoeForCausalLM",
+        _TEXT | {"num_local_experts": 3, "num_experts_per_tok": 2},
     ),
     "llava": (
         "LlavaForConditionalGeneration",
@@ -34,13 +36,13 @@ UNREGISTERED = {
 
 
 def tiny(family, hf_class=None, **changes):
-    """A two-layer model of a registered or an unregistered family."""
+    """A two-layer model. Of the `OTHERS`, only GPT-2 and Gemma 2 have a spec."""
     if family in TINY:
         config = TINY[family] | {"num_hidden_layers": 2} | changes
         if "layer_types" in config:
             config["layer_types"] = config["layer_types"][:2]
         return hf_model(config | ({"architectures": [hf_class]} if hf_class else {}))
-    usual, fields = UNREGISTERED[family]
+    usual, fields = OTHERS[family]
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(fields | changes)))
     config.architectures = [hf_class or usual]
     config._experts_implementation = "eager"
