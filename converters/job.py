@@ -143,6 +143,7 @@ class Job:
                 kept = write_missing(stage, own, recipes, destination, workers, progress)
                 self.require_unchanged()
             if kept := sum(team.gather(kept)):
-                self.findings.notes.append(
-                    f"{kept} of {len(folder.shards)} files were kept from an earlier run."
-                )
+                note = f"{kept} of {len(folder.shards)} files were kept from an earlier run."
+                if self.request.quantize not in ("keep", "none"):
+                    note += " Their error of quantising is not measured again."
+                self.findings.notes.append(note)

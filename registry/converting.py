@@ -45,7 +45,7 @@ def convert(
     distributed: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Converts the checkpoint in or under `src`. The keywords are `unshard convert`'s flags.
+    """Converts the checkpoint in or under `src`.
 
     `progress` is called, from worker threads, with the bytes written and the total.
     """

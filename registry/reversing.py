@@ -31,7 +31,7 @@ def to_megatron(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """The keywords are `unshard to-megatron`'s flags."""
+    """Writes a Hugging Face model as a `torch_dist` checkpoint."""
     destination = Destination(path=place(dst), overwrite=overwrite, fsync=fsync)
     source = open_source(hub.local_path(src, "the model", weights=True))
     if type(source.checkpoint) is not HfFolder:

@@ -33,10 +33,12 @@ class Verification:
     """What `unshard verify --json` prints."""
 
     tensors: Comparison | None = None
+    """`None` with `logits` alone."""
     problems: list[str] = field(default_factory=list)
     """Differences other than in tensors: configs, and the source's checksums."""
     logits: LogitCheck | None = None
     losses: list[str] = field(default_factory=list)
+    """Ways in which the model holds less than the checkpoint."""
     notes: list[str] = field(default_factory=list)
     unproven: list[str] = field(default_factory=list)
     """What could be wrong although it passes."""
@@ -65,7 +67,7 @@ def verify(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """The keywords are `unshard verify`'s flags. A difference is returned, not raised."""
+    """Compares a model with its checkpoint or another. A difference is returned, not raised."""
     if not (source or against or logits):
         raise UnshardError(
             "there is nothing to verify it by. Give --source, --against or --logits."

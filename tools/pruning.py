@@ -24,7 +24,7 @@ from unshard.converters.storage.places import (
     versions,
 )
 from unshard.converters.tensors.computed import blobs_of
-from unshard.converters.writers.executor import writing
+from unshard.converters.writers.new_files import writing
 from unshard.converters.writers.switch import sync
 from unshard.registry.opening import Options, open_source
 from unshard.registry.verifying import Verification, against_source

@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 
 Lookup = Callable[[str], Any]
 MOST_LAYERS = 1 << 11
-_LONGEST = 400
+MOST_CHARACTERS = 400
 _LARGEST = 1 << 128
 _HIGHEST_POWER = 16
 
@@ -79,8 +79,8 @@ def _is_allowed(node: ast.AST) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> ast.expr:
-    if len(text) > _LONGEST:
-        raise ValueError(f"an expression has at most {_LONGEST} characters; name its parts")
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"an expression has at most {MOST_CHARACTERS} characters; name its parts")
     try:
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, MemoryError, RecursionError):

@@ -40,6 +40,7 @@ class Fused(Rule):
     keyed: bool = False
     """`torch_dist` stores ungrouped sections under keys of their own: `weight.<section>`."""
     grain: Expr = 1
+    """The fewest rows of a section that a rank holds; more ranks repeat them."""
     columns: tuple[Expr, ...] = ("hidden_size",)
     """The weight's shape after its rows."""
     bias: Expr = False

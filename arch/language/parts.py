@@ -29,8 +29,9 @@ class Part(Data):
     config: str = ""
     """The dotted path of its own config. A flat config, which lacks that, serves as it is."""
     megatron: str = ""
+    """The module that it is under in Megatron's model."""
     hf: str = ""
-    """The modules that it is under."""
+    """And in HF's."""
     moved: Table[str] = EMPTY
     """Starts of its HF names that change: as its spec has one -> as this model does."""
     depth: Table[Expr] = EMPTY

@@ -79,8 +79,10 @@ class Direct(Rule):
     hf: str
     shape: tuple[Expr, ...] = Field(min_length=1)
     keep_dtype: bool = False
+    """It is never cast."""
     cut: Parallel | None = None
     transposed: bool = False
+    """HF stores it as `[in, out]`."""
     unsqueezed: bool = False
     """HF gives it a first axis of length one."""
 
@@ -103,6 +105,7 @@ class Unused(Rule):
     kind: str = "unused"
     shape: tuple[Expr, ...] = Field(min_length=1)
     filler: float = 0.0
+    """The value that `to-megatron` gives it."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = tuple(map(scope.size, self.shape))

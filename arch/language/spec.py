@@ -57,11 +57,14 @@ class Spec(BaseModel):
     synonyms: Table[str] = {}
     """Config fields that go by a second name."""
     values: Table[Expr] = {}
-    """Names for expressions over the config."""
+    """Names for expressions. Inside its own definition, a name means the config's field."""
 
     model: Rules = ()
+    """Rules that apply once."""
     layer: Rules = ()
+    """Rules for each of `num_hidden_layers`."""
     layer_prefix: str = "model.layers"
+    """What HF's layers are under."""
     zero_centered: bool = False
     """HF stores the scale of every `Norm` minus one."""
     rotary_interleaved: bool = False
@@ -87,8 +90,10 @@ class Spec(BaseModel):
     text: Part | None = None
     """The language model of a multimodal family, which then has the layers and the settings."""
     parts: tuple[Part, ...] = ()
+    """Its towers and projectors."""
 
     namings: tuple[Naming, ...] = ()
+    """What other producers do differently."""
     producers: tuple[Producer, ...] = ()
     """Those that need no naming; by default, all that none names."""
     renames: Table[str] = {}

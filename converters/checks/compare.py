@@ -45,8 +45,11 @@ class Difference:
 @dataclass
 class Comparison:
     compared: int = 0
+    """How many tensors both sides have in one shape."""
     missing: list[str] = field(default_factory=list)
+    """Tensors that only the reference has."""
     extra: list[str] = field(default_factory=list)
+    """Tensors that only the model has."""
     mismatched: list[str] = field(default_factory=list)
     """Tensors of another shape or dtype."""
     findings: list[Difference] = field(default_factory=list)
@@ -86,8 +89,8 @@ def compare(
 
     def check(reader: Reader, task: tuple[str, LazyTensor, LazyTensor, Box]) -> None:
         name, got, wanted, box = task
-        expected = reader.block(wanted.crop(box)).view(wanted.dtype.numpy)
-        actual = reader.next_block(got.crop(box)).view(got.dtype.numpy)
+        expected, actual = reader.pair(wanted.crop(box), got.crop(box))
+        expected, actual = expected.view(wanted.dtype.numpy), actual.view(got.dtype.numpy)
         for part, square in _findings(name, actual, expected, got.dtype, tolerance):
             with lock:
                 found = findings.setdefault(name, Difference(name, prod(got.shape)))

@@ -40,7 +40,7 @@ def distances(
 
     def compare(reader: Reader, task: tuple[Replica, Box]) -> None:
         (name, kept, copy, *_), box = task
-        a, b = reader.block(kept.crop(box)), reader.next_block(copy.crop(box))
+        a, b = reader.pair(kept.crop(box), copy.crop(box))
         if (a != b).any():
             with np.errstate(all="ignore"):
                 x, y = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.configs.hf import Config, read_config
+from unshard.converters.configs.hf import Config, finished, read_config
 from unshard.converters.configs.rope import scaling_of
 from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.files.safetensors import read_metadata
@@ -53,10 +53,11 @@ def as_dtype(tensors: Tensors, dtype: DType) -> Tensors:
 def config_differences(model: Path, plan: Plan, ours: bool) -> Iterator[str]:
     """The right bytes under the wrong config are a wrong model."""
     if plan.model:
-        defaults = plan.source.spec.defaults if plan.source.spec else {}
-        yield from _unlike(
-            hf_files.CONFIG, read_config(model)[1], plan.model.config, defaults, ours
-        )
+        spec, actual = plan.source.spec, read_config(model)[1]
+        if not ours:
+            actual = finished(actual, spec, None)  # Another tool writes a field under one name.
+        defaults = spec.defaults if spec else {}
+        yield from _unlike(hf_files.CONFIG, actual, plan.model.config, defaults, ours)
     if plan.adapter:
         name = (BESIDE if plan.model else "") + hf_files.ADAPTER_CONFIG
         actual, wanted = read_json(model / name), dict(plan.adapter.config)

@@ -137,13 +137,14 @@ class Reader:
     def block(self, tensor: LazyTensor) -> Array:
         """The tensor's bits, valid until the next call."""
         self.math.release(0)
-        return self.next_block(tensor)
-
-    def next_block(self, tensor: LazyTensor) -> Array:
-        """As `block`, but what earlier calls returned stays valid too."""
         if not self._ahead:
             self._fetch_if_slow([tensor])
         return self._assembled(tensor)
+
+    def pair(self, first: LazyTensor, second: LazyTensor) -> tuple[Array, Array]:
+        """Two blocks that are valid together, and that slow storage is asked for at once."""
+        with self.expecting([first, second]):
+            return self.block(first), self._assembled(second)
 
     def _assembled(self, tensor: LazyTensor) -> Array:
         if len(tensor.pieces) == 1 and isinstance(tensor.pieces[0].store, Computed):

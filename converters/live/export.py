@@ -20,8 +20,8 @@ from unshard.converters.live.schedule import Bucket, Delivery, schedule
 from unshard.converters.live.team import TorchTeam
 from unshard.converters.tensors.lazy import Box, offset_of, slices
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.executor import NewFile, begun, write_at, writing
 from unshard.converters.writers.folder import Folder, check_shared, publishing
+from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
 from unshard.converters.writers.shards import Named
 
 

@@ -31,7 +31,7 @@ from unshard.converters.storage.places import absolute, is_folder, real
 
 Formats = Sequence[type[Checkpoint]]
 DEPTH = 4
-_MOST_FOLDERS = 5000
+MOST_FOLDERS = 5000
 
 
 def locate(given: Path, formats: Formats) -> Source:
@@ -139,9 +139,9 @@ class _Search:
         if real(folder) in self.seen:
             return
         self.seen.add(real(folder))
-        if len(self.seen) > _MOST_FOLDERS:
+        if len(self.seen) > MOST_FOLDERS:
             raise UnshardError(
-                f"there are over {_MOST_FOLDERS:,} folders to search. Name the checkpoint's own."
+                f"there are over {MOST_FOLDERS:,} folders to search. Name the checkpoint's own."
             )
         try:
             names = names_in(folder)

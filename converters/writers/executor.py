@@ -16,11 +16,7 @@ from unshard.converters.storage.places import as_url, versions
 from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor
 from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.new_files import NewFile as NewFile
-from unshard.converters.writers.new_files import begun as begun
-from unshard.converters.writers.new_files import created as created
-from unshard.converters.writers.new_files import write_at as write_at
-from unshard.converters.writers.new_files import writing as writing
+from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
 from unshard.converters.writers.receipts import Recipes
 from unshard.converters.writers.shards import Shard
 from unshard.converters.writers.stage import Staged

@@ -19,19 +19,24 @@ class Report:
     source: Path | None
     """The checkpoint folder that was picked; `None` for a live model."""
     format: str
+    """As `inspect` names it; `live` for a live model."""
     output: Path
+    """The folder. For a bucket, `str()` gives its URL."""
     architecture: str | None
     """The HF class of the output; `None` for an adapter alone."""
     tensors: int
+    """How many were written."""
     size: int
     """Of the tensors, in bytes."""
     dtypes: tuple[str, ...]
     files: tuple[str, ...]
+    """The model's files in `output`."""
     notes: tuple[str, ...]
     """What the user should know: corrections to the config, things left out."""
     losses: tuple[str, ...] = ()
     """Every way in which the output holds less than the source, asked for or not."""
     url: str | None = None
+    """The Hub repository, after `push`."""
 
 
 def report_of(

@@ -5,16 +5,14 @@ import os
 import pickle
 import struct
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from support.corpus import copy_case
 from support.damage import edit_pickle, text
 from unshard.arch import UnshardError
-from unshard.converters.files import archive, disk, pickles
+from unshard.converters.files import disk, pickles
 from unshard.converters.files.safetensors import read_header
-from unshard.converters.sources import catalogue, dcp_metadata
 
 DIST = "megatron-dist-qwen2-tied-tp2-pp2"
 MB = 1 << 20
@@ -167,19 +165,3 @@ def test_yaml_merges_cannot_grow_a_mapping_without_end(refused, dist, monkeypatc
     lines = (f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}], k{n}: 1}}" for n in range(50))
     (dist / "run_config.yaml").write_text("\n".join(["a0: &a0 {k: 1}", *lines]))
     refused(dist, words=["run_config.yaml", "over 20 keys"])
-
-
-def test_the_manual_states_the_limits():
-    manual = (Path(__file__).parents[2] / "docs/errors.md").read_text()
-    counts = pickles.MOST_STEPS, pickles.MOST_NESTING, pickles.MOST_STACK, pickles.MOST_ITEMS
-    counts += (pickles.MOST_OBJECTS,)
-    counts += (
-        pickles.MOST_KEY,
-        dcp_metadata.MOST_CHUNKS,
-        catalogue.MOST_TENSORS,
-        disk.MOST_JSON_NESTING,
-    )
-    sizes = pickles.MOST_BYTES, archive.MOST_DIRECTORY_BYTES
-    sizes += disk.MOST_TEXT_BYTES, disk.MOST_YAML_BYTES
-    for limit in *(f"{count:,}" for count in counts), *(f"{size // MB} MiB" for size in sizes):
-        assert f"| {limit} " in manual

@@ -1,7 +1,5 @@
 """The manual: its examples run, its links lead somewhere, and it names what exists."""
 
-import importlib
-import inspect
 import re
 import shlex
 from pathlib import Path
@@ -9,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import families_table
-from support.corpus import CORPUS, assert_converted, case_args, expected, read_json
+from support import families_table, reference
+from support.corpus import CORPUS, assert_converted, case_args, expected
 from unshard import registry
-from unshard.tools.cli.parser import make_parser
+from unshard.registry.lookup import all_specs
 
 ROOT = Path(__file__).parents[2]
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
@@ -31,26 +29,32 @@ def clone(tmp_path, monkeypatch):
     return tmp_path
 
 
+def untimed(text):
+    return re.sub(r"in [\d.]+ s", "", text)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
-def test_the_commands_run(cli, clone, page):
-    lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
-    commands = [shlex.split(line[2:], comments=True) for line in lines if line.startswith("$ ")]
-    assert commands
-    for program, *args in commands:
-        assert program == "unshard"
-        assert cli(*args).out
+def test_the_commands_run_and_print_what_is_shown(cli, clone, page):
+    _, *sessions = re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))
+    assert sessions
+    for session in sessions:
+        command, _, shown = session.partition("\n")
+        program, *args = shlex.split(command)
+        printed = cli(*args).out
+        assert program == "unshard" and printed
+        assert untimed(shown) in ("", untimed(printed))
+
+
+def test_every_other_command_says_what_it_needs():
+    others = [block for page in PAGES[1:] for block in blocks(page, "sh")]
+    assert others and [block for block in others if not block.startswith("# Needs a ")] == []
 
 
 def test_the_readmes_first_command_converts(cli, clone):
     command = blocks(ROOT / "README.md", "sh")[0].split("&&")[-1]
     cli(*shlex.split(command)[1:])
     assert_converted(clone / "out" / "qwen2", CASE)
-
-
-def test_the_api_example_runs(clone):
-    exec(blocks(ROOT / "docs" / "api.md", "python")[0], {})
-    assert read_json(clone / "out" / "critic" / "config.json")["dtype"] == "float32"
 
 
 @pytest.mark.slow
@@ -112,8 +116,10 @@ def test_the_training_examples_run(clone):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists()
+        assert not heading or re.search(f"(?mi)^#+ {heading.replace('-', '.')}$", path.read_text())
 
 
 def test_the_readme_lists_every_page():
@@ -121,27 +127,26 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in PAGES[1:]}
 
 
-def test_the_table_of_families_is_the_registrys():
-    assert families_table.PAGE.read_text() == families_table.page()
+@pytest.mark.parametrize("tables", [families_table, reference])
+def test_the_generated_tables_are_current(tables):
+    assert tables.PAGE.read_text() == tables.page()
 
 
-@pytest.mark.parametrize("module", ["arch", "converters", "registry", "tools"])
-def test_the_api_page_has_every_public_name(module):
-    page = (ROOT / "docs" / "api.md").read_text()
-    public = importlib.import_module(f"unshard.{module}").__all__
-    assert [name for name in public if not re.search(rf"`{name}[`(]", page)] == []
+def test_the_manual_mentions_only_flags_that_exist():
+    ours = {f for command in reference.commands().values() for f in command._option_string_actions}
+    theirs = {
+        *("--load", "--use-checkpoint-args", "--rope-scaling-factor", "--padded-vocab-size"),
+        *("--enable-mixed-moe-lora-format", "--only", "--repeats", "--help"),
+    }
+    named = {flag for page in PAGES for flag in re.findall(r"`(--[\w-]+)", page.read_text())}
+    assert named - ours - theirs == set()
 
 
-def test_the_api_page_has_the_real_arguments():
-    rows = re.findall(r"(?m)^\| `(\w+)\((.*?)\)`", (ROOT / "docs" / "api.md").read_text())
-    assert len(rows) > 5
-    for name, arguments in rows:
-        real = inspect.signature(getattr(registry, name)).parameters
-        assert arguments.replace("*, ", "").split(", ") == list(real)
+def test_the_readme_counts_the_families():
+    assert f"[{len(list(all_specs()))} families]" in PAGES[0].read_text()
 
 
-def test_the_manual_has_every_flag():
-    manual = "".join(page.read_text() for page in PAGES)
-    commands = make_parser()._subparsers._group_actions[0].choices.values()
-    flags = {flag for command in commands for flag in command._option_string_actions}
-    assert sorted(flag for flag in flags - {"-h", "--help"} if flag not in manual) == []
+def test_the_reference_has_the_fields_of_inspect():
+    facts = registry.inspect(CORPUS / CASE / "ckpt", pieces="*")
+    table = reference.PAGE.read_text().partition("`inspect` returns")[2].partition("##")[0]
+    assert [name for name in facts if f"`{name}`" not in table] == []

@@ -18,7 +18,7 @@ class _Version(Action):
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="unshard",
-        description="Megatron and FSDP checkpoints to Hugging Face folders, and back.",
+        description="Sharded training checkpoints to Hugging Face folders, and back.",
         epilog="Exit status: 0 done, 1 a difference was found, 2 input refused or work failed.",
         allow_abbrev=False,
     )
@@ -60,7 +60,7 @@ def _convert(parser: ArgumentParser) -> None:
     )
     _reading(parser)
     _choices(parser)
-    add("--max-shard-size", default="2GB", metavar="SIZE", help="of each file (default: 2GB)")
+    add("--max-shard-size", default="2GB", metavar="SIZE", help="the most in a file (default: 2GB)")
     _writing(parser)
     add("--resume", action="store_true", help="keep the files that a stopped run had finished")
     add("--all", action="store_true", help="convert each save of the run to a folder under DST")
@@ -148,7 +148,7 @@ def _test(parser: ArgumentParser) -> None:
 
 def _verl(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backend", required=True, choices=("fsdp", "megatron"))
+    add("--backend", required=True, choices=("fsdp", "megatron"), help="checked against the files")
     add("--local_dir", required=True, help="the checkpoint")
     add("--hf_model_path", help="the model's config, for a checkpoint that has none")
     add("--tie-word-embedding", action="store_true", help="checked against the checkpoint")
@@ -209,7 +209,7 @@ def _writing(parser: ArgumentParser) -> None:
 
 
 def _workers(parser: ArgumentParser) -> None:
-    about = "threads; raise it on a network file system (default: one a core, 2 to 16)"
+    about = "threads (default: one a core, from 2 to 16; 8 on slow storage)"
     parser.add_argument("--workers", type=int, metavar="N", help=about)
 
 
