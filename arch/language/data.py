@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class Data(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class FrozenDict(dict[str, Any]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from unshard.arch.language.parts import Naming, Producer
 from unshard.arch.language.spec import Spec
@@ -28,7 +28,7 @@ def variants(spec: Spec) -> list[Variant]:
 
 
 def named(spec: Spec, naming: Naming) -> Spec:
-    changes = {field: value for field, value in naming if value or value is False}
+    changes: dict[str, Any] = {name: value for name, value in naming if value or value is False}
     changes.pop("producers", None)
     changed = spec.derive(spec.name, **changes)
     return changed.model_copy(update={field: getattr(spec, field) for field in _IDENTITY})

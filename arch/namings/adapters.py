@@ -35,6 +35,9 @@ VALUE_HEADS = "score", "v_head.summary", "value_head"
 REWARD_HEAD = "reward_head.weight"
 VALUE_HEAD_FILES = "value_head.safetensors", "value_head.bin"
 
+ASKED_RSLORA = "(use_rslora was asked for)"
+"""A flag of Megatron-SWIFT's, which its layers get from PEFT only before 0.19."""
+
 
 class Factor(NamedTuple):
     module: str

@@ -1,6 +1,6 @@
 """What transformers' classes call their tensors in memory, and what the Hub calls them.
 
-`transformers.json` is derived from transformers itself by `tests/arch/derive_transformers.py`.
+`transformers.json` is derived from transformers itself by `tests/support/derive_transformers.py`.
 """
 
 import json

@@ -54,7 +54,10 @@ def derive_config(spec: Spec, recorded: Mapping[str, Any], findings: Findings) -
     config["vocab_size"] = run.get("vocab_size") or run.get("padded_vocab_size") or 1
     config = normalised(config)
     for found in disagreements(spec, config, run):
-        problems.append(f"{found.text}, and its config cannot say otherwise. Check --arch.")
+        problems.append(
+            f"{found.text}, and a derived config cannot say otherwise. Check --arch, or give the "
+            "model's config with --hf-config."
+        )
     problems.refuse()
     return config
 

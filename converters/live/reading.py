@@ -41,7 +41,9 @@ def read_parameters(model: LiveModel, fills: Iterable[Fill]) -> None:
                 block = blocks[number] if blocks else None
                 if read.group:
                     block = _gathered(read, block, model.team.device)
-                for piece in read.target.pieces if block is not None and not failure else ():
+                if block is None or failure:
+                    continue
+                for piece in read.target.pieces:
                     for view in model.views(piece):
                         view.copy_(block[piece.slices])
     if failure:

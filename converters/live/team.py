@@ -83,16 +83,22 @@ class TorchTeam(Team):
 
         NCCL's watchdog ends a process that waits in a collective, so these wait at the store.
         """
-        _, meeting = self.bounds(TorchTeam.rounds)
-        TorchTeam.rounds = meeting
-        store, key = dist.distributed_c10d._get_default_store(), f"unshard/{meeting}"
+        store, own = dist.distributed_c10d._get_default_store(), TorchTeam.rounds
+        try:
+            store.add("unshard/probe", 1)
+        except RuntimeError:  # A store in a file, on a full disk. Nobody may wait there for us.
+            own = _FAILED
+        least, greatest = self.bounds(own)
+        TorchTeam.rounds = max(TorchTeam.rounds, greatest)
+        key = f"unshard/{greatest}"
         with self.together():
             try:
                 yield
             finally:
-                if store.add(key, 1) == self.size:
-                    store.set(f"{key}/all", "")
-                store.wait([f"{key}/all"], _PATIENCE)
+                if least != _FAILED:
+                    if store.add(key, 1) == self.size:
+                        store.set(f"{key}/all", "")
+                    store.wait([f"{key}/all"], _PATIENCE)
 
     def report(self, failure: str | None, step: int = 0) -> list[str]:
         """Tells the other ranks how this one fared, and returns each distinct failure."""

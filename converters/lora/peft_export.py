@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import ROUTER
+from unshard.converters.configs.hf import is_tied
 from unshard.converters.findings import Findings
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.experts import Place, join_stack, stacks_of
@@ -52,6 +53,10 @@ def exported(
         )
         for name, key in whole.items()
     }
+    saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
+    if head := _tied_head(model, whole):
+        outputs[_PREFIX + head] = model.tensors[model.roles["embedding"]]
+        saved.add(head.rpartition(".")[0])
     as_trained = _has_expert_modules(adapters, model, settings)
     if as_trained:
         targets = [_Target(x.module, x.module, x, x.rank) for x in adapters]
@@ -65,7 +70,6 @@ def exported(
     if as_trained:
         # From these short names alone, PEFT finds the experts under transformers 5 too.
         config["target_modules"] = sorted({t.name.rpartition(".")[2] for t in targets})
-    saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
     config["modules_to_save"] = sorted(saved) or None
     return dict(factor for target in targets for factor in _factors(target)) | outputs, config
 
@@ -97,6 +101,14 @@ def _saved_whole(
         if weight in adapted:
             keys[name] = f"{adapted[weight]}.base_layer.{name.rpartition('.')[2]}"
     return keys
+
+
+def _tied_head(model: Model, whole: Mapping[str, str]) -> str | None:
+    """Megatron's tied head follows a trained embedding. PEFT's does not, so it needs a copy."""
+    follows = model.own.layout and model.head == "lm" and is_tied(model.config, model.spec)
+    if follows and model.roles["embedding"] in whole and model.roles["lm_head"] not in whole:
+        return model.in_memory(model.roles["lm_head"])
+    return None
 
 
 def _has_expert_modules(adapters: Sequence[Adapter], model: Model, settings: LoraSettings) -> bool:

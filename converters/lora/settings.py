@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from unshard.arch import UnshardError
+from unshard.arch.namings.adapters import ASKED_RSLORA
 from unshard.converters.tensors.lazy import LazyTensor, Store
 
 LoraMode = Literal["merge", "adapter", "base", "beside"]
@@ -66,6 +67,18 @@ class LoraSettings:
             found.append(f"init_lora_weights={start}, which changed the base weights")
         if found:
             raise _unsupported(", ".join(found))
+        if self.fields.get(ASKED_RSLORA) and not self._settles_rslora():
+            raise UnshardError(
+                "the run asked for rsLoRA, but ms-swift's Megatron layers ignore that under PEFT "
+                "0.19 and later. Say which it trained with: put an adapter_config.json beside the "
+                'shards that has "use_rslora", true or false, and no "peft_version".'
+            )
+
+    def _settles_rslora(self) -> bool:
+        """The file that ms-swift writes only repeats the flag."""
+        stated = self.fields.get("use_rslora")
+        version = re.findall(r"\d+", str(self.fields.get("peft_version", 0)))
+        return stated is False or (stated is True and list(map(int, version)) < [0, 19])
 
     def alpha(self, module: str, factor: LazyTensor) -> float:
         alpha = self.fields.get("lora_alpha")

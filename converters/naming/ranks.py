@@ -99,7 +99,8 @@ def _with_axes_told_apart(stored: Catalogue, layout: Layout) -> list[ModelChunk]
     if stored.pp_may_be_ep and layout.experts:
         first = _layers([chunk for chunk in stored.chunks if not chunk.pp], layout)
         counts = {stack: sum(map(len, found.values())) for stack, found in first.items()}
-        if all(counts[stack] in (0, wanted) for stack, wanted in layout.stacks.items()):
+        whole = (counts[stack] in (0, wanted) for stack, wanted in layout.stacks.items())
+        if any(counts.values()) and all(whole):
             return [replace(chunk, pp=0, ep=chunk.pp) for chunk in stored.chunks]
     return stored.chunks
 

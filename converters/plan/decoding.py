@@ -16,7 +16,8 @@ Stated = Mapping[str, Any]
 
 def quantization_of(config: Config) -> Stated:
     """The `quantization_config`, at whatever level; empty if there is none."""
-    stated = next(filter(None, (level.get("quantization_config") for level in levels(config))), {})
+    found = (level.get("quantization_config") for level in levels(config))
+    stated: object = next(filter(None, found), {})
     if not isinstance(stated, dict):
         raise UnshardError("the config's `quantization_config` must be an object, or null.")
     return stated

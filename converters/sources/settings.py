@@ -37,11 +37,10 @@ def from_args(args: Any) -> Settings:
     if "swiglu" in raw:
         gated = "silu" if raw["swiglu"] else "quick_gelu" if raw.get("quick_geglu") else None
         raw["gated_linear_unit"] = gated is not None or bool(raw.get("gated_linear_unit"))
-        raw["activation"] = (
-            gated
-            or raw.get("activation")
-            or ("squared_relu" if raw.get("squared_relu") else "gelu")
-        )
+        # Megatron-LM has no flag for a gated GELU, so another trainer chose that gate.
+        usual = None if raw["gated_linear_unit"] and "quick_geglu" not in raw else "gelu"
+        ungated = "squared_relu" if raw.get("squared_relu") else usual
+        raw["activation"] = gated or raw.get("activation") or ungated
     if "untie_embeddings_and_output_weights" in raw:
         raw[TIED] = not raw["untie_embeddings_and_output_weights"]
     if raw.get("group_query_attention") is False:

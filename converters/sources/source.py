@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, UNDOES_INTERLEAVING
-from unshard.arch.namings.adapters import VALUE_HEAD_FILES, factor_of
+from unshard.arch.namings.adapters import ASKED_RSLORA, VALUE_HEAD_FILES, factor_of
 from unshard.converters.files.disk import names_in, read_json, read_yaml
 from unshard.converters.sources import layouts, settings
 from unshard.converters.sources.accelerate import AccelerateFiles
@@ -21,7 +21,7 @@ from unshard.converters.storage.places import absolute, path_of
 from unshard.converters.tensors.computed import blobs_of
 
 _BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
-_SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
+_SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", ASKED_RSLORA: "use_rslora"}
 """Megatron-SWIFT records its adapters' settings only among the run's arguments."""
 
 

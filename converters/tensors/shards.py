@@ -52,8 +52,9 @@ class Shards(Sequence[Piece]):
     def __getitem__(self, index: int | slice) -> Piece | tuple[Piece, ...]:
         if isinstance(index, slice):
             return tuple([self[each] for each in range(len(self))[index]])
-        box, path, size, offset, strides = (column[index] for column in self._pattern)
-        return Piece(box, Blob(path, self._starts[index], size, self._crcs[index]), offset, strides)
+        boxes, paths, sizes, offsets, strides = self._pattern
+        blob = Blob(paths[index], self._starts[index], sizes[index], self._crcs[index])
+        return Piece(boxes[index], blob, offsets[index], strides[index])
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Shards | tuple) and tuple(self) == tuple(other))

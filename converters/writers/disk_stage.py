@@ -43,7 +43,9 @@ class DiskStage(SwitchedStage):
                 raise UnshardError(f"{root} is a link, and unshard needs that name. Remove it.")
             while fd < 0:
                 left_behind = lock.exists()
-                root.mkdir(parents=True, exist_ok=True)
+                # Another run that is just ending may delete the folder at any moment.
+                with suppress(FileNotFoundError, FileExistsError):
+                    root.mkdir(parents=True)
                 with suppress(FileNotFoundError):
                     fd = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
                 if fd < 0:
@@ -56,7 +58,7 @@ class DiskStage(SwitchedStage):
                     if held or (left_behind and self._destination.needs_lock):
                         os.close(fd)
                         raise self._busy("" if held else f" If none is, delete {lock}.") from None
-                if not lock.exists() or not os.path.samestat(os.fstat(fd), lock.stat()):
+                if not _is_at(fd, lock):
                     os.close(fd)  # Its last holder deleted it while we were opening it.
                     fd = -1
         try:
@@ -67,6 +69,13 @@ class DiskStage(SwitchedStage):
             with suppress(OSError):
                 for folder in (root, *self._parents):
                     folder.rmdir()
+
+
+def _is_at(fd: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def _stage_root(target: Path, suffix: str) -> Path:

@@ -21,8 +21,7 @@ from unshard.converters.files.disk import names_in
 from unshard.converters.sources import hf_files
 from unshard.converters.storage.places import files_under
 from unshard.converters.writers.destination import STAGE, Destination
-from unshard.converters.writers.stage import Stage
-from unshard.converters.writers.stage import finish_regardless as finish_regardless
+from unshard.converters.writers.stage import Stage, finish_regardless
 
 _NOT_HERE = errno.EXDEV, errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOSYS, errno.EOPNOTSUPP
 

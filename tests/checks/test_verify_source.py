@@ -7,7 +7,16 @@ import shutil
 import pytest
 from safetensors.numpy import save_file
 
-from support.corpus import CASES, CORPUS, case_args, copy_case, edit_json, load_tensors, read_json
+from support.corpus import (
+    CASES,
+    CORPUS,
+    case_args,
+    copy_case,
+    edit_json,
+    folder_of,
+    load_tensors,
+    read_json,
+)
 from support.faults import flip, tensor_spans
 
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
@@ -167,3 +176,9 @@ def test_a_model_is_not_its_own_source(cli, tmp_path):
     shutil.rmtree(ckpt / "dist_ckpt")
     assert read_json(ckpt / "huggingface" / "unshard.json")["source_format"] == "torch_dist"
     assert "itself" in cli("verify", ckpt / "huggingface", "--source", ckpt, status=2).err
+
+
+def test_another_tools_config_may_give_a_field_under_its_other_name(cli):
+    case = folder_of("text-gptoss-tp2-ep2")
+    assert "num_experts" not in read_json(case / "expected" / "config.json")
+    cli("verify", case / "expected", "--source", case / "ckpt", *case_args(case.name))

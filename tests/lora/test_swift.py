@@ -18,8 +18,8 @@ RUNS = {
         TP_EP,
         {"target_modules": ["all-linear", "all-router"]},
     ),
-    "latent attention": ("text-deepseekv32-swift-tp2-ep2", TP_EP, {}),
-    "delta net": ("text-qwen3next-swift-tp2", TP_EP, {"use_rslora": True}),
+    "latent attention": ("text-deepseekv32-swift-tp2-ep2", {"ep": 2}, {}),
+    "delta net": ("text-qwen3next-swift-tp2", TP_EP, {}),
     # Megatron cannot save a Mamba layer whose `in_proj` is wrapped.
     "mamba": (
         "text-nemotronh-swift-tp2",
@@ -51,3 +51,17 @@ def test_its_checkpoint_gives_its_own_merged_weights(cli, tmp_path, run):
     shutil.copy(base / "config.json", tmp_path / "merged")
     merged = hf_models.load(tmp_path / "merged").state_dict()
     lora_judging.assert_both_forms(cli, tmp_path / "checkpoint-7", base, merged, tmp_path)
+
+
+def test_rslora_may_never_have_reached_its_layers(cli, refused, tmp_path):
+    from support import hf_models, lora_judging
+
+    base, save = folder_of(RUNS["dense"][0]) / "expected", tmp_path / "checkpoint-7"
+    STACK.run(train, base, tmp_path, {"use_rslora": True})
+    refused(save, "--base", base, words=["rsLoRA", "adapter_config.json"])
+    (save / "adapter_config.json").write_text('{"use_rslora": true, "peft_version": "0.19.0"}')
+    refused(save, "--base", base, words="rsLoRA")
+    (save / "adapter_config.json").write_text('{"use_rslora": false}')
+    shutil.copy(base / "config.json", tmp_path / "merged")
+    merged = hf_models.load(tmp_path / "merged").state_dict()
+    lora_judging.assert_both_forms(cli, save, base, merged, tmp_path)

@@ -114,7 +114,7 @@ def test_new_processes_go_on_with_the_same_losses_and_random_numbers(case, tmp_p
         mcore.init_parallel(**layout)
         if case == "torch-adam":
             use_torch_adam()
-        job = start(config, seed=int(resuming), **options)
+        job = start(config, int(resuming), **options)
         seed_generators(10 * resuming + torch.distributed.get_rank())
         if resuming:
             assert job.manager.load_checkpoint(tmp_path / "actor") == steps
@@ -271,7 +271,7 @@ def test_a_stored_checkpoint_of_format_version_1(tmp_path):
 
     def run():
         mcore.init_parallel(tp=2)
-        job = start(json.loads((path / "huggingface" / "config.json").read_text()), seed=1)
+        job = start(json.loads((path / "huggingface" / "config.json").read_text()), 1)
         assert job.manager.load_checkpoint(path) == 2
         return draw(), job.train(3)
 

@@ -115,6 +115,10 @@ def test_missing_experts_are_refused_with_their_numbers(refused, tmp_path, exper
     refused(tmp_path / "in", words=[f"experts {numbers} are missing from layers 0-1"])
 
 
+def test_a_first_stage_with_no_layers_is_not_taken_for_an_expert_rank():
+    check(MOE | {"num_experts": 2}, Layout((0, 2), pp=2, with_args=False))
+
+
 def test_a_config_with_narrower_experts_does_not_make_shards_pass_for_copies(refused, tmp_path):
     config = MOE | {"num_experts": 2}
     layout = Layout((2,), tp=2, etp=2)

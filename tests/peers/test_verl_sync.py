@@ -51,7 +51,7 @@ def syncs(code, folder, options):
         peft_merge=False,
         base_sync_done=False,
     )
-    torch.cpu.synchronize = lambda: None
+    torch.cpu.synchronize = engine_workers.aggressive_empty_cache = lambda **_: None
     for backend in ("naive", "nccl"):  # Beside the rollout, and apart from it.
         rollout = {"free_cache_engine": True, "checkpoint_engine": {"backend": backend}}
         worker.config = OmegaConf.create({"rollout": rollout})

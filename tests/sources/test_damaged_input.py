@@ -188,18 +188,6 @@ def test_optimizer_state_in_a_distributed_checkpoint_is_not_read(cli, out, tmp_p
     assert_converted(out, case.name)
 
 
-@pytest.mark.slow
-def test_fsdp_dtensor_is_refused_by_name(refused, tmp_path):
-    import torch
-    import torch.distributed.checkpoint as dcp
-
-    weights = {"module.decoder.layers.0.mlp.linear_fc1.weight_w": torch.ones(4, 4)}
-    dcp.save({"model": weights}, checkpoint_id=tmp_path / "iter_0000010", no_dist=True)
-    config = CORPUS / DIST / "ckpt/huggingface"
-    words = ["fsdp_dtensor", "--ckpt-format torch_dist"]
-    refused(tmp_path / "iter_0000010", "--hf-config", config, words=words)
-
-
 def test_control_characters_and_markup_in_names_stay_text(cli, refused, dist):
     old, new = b"decoder.final_layernorm.weight", b"\x1b]0;x\x07\r\n[red]\xe2\x80\xae[/b]".ljust(30)
     edit_pickle(dist / ".metadata", lambda data: data.replace(old, new))

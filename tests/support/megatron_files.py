@@ -107,6 +107,7 @@ def run_args(models, **changes):
         norm_epsilon=args.pop("layernorm_epsilon"),
         apply_layernorm_1p=args.pop("layernorm_zero_centered_gamma"),
         swiglu=config.activation_func is torch.nn.functional.silu,
+        quick_geglu=config.activation_func.__name__ == "quick_gelu",
         group_query_attention=config.num_query_groups != config.num_attention_heads,
         position_embedding_type=chunk.position_embedding_type,
         max_position_embeddings=chunk.max_position_embeddings,

@@ -16,7 +16,6 @@ from unshard.tools import CheckpointManager
 
 _ON_A_CPU = {
     "use_cpu_initialization": True,
-    "perform_initialization": False,
     "gradient_accumulation_fusion": False,
     "apply_rope_fusion": False,
     "moe_permute_fusion": False,

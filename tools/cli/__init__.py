@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _as_a_command() as finish:
             from unshard.arch import UnshardError
-            from unshard.converters.writers.switch import finish_regardless
+            from unshard.converters.writers.stage import finish_regardless
 
             more_to_do = any(vars(args).get(flag) for flag in ("push", "hf_upload_path", "all"))
             context = copy_context()

@@ -1,6 +1,6 @@
 """Derives arch/namings/transformers.json from the installed transformers.
 
-    python tests/arch/derive_transformers.py
+    python tests/support/derive_transformers.py
 
 Each generating class is built without weights, and asked how it would save itself.
 """
