@@ -16,8 +16,15 @@ import yaml
 from unshard.arch import UnshardError
 from unshard.converters.findings import about
 from unshard.converters.storage.places import as_url
-from unshard.converters.storage.ranges import SLOW, SLOW_GAP, Range, at_once, merged, read_some
-from unshard.converters.storage.ranges import Handle as Handle
+from unshard.converters.storage.ranges import (
+    SLOW,
+    SLOW_GAP,
+    Handle,
+    Range,
+    at_once,
+    merged,
+    read_some,
+)
 from unshard.converters.storage.url import Url
 
 MOST_TEXT_BYTES = 128 << 20

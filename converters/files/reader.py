@@ -135,16 +135,27 @@ class Reader:
         return self.block(tensor).copy()
 
     def block(self, tensor: LazyTensor) -> Array:
-        """The tensor's bits, valid until the next call."""
+        """The tensor's bits, which are not to be changed, and are valid until the next call."""
         self.math.release(0)
         if not self._ahead:
             self._fetch_if_slow([tensor])
-        return self._assembled(tensor)
+        return self._as_fetched(tensor)
 
     def pair(self, first: LazyTensor, second: LazyTensor) -> tuple[Array, Array]:
         """Two blocks that are valid together, and that slow storage is asked for at once."""
-        with self.expecting([first, second]):
-            return self.block(first), self._assembled(second)
+        self.math.release(0)
+        self._fetch_if_slow([first, second])
+        return self._as_fetched(first), self._as_fetched(second)
+
+    def _as_fetched(self, tensor: LazyTensor) -> Array:
+        """Bytes that were fetched in the right order need no second copy."""
+        if self._fetched and len(tensor.pieces) == 1:
+            _, store, offset, strides = tensor.pieces[0]
+            if isinstance(store, Blob) and is_row_major(tensor.shape, strides):
+                start, size = store.start + offset * tensor.dtype.size, tensor.nbytes
+                if (data := self._fetched.get(store.path, start, size)) is not None:
+                    return data[:size].view(tensor.dtype.bits).reshape(tensor.shape)
+        return self._assembled(tensor)
 
     def _assembled(self, tensor: LazyTensor) -> Array:
         if len(tensor.pieces) == 1 and isinstance(tensor.pieces[0].store, Computed):

@@ -17,6 +17,8 @@ from unshard.converters.files import pickles
 from unshard.converters.files.pickles import Data, Global, Memo, Skipped
 
 Match = re.Match[bytes]
+WORTH_LEARNING = 512 << 10
+"""Bytes of pickle. Fewer are run sooner than their stencils are compiled."""
 _LONGEST = 4096
 _MOST_STENCILS = 32
 _MOST_IN_A_ROW = 1000  # Between two looks at the pickle's limits.
@@ -62,8 +64,13 @@ class Repeat(NamedTuple):
     """Deeper in the pickle, such records are read in full."""
 
 
-def loads(data: Data, repeats: Mapping[str, Repeat]) -> Any:
-    """As `pickles.loads`. `repeats` is by the name of each record's class or function."""
+def loads(data: Data, repeats: Mapping[str, Repeat], earlier: int = 0) -> Any:
+    """As `pickles.loads`. `repeats` is by the name of each record's class or function.
+
+    `earlier` counts the bytes of like pickles that were read before this one.
+    """
+    if earlier + len(data) < WORTH_LEARNING:
+        return pickles.loads(data)
     return pickles.loads(data, {name: _Shortcut(data, repeat) for name, repeat in repeats.items()})
 
 

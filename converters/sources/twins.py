@@ -52,6 +52,7 @@ class StateDicts:
 
     def __init__(self) -> None:
         self._guides: list[_Guide] = []
+        self._unguided = 0
 
     def loads(self, data: bytes) -> Any:
         for guide in self._guides:
@@ -59,7 +60,8 @@ class StateDicts:
                 return pickles.loads(data, {_REBUILD: guide.shortcut(data)})
         seen: list[_Seen] = []
         repeat = Repeat("REDUCE", lambda stencil, memo: _reader(stencil, memo, seen), deepest=1)
-        root = stencils.loads(data, {_REBUILD: repeat})
+        root = stencils.loads(data, {_REBUILD: repeat}, self._unguided)
+        self._unguided += len(data)
         if seen:
             # A hash that is a byte shorter makes an odd rank, so the usual one's guide is kept.
             self._guides = [_Guide(data, seen), *self._guides][:_MOST_GUIDES]

@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.converters.configs.hf import Config, levels
 from unshard.converters.files.disk import read_bytes, read_json
 from unshard.converters.findings import Findings
 from unshard.converters.sources import hf_files
@@ -68,18 +67,3 @@ def _same(a: Path, b: Path) -> bool:
     with suppress(UnshardError):
         return a == b or read_bytes(a) == read_bytes(b)
     return False
-
-
-def missing_code(config: Config, files: list[str]) -> list[str]:
-    """The modules that the config's `auto_map` names, and that are not among the files."""
-    maps = (
-        level["auto_map"] for level in levels(config) if isinstance(level.get("auto_map"), dict)
-    )
-    # `repo--module.Class` is fetched from that repository.
-    named = (
-        code
-        for found in maps
-        for code in found.values()
-        if isinstance(code, str) and "--" not in code
-    )
-    return sorted({f"{code.rpartition('.')[0]}.py" for code in named} - set(files))

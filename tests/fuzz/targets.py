@@ -108,7 +108,8 @@ class Twins:
     def run(self, data, scratch):
         (scratch / "rank.pt").write_bytes(zipped(self.held | {"data.pkl": data}))
         guided, guide = StateDicts(), self.seed()
-        guided.loads(guide)
+        with patch.object(stencils, "WORTH_LEARNING", 0):
+            guided.loads(guide)
         with patch("unshard.converters.sources.rank_shards.StateDicts", lambda: guided):
             quick = read_ranks([self.first, scratch / "rank.pt"])
         quick.problems.refuse()
@@ -127,7 +128,8 @@ class Stencilled:
 
     def run(self, data, scratch):
         (scratch / ".metadata").write_bytes(data)
-        quick = chunks_listed(scratch / ".metadata")
+        with patch.object(stencils, "WORTH_LEARNING", 0):
+            quick = chunks_listed(scratch / ".metadata")
         with patch.object(stencils, "loads", lambda data, _: pickles.loads(data)):
             assert quick == chunks_listed(scratch / ".metadata")
 

@@ -1,5 +1,6 @@
 """The `unshard` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -23,17 +24,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, function = args.run
     try:
         with _as_a_command() as finish:
-            from unshard.arch import UnshardError
-            from unshard.converters.writers.stage import finish_regardless
+            with _loading():
+                from unshard.arch import UnshardError
+                from unshard.converters.writers.stage import finish_regardless
+
+                command = getattr(import_module(f"{__name__}.{module}"), function)
 
             more_to_do = any(vars(args).get(flag) for flag in ("push", "hf_upload_path", "all"))
             context = copy_context()
             if not more_to_do:
                 context.run(finish_regardless.set, finish)
             try:
-                status: int = context.run(
-                    getattr(import_module(f"{__name__}.{module}"), function), args
-                )
+                status: int = context.run(command, args)
                 sys.stdout.flush()
                 return status
             except UnshardError as error:
@@ -48,6 +50,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         unexpected = f"unexpected {type(error).__name__}: {error}. UNSHARD_TRACEBACK=1 shows where."
         complain("error", str(error) if isinstance(error, OSError) else unexpected)
     return 2
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Modules live as long as the command does, so searching them for garbage only costs time."""
+    first = "unshard.arch" not in sys.modules and gc.isenabled()
+    if first:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+            gc.enable()
 
 
 @contextmanager
