@@ -35,6 +35,11 @@ MINIMAX_M2 = MIXTRAL.derive(
     from_run={
         "partial_rotary_factor": "rotary_percent",
         "rotary_dim": "int(kv_channels * rotary_percent)",
+        # transformers takes these for granted, and servers read them.
+        "scoring_func": "'sigmoid'",
+        "use_routing_bias": True,
+        "use_qk_norm": True,
+        "qk_norm_type": "'per_layer'",
     },
 )
 

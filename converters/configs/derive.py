@@ -82,6 +82,9 @@ def _with_rope(config: Config) -> Config:
         config["rope_theta"] = float(config["rope_theta"])
     if scaling["rope_type"] == "default":
         config.pop("rope_scaling", None)
+    if type(scaling.get("factor")) is int and scaling["factor"] < 1 << 64:
+        # vLLM takes any other number for a list of factors.
+        config["rope_scaling"] = scaling = scaling | {"factor": float(scaling["factor"])}
     if scaling["rope_type"] == "yarn":
         if "original_max_position_embeddings" not in scaling:
             raise UnshardError(
