@@ -13,6 +13,9 @@ from unshard.arch.namings.rewrites import Rewrite, Rewrites
 
 SUB_CONFIGS = "thinker_config", "text_config", "llm_config", "language_config"
 """Where the config of a multimodal model keeps that of its language model."""
+TOWER_CONFIGS = "vision_config", "audio_config"
+DEPTHS = "num_layers", "decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "depth"
+"""Fields that count a model's layers; the first that a config has is meant."""
 MTP_COUNTS = (
     *("num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_num_layers"),
     *("num_mtp_modules", "num_mtp_layers"),
@@ -24,6 +27,8 @@ EXPERT_COUNTS = (
 )
 ROUTER_BIASES = "e_score_correction_bias", "expert_bias"
 """For a config that does not count its experts in any of those fields."""
+ATTENTION_SCALES = "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"
+"""The scales of a quantised attention or cache, which lie beside no quantised weight."""
 STATISTICS = (
     *("running_mean", "running_var", "num_batches_tracked", "tokens_per_expert"),
     *ROUTER_BIASES,

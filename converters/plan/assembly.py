@@ -15,6 +15,7 @@ from unshard.converters.findings import Findings
 from unshard.converters.naming.contents import Contents, Tensors
 from unshard.converters.naming.linked import hf_tensors, missing, part_gaps, routes_of
 from unshard.converters.naming.model import Model
+from unshard.converters.plan.counting import stacks_in
 
 # transformers adds, drops and moves these steps between a name on disk and in memory.
 _CONTAINERS = "model", "language_model", "vision_model", "transformer"
@@ -41,15 +42,15 @@ def _by_spec(
     from_own, present = hf_tensors(own, own_heads, routes, config, findings.problems)
     tensors, from_base = dict(from_own), None
     for base, heads in rest:
-        # A run that added tokens saves its larger embedding with the adapters.
-        outgrown = {
+        # A run that resized its embedding saves that with the adapters.
+        resized = {
             name: tensor
             for name, tensor in (*base.body.items(), (roles.get("lm_head"), heads.get("lm_head")))
             if tensor and name in roles.values() and name in from_own
-            if tensor.shape[:1] < from_own[name].shape[:1]
+            if tensor.shape[:1] != from_own[name].shape[:1]
         }
-        base.body = {name: tensor for name, tensor in base.body.items() if name not in outgrown}
-        heads = {role: t for role, t in heads.items() if roles.get(role) not in outgrown}
+        base.body = {name: tensor for name, tensor in base.body.items() if name not in resized}
+        heads = {role: t for role, t in heads.items() if roles.get(role) not in resized}
         theirs = routes_of(base, spec, config, head)
         from_base, held = hf_tensors(base, heads, theirs, config, findings.problems)
         groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in from_base}
@@ -95,16 +96,33 @@ def _supplied(
     """What the base gives. A gap in a part that the checkpoint has may be a missing shard."""
     if own.adapter_only:
         return from_base
+    groups = groups | _bodies(groups, from_own)
     begun = {None, *(groups.get(name) for name in from_own)}
     wanted = (name for name in from_base if name not in from_own)
     frozen = own.catalogue.only_trained
     taken = {name: from_base[name] for name in wanted if frozen or groups[name] not in begun}
-    if taken:
+    if taken and own.catalogue.doubt:
+        findings.problems.append(own.catalogue.doubt)
+    elif taken:
         parts = dict.fromkeys(n if groups[n] in begun else groups[n] for n in taken)
         findings.notes.append(
             f"Taken from the base, as the run did not save it: {listing(parts, 4)}."
         )
     return taken
+
+
+def _bodies(groups: dict[str, str | None], from_own: Tensors) -> dict[str, str]:
+    """Runs often freeze a tower but train its projector, so then each of its modules is a part."""
+    modules: dict[str, str] = {}
+    for part in set(filter(None, groups.values())):
+        names = [name for name in groups if groups[name] == part and name.startswith(f"{part}.")]
+        own = {n: f"{part}.{n.removeprefix(f'{part}.').partition('.')[0]}" for n in names}
+        stacks = stacks_in(name.rpartition(".")[0] for name in names)  # Not a plain Sequential.
+        layers = max(stacks, key=lambda s: sum(n.startswith(f"{s}.") for n in names), default=None)
+        held = [name for name in names if name in from_own]
+        if layers and held and not any(name.startswith(f"{layers}.") for name in held):
+            modules |= own
+    return modules
 
 
 def _by_name(sources: Headed, config: Config, head: HeadKind, findings: Findings) -> Model:
@@ -119,8 +137,9 @@ def _by_name(sources: Headed, config: Config, head: HeadKind, findings: Findings
 
     def named(source: Contents, heads: Tensors) -> Tensors:
         body = {renamed.get(n, n) if source is own else n: t for n, t in source.body.items()}
-        if head != "lm":
-            body.pop(roles["lm_head"].removesuffix("weight") + "bias", None)
+        bias = roles["lm_head"].removesuffix("weight") + "bias"
+        if head != "lm" and body.pop(bias, None) and source is own:
+            findings.lose(f"The model's {bias} is left out; --head chooses between the heads.")
         return body | {roles[role]: tensor for role, tensor in heads.items()}
 
     from_own, from_base = named(own, own_heads), named(*rest[0]) if rest else None

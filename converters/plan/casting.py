@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from math import prod
 
-from unshard.arch.namings.transformers import EXPERT_COUNTS, ROUTER_BIASES
+from unshard.arch.namings.transformers import ATTENTION_SCALES, EXPERT_COUNTS, ROUTER_BIASES
 from unshard.converters.configs.hf import levels
 from unshard.converters.findings import Findings
 from unshard.converters.naming.model import Model
@@ -46,7 +46,7 @@ def exact_tensors(tensors: Tensors, model: Model) -> set[str]:
             return link.keep_dtype
         is_vector = prod(tensor.shape) == max(tensor.shape, default=0)
         per_expert = is_vector and prod(tensor.shape) in counts and parameter != "weight"
-        return per_expert or parameter in ROUTER_BIASES
+        return per_expert or parameter in (*ROUTER_BIASES, *ATTENTION_SCALES)
 
     return {name for name, tensor in tensors.items() if is_exact(name, tensor)}
 

@@ -9,7 +9,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.modules import MTP, MTP_LAYER
-from unshard.arch.namings.transformers import EXPERT_COUNTS, MTP_COUNTS, MTP_WORDS
+from unshard.arch.namings.transformers import MTP_COUNTS, MTP_WORDS
 from unshard.converters.configs.hf import Config, language_config, levels, with_language
 from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.naming.contents import Contents, is_quantised
@@ -32,8 +32,6 @@ def described(config: Config, headed: Headed, request: Request, findings: Findin
             )
     if request.spec:
         _switch_off_absent_parts(config, request.spec, sources, findings)
-    else:
-        _check_experts(config, sources[0], findings)
     return _with_vocabulary(config, headed, request, findings)
 
 
@@ -95,22 +93,6 @@ def _mtp_layers(spec: Spec, config: Config, source: Contents) -> int:
     return depth
 
 
-def _check_experts(config: Config, source: Contents, findings: Findings) -> None:
-    """A trainer may split experts over ranks in a way that its checkpoint does not record."""
-    values = (level.get(name) for level in levels(config) for name in EXPERT_COUNTS)
-    if not (counts := [value for value in values if type(value) is int and value > 0]):
-        return
-    for name, tensor in source.catalogue.tensors.items():
-        stacked = len(tensor.shape) == 3 and name.split(".")[-2:-1] == ["experts"]
-        if stacked and tensor.shape[0] < min(counts):
-            findings.problems.append(
-                f"{name} holds {tensor.shape[0]} experts, but the config has {min(counts)}. The "
-                "run may have split them over an axis that its device mesh does not show. Gather "
-                "the experts in the trainer, or correct the config."
-            )
-            return
-
-
 def _with_vocabulary(
     config: Config, headed: Headed, request: Request, findings: Findings
 ) -> Config:
@@ -128,12 +110,28 @@ def _with_vocabulary(
                 f"adding tokens: vocab_size is now {rows}."
             )
             kept = rows
+        elif rows < kept and head.shape[:1] == (rows,):
+            kept = _shrunk(rows, kept, source, request, findings)
         if (request.tokens or 0) > max(kept, rows) and request.tokens != kept + 1:
             findings.notes.append(
                 f"The tokenizer has {request.tokens} ids, but the model's vocabulary only {kept}."
             )
         return with_language(config, request.spec, vocab_size=kept)
     return config
+
+
+def _shrunk(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:
+    """Resizing to a tokenizer's length drops the padding that some models are published with."""
+    if rows >= request.tokens if request.tokens else source.adapter_only:
+        findings.notes.append(
+            f"The config's vocab_size was {kept}, but the embedding has {rows} rows, as after "
+            f"resizing it to the tokenizer: vocab_size is now {rows}."
+        )
+        return rows
+    if not request.spec and source.hub.known:  # A spec refuses it by its shape.
+        text = f"the config's vocab_size is {kept}, but the embedding has only {rows} rows"
+        findings.mismatches.append(Mismatch(text, "vocab_size", moves_rows=True))
+    return kept
 
 
 def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:

@@ -14,6 +14,7 @@ from unshard.converters.naming.contents import Contents, Stored, is_quantised, s
 from unshard.converters.naming.model import Model
 from unshard.converters.plan.assembly import assemble, gaps
 from unshard.converters.plan.casting import cast_all, main_dtype
+from unshard.converters.plan.counting import check_counts
 from unshard.converters.plan.decoding import decoded, holds_codes, quantization_of
 from unshard.converters.plan.describing import described
 from unshard.converters.plan.heads import with_one_head
@@ -63,6 +64,8 @@ def make_plan(
         model = tied(model, {x.name for x in merging}, request.lora_settings, equal, findings)
         model = without_copies(model, equal)
         findings.problems += gaps(model)
+        if not (model.spec or findings.problems):
+            check_counts(model, findings)
         findings.problems.refuse()
         whole = _output(lora.merged(merging, model, request.lora_settings), request, findings)
         if request.quantize not in ("keep", "none"):

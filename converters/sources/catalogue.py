@@ -71,6 +71,8 @@ class Catalogue:
     """It is proven to hold all that the run trained, and may have left out the rest."""
     excludes_frozen: bool = False
     """The trainer was told to leave out whatever was frozen."""
+    doubt: str = ""
+    """Why whatever it lacks may be in a lost file, and so must not come from a base."""
     in_rank_order: bool = False
     """TP ranks' rows follow each other, even in a tensor that each holds several sections of."""
 

@@ -11,8 +11,10 @@ SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", "trainer_s
 """Files that a user may name for the folder that they are in."""
 
 SAVE = re.compile(
-    r"(?:iter_|(?:best_)?global_step_?|checkpoint-|(?:epoch_\d+_)?step[-_])(\d+)|release"
+    r"(?:iter_|(?:best_)?global_step_?|checkpoint[-_]|(?:epoch_\d+_)?step[-_])(\d+)|release"
 )
+NUMBERED = re.compile(r"([A-Za-z]+[-_=]|\d+[-_]){0,6}\d+")
+"""What scripts call their saves: `epoch_3`, `ckpt-100`, `100`."""
 WEIGHT_PARTS = "model", "dist_ckpt", "huggingface", "adapter", "adapter_checkpoint"
 """The folders within one of verl's saves."""
 INNER = re.compile(

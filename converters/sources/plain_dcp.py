@@ -14,6 +14,7 @@ from unshard.converters.sources.megatron_fsdp import MegatronFsdp
 from unshard.converters.sources.trainer_state import flattened_prefix, is_trainers, other_objects
 
 _STATE = re.compile(r"(train_?)?state", re.I)
+_MODEL = re.compile(r"((app|state)\.)?(model|module)(_state(_dict)?)?")
 _COUNTER = re.compile(r"(global_)?steps?|epoch|iteration|(best_)?loss|lr", re.I)
 
 
@@ -51,6 +52,10 @@ class PlainDcp(Checkpoint):
             for prefix, keys in self._dicts.items()
             if any(name.endswith(".weight") for name in keys)
         }
+        # Beside an average, a reference or a head, the model is the one that is called so.
+        called = {prefix: keys for prefix, keys in models.items() if _MODEL.fullmatch(prefix)}
+        if len(called) == 1:
+            models = called
         if len(models) != 1:
             raise UnshardError(
                 f"{self.path} holds {len(models)} models' weights "

@@ -6,7 +6,7 @@ from pathlib import Path
 from unshard.arch import UnshardError
 from unshard.converters.files.disk import names_in
 from unshard.converters.sources.hf_files import RECORD
-from unshard.converters.sources.layouts import INNER, NO_WEIGHTS, SAVE, in_step_order
+from unshard.converters.sources.layouts import INNER, NO_WEIGHTS, NUMBERED, SAVE, in_step_order
 from unshard.converters.sources.locate import DEPTH, Formats, choices, format_of, is_stub
 from unshard.converters.storage.places import absolute, is_folder, real
 
@@ -48,7 +48,9 @@ def _saves(folder: Path, formats: Formats, depth: int, seen: set[Path]) -> Itera
         if SAVE.fullmatch(name) or ("latest" in names and _has_shards(path, formats)):
             yield path
         elif depth:
-            yield from _saves(path, formats, depth - 1, seen)
+            within = list(_saves(path, formats, depth - 1, seen))
+            numbered = NUMBERED.fullmatch(name) and not INNER.fullmatch(name)
+            yield from within or ([path] if numbered and choices(path, formats) else [])
 
 
 def _is_output(folder: Path) -> bool:

@@ -67,19 +67,22 @@ class ShardedSafetensors(Checkpoint):
                 raise UnshardError(f"it has no files of shard {spans(absent)}. {_GATHER}")
             if not catalogue.problems:
                 _check_last_ranks(catalogue, hints, max(ranks))
-            if not (catalogue.problems or hints.has_spec):
-                self._check_all_listed(catalogue.tensors, found)
+        if not catalogue.problems and (gap := self._unfound(catalogue.tensors, found)):
+            catalogue.doubt = f"{self.path}: {gap}. {_GATHER}"
+            if not hints.has_spec:
+                raise UnshardError(catalogue.doubt)
         return catalogue
 
-    def _check_all_listed(self, tensors: Tensors, found: list[re.Match[str]]) -> None:
+    def _unfound(self, tensors: Tensors, found: list[re.Match[str]]) -> str | None:
         """A spec proves that every tensor is there. Without one, these are the only lists."""
         numbers = set(range(1, int(found[0]["count"]) + 1)) - {int(f["number"]) for f in found}
         if numbers:
-            raise UnshardError(f"no rank has file {spans(numbers)} of the model. {_GATHER}")
+            return f"no rank has file {spans(numbers)} of the model"
         listed = read_json(self.path / _LISTED) if (self.path / _LISTED).exists() else {}
         # A tied head is listed but not saved.
         if absent := [n for n in listed if n not in tensors and not n.endswith("lm_head.weight")]:
-            raise UnshardError(f"{_LISTED} lists {listing(absent)}, which no file holds. {_GATHER}")
+            return f"{_LISTED} lists {listing(absent)}, which no file holds"
+        return None
 
 
 def _pieces(path: Path) -> Iterator[tuple[str, Shape, LazyTensor]]:

@@ -13,10 +13,11 @@ from unshard.converters.sources import layouts, settings
 from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import HfFolder, read_tensors
+from unshard.converters.sources.hf_files import ADAPTER_CONFIG
+from unshard.converters.sources.hf_folder import HfFolder, PeftFolder, read_tensors
 from unshard.converters.sources.layouts import INNER, SAVE
 from unshard.converters.sources.state_files import state_files
-from unshard.converters.sources.trainer_state import other_files
+from unshard.converters.sources.trainer_state import holds_weights, other_files
 from unshard.converters.storage.places import absolute, path_of
 from unshard.converters.tensors.computed import blobs_of
 
@@ -39,6 +40,7 @@ class Source:
         while (last := homes[-1]) != last.parent and (
             INNER.fullmatch(last.name)
             or SAVE.fullmatch(last.name)
+            or SAVE.fullmatch(last.parent.name)
             or given in last.parents
             or (last.parent / "latest").is_file()  # DeepSpeed's saves may have any name.
         ):
@@ -61,7 +63,11 @@ class Source:
     @property
     def tokenizer_folders(self) -> list[Path]:
         """Where the run may have saved its tokenizer, the nearest first."""
-        return list(dict.fromkeys(self._existing(*layouts.TOKENIZER_FOLDERS)))
+        folders = list(dict.fromkeys(self._existing(*layouts.TOKENIZER_FOLDERS)))
+        if isinstance(self.checkpoint, PeftFolder) and not any(map(_has_tokenizer, folders)):
+            # PEFT puts an adapter that has a name in a folder of that name.
+            folders += filter(_has_tokenizer, [self.homes[-1].parent])
+        return folders
 
     @cached_property
     def _run_config(self) -> dict[str, Any]:
@@ -105,7 +111,13 @@ class Source:
     def lora_records(self) -> list[tuple[Path, dict[str, Any]]]:
         """Each file that describes the run's adapters, with its fields under PEFT's names."""
         names = [f"{folder}/adapter_config.json" for folder in layouts.PEFT_FOLDERS]
-        records = [(p, read_json(p)) for p in self._existing(*names, "lora_train_meta.json")]
+        paths = list(self._existing(*names, "lora_train_meta.json"))
+        if isinstance(self.checkpoint, PeftFolder) and paths[:1] == [
+            self.homes[0] / ADAPTER_CONFIG
+        ]:
+            # Those around it are other adapters'.
+            paths[1:] = (path for path in paths if path.name != ADAPTER_CONFIG)
+        records = [(path, read_json(path)) for path in paths]
         if isinstance(peft := self._run_config.get("peft"), dict):
             fields = {"r": peft.get("dim"), "lora_alpha": peft.get("alpha")}
             records.append((next(self._existing("run_config.yaml")), fields))
@@ -124,9 +136,8 @@ class Source:
             for name in set(VALUE_HEAD_FILES).intersection(names):
                 for key, tensor in read_tensors(self.checkpoint.path / name).items():
                     catalogue.add(key, tensor)
-        if self.checkpoint.exported or isinstance(self.checkpoint, AccelerateFiles):
-            used = {path_of(blob.path).name for blob in blobs_of(catalogue.tensors.values())}
-            catalogue.others += (name for name in other_files(names) if name not in used)
+        if others := other_files(names):
+            catalogue.others += self._unread(others, catalogue)
         catalogue.notes += self._passed_over()
         for name in GLU_INTERLEAVING:
             if self._recorded.get(name) and name not in self.settings:
@@ -135,6 +146,14 @@ class Source:
                     "that on saving, so the rows are taken as they are."
                 )
         return catalogue
+
+    def _unread(self, names: list[str], catalogue: Catalogue) -> Iterator[str]:
+        read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))
+        used = {path.name for path in (*read, *self.checkpoint.files())}
+        plain = self.checkpoint.exported or isinstance(self.checkpoint, AccelerateFiles)
+        for name in names:
+            if name not in used and (plain or holds_weights(self.checkpoint.path / name)):
+                yield name
 
     def _passed_over(self) -> Iterator[str]:
         """HF's Trainer leaves its final model in the folder that holds its saves."""
@@ -154,3 +173,7 @@ class Source:
             files += state_files(self.checkpoint, self.homes)
         by_place = {file.parent.resolve() / file.name: file.absolute() for file in files}
         return list(by_place.values())
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").is_file()

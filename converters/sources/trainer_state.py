@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.converters.files.pickles import Record
-from unshard.converters.files.torch_file import unwrapped
+from unshard.converters.files.torch_file import open_torch, unwrapped
 from unshard.converters.sources.dcp import Dcp
 
 _STATE = re.compile(
@@ -21,8 +22,8 @@ _STATE = re.compile(
 _CHAINED = re.compile(r"(chained_\d+\.)*")
 _FILES = re.compile(r"(.+)\.(safetensors|bin|pt|pth)")
 _MODEL_FILES = re.compile(
-    r"(pytorch_|adapter_|shard-\d+-)?model((-|_[a-z]).*)?|consolidated.*|common|data|latest_train_state"
-    r"|(extra_state|optim)_world_size_.*|(bf16_)?(zero_pp|mp)_rank_.*|sampler(_\d+)?"
+    r"(pytorch_|adapter_|shard-\d+-)?model(-\d+-of-\d+|_fsdp.*)?|consolidated.*|common|data"
+    r"|latest_train_state|(model|extra_state|optim)_world_size_.*|(bf16_)?(zero_pp|mp)_rank_.*|sampler(_\d+)?"
     r"|optimizer_\d+_rank\d+|dl_state_dict(_\d+)?"
 )
 _MOST_OBJECTS = 64
@@ -58,6 +59,15 @@ def other_files(names: Sequence[str]) -> list[str]:
     return [
         n for n, stem in stems.items() if not (is_trainers(stem) or _MODEL_FILES.fullmatch(stem))
     ]
+
+
+def holds_weights(path: Path) -> bool:
+    """Whether a file that lies among a trainer's own is a dict of other tensors."""
+    if path.suffix == ".safetensors":
+        return True
+    with suppress(UnshardError), open_torch(path) as file:
+        return any(other_tensors(file.root))
+    return False
 
 
 def flattened_prefix(names: list[str]) -> str:
