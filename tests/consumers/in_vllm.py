@@ -113,9 +113,7 @@ def quantised_parameters(folder, **options):
     DefaultModelLoader.load_weights = load_and_stop
     torch.cpu._is_amx_tile_supported = lambda: True
     vllm._custom_ops._supports_cpu_fp8_w8a16 = True
-    cpu_moe.CPUExpertsInt4._supports_quant_scheme = lambda *_: (
-        True
-    )  # Its kernel takes no groups of 32.
+    cpu_moe.CPUExpertsInt4._supports_quant_scheme = lambda *_: True
     strict = {"enable_weights_track": True}
     try:
         _engine(folder, dtype="bfloat16", model_loader_extra_config=strict, **options)

@@ -11,10 +11,10 @@ _UNLIKE_MEGATRON = pytest.mark.xfail(
     reason="its router gives the groups that it drops a score of 0, which beats a negative bias",
     strict=True,
 )
-ALL[ALL.index(name := "run-bridge-import-deepseekv3")] = pytest.param(name, marks=_UNLIKE_MEGATRON)
+_MARKS = {"run-bridge-import-deepseekv3": _UNLIKE_MEGATRON}
 
 
-@pytest.mark.parametrize("case", ALL)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=_MARKS.get(c, ())) for c in ALL])
 def test_reproduces_the_trainers_logits(transformers_4, cli, out, case):
     about = read_json(folder_of(case) / "case.json")
     inputs = load_file(folder_of(case) / "probe.safetensors")

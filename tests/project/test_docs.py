@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -150,3 +152,12 @@ def test_the_reference_has_the_fields_of_inspect():
     facts = registry.inspect(CORPUS / CASE / "ckpt", pieces="*")
     table = reference.PAGE.read_text().partition("`inspect` returns")[2].partition("##")[0]
     assert [name for name in facts if f"`{name}`" not in table] == []
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run(tmp_path):
+    only = "dist", "from-fp8", "latency", "to-megatron", "resume"
+    flags = "--scale", "tiny", "--repeats", "1", "--work", tmp_path, "--only", *only
+    command = sys.executable, ROOT / "tests" / "bench" / "run.py", *flags
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert [name for name in only if f"\n{name}: " not in printed] == []

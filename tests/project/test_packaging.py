@@ -1,10 +1,12 @@
 """The package as users get it: built, and installed away from the checkout, with no torch."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
 import pytest
@@ -137,3 +139,12 @@ for case in {CASES}:
     gaps = [float(line) for line in run(sys.executable, "-c", script, cwd=tmp_path).split()]
     assert len(gaps) == len(CASES)
     assert max(gaps) < 1e-3
+
+
+def test_every_dependency_is_imported():
+    source = "".join(p.read_text() for name in FOLDERS for p in (ROOT / name).rglob("*.py"))
+    imported = set(re.findall(r"(?m)^ *(?:from|import) (\w+)", source))
+    providers = packages_distributions()
+    used = {name.lower() for module in imported for name in providers.get(module, ())}
+    needed = {re.match(r"[\w-]+", line)[0] for line in requires("unshard") if "extra" not in line}
+    assert needed and needed <= used
