@@ -12,6 +12,7 @@ from unshard.converters.files.disk import names_in
 from unshard.converters.findings import Findings, Mismatch, Strictness
 from unshard.converters.job import Job
 from unshard.converters.lora.settings import LoraMode, LoraSettings, alpha_disagreement
+from unshard.converters.naming.contents import is_quantised
 from unshard.converters.naming.producers import producer_named
 from unshard.converters.plan.decoding import Stated, quantization_of
 from unshard.converters.plan.request import Equal, Quantize, Request
@@ -116,7 +117,18 @@ def open_job(source: Source, options: Options, equal: Equal) -> Job:
     )
     job.prepare(equal)
     _check_lora_options(job, options)
+    job.side_files |= _quantisers_files(job)
     return job
+
+
+def _quantisers_files(job: Job) -> dict[str, Path]:
+    """They describe the output only if it has the source's codes."""
+    folder, model = job.source.config_folder, job.plan and job.plan.model
+    if not (
+        folder and model and job.request.quantize == "keep" and is_quantised({**model.tensors})
+    ):
+        return {}
+    return {name: folder / name for name in names_in(folder) if name in hf_files.QUANTISERS}
 
 
 def one_of(name: str, value: T, choices: tuple[Any, ...]) -> T:

@@ -87,6 +87,13 @@ def verify(
         place(against) if against else None,
         Tolerance(atol, rtol),
     )
+    if logits and reference:
+        for side in (folder, reference):
+            if side.is_dir() and not _is_export(side):
+                raise UnshardError(
+                    f"--logits runs Hugging Face folders, and {side} is none. Convert it first, "
+                    "or leave out --logits."
+                )
     if source:
         result, _ = against_source(folder, source, options, tolerance, workers, progress)
     elif reference:
@@ -127,7 +134,7 @@ def _tensors_of(
     folder: Path, other: Path, options: Options, workers: int | None, notes: list[str]
 ) -> Tensors:
     """A model's own, dequantised, or what converting a checkpoint would give."""
-    if any(kind.detect(folder, names_in(folder)) for kind in (HfFolder, PeftFolder)):
+    if _is_export(folder):
         tensors, stated = stored_tensors(folder), _quantization(folder)
         # Two models in a scheme that unshard lacks can still be compared code for code.
         if not (stated and is_quantised(tensors)) or stated == _quantization(other):
@@ -138,6 +145,10 @@ def _tensors_of(
     options = replace(options, fallback_config=other, any_head=True, quantize="none")
     job = open_job(open_source(folder), options, partial(equal, workers=workers))
     return planned_tensors(job.check_copies(workers))
+
+
+def _is_export(folder: Path) -> bool:
+    return any(kind.detect(folder, names_in(folder)) for kind in (HfFolder, PeftFolder))
 
 
 def _quantization(folder: Path) -> Stated:

@@ -34,6 +34,8 @@ VALUE_HEADS = "score", "v_head.summary", "value_head"
 """Modules beside the language head, or in its place. Only the first is a name that HF loads."""
 REWARD_HEAD = "reward_head.weight"
 VALUE_HEAD_FILES = "value_head.safetensors", "value_head.bin"
+BESIDE_ADAPTER = "pytorch_model.bin", "model.safetensors"
+"""With an adapter, TRL saves nothing but the value head under a whole model's name."""
 
 ASKED_RSLORA = "(use_rslora was asked for)"
 """A flag of Megatron-SWIFT's, which its layers get from PEFT only before 0.19."""

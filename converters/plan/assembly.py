@@ -138,7 +138,8 @@ def _by_name(sources: Headed, config: Config, head: HeadKind, findings: Findings
     def named(source: Contents, heads: Tensors) -> Tensors:
         body = {renamed.get(n, n) if source is own else n: t for n, t in source.body.items()}
         bias = roles["lm_head"].removesuffix("weight") + "bias"
-        if head != "lm" and body.pop(bias, None) and source is own:
+        dropped = body.pop(bias, None) if head != "lm" else None
+        if dropped and source is own:
             findings.lose(f"The model's {bias} is left out; --head chooses between the heads.")
         return body | {roles[role]: tensor for role, tensor in heads.items()}
 

@@ -21,6 +21,8 @@ _TOKENIZER_FILES = (
 _SETTINGS = "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"
 SIDE_FILES = *_TOKENIZER_FILES, *_SETTINGS, "*.py"
 """Copied from the config's folder: tokenizer, templates, generation settings and remote code."""
+QUANTISERS = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+"""Where some quantisers describe their weights, in place of the config."""
 _TRAINERS_SCRIPTS = ("zero_to_*.py",)
 _WEIGHTS = "*.safetensors", "pytorch_model*.bin", "adapter_model*.bin"
 _USUAL_WEIGHTS = "model*", "pytorch_model*", "adapter_model*", ADAPTER_FOLDER
@@ -28,7 +30,7 @@ _DESCRIPTIONS = CONFIG, ADAPTER_CONFIG, RECORD, "*.index.json"
 # Any other script may be someone's work.
 _CODE = "model*ing*.py", "configuration*.py", "tokenization*.py", "*processing_*.py"
 _PARTS = (
-    *(*_WEIGHTS, *_TOKENIZER_FILES, *_SETTINGS, *_DESCRIPTIONS, *_CODE),
+    *(*_WEIGHTS, *_TOKENIZER_FILES, *_SETTINGS, *_DESCRIPTIONS, *_CODE, *QUANTISERS),
     *("*.json*.orig", "README.md", ".gitattributes"),
 )
 _LITTER = (

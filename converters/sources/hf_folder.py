@@ -28,7 +28,7 @@ class HfFolder(Checkpoint):
         return any(
             name in cls._whole
             or cls._shard.fullmatch(name)
-            or (indexed and name.endswith(".safetensors"))
+            or (indexed and name.endswith((".safetensors", ".bin")))
             for name in names
         )
 

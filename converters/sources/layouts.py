@@ -57,6 +57,7 @@ UNREAD = {
     r".*\.nemo|model_config\.yaml": "a NeMo 1 checkpoint",
     r"consolidated(\.\d+)?\.(pth|safetensors)": "a checkpoint in Meta's or Mistral's own format",
     r"(meta|hf|torchtune)_model_\d+.*\.pt": "a torchtune checkpoint",
+    r"(model|checkpoint|ckpt|state_dict)([-_]\d+)?\.pth?": "a script's own torch.save",
     r".*\.gguf": "a GGUF model",
     r"_CHECKPOINT_METADATA|manifest\.ocdbt|flax_model.*\.msgpack": "an Orbax or Flax checkpoint",
     r"tf_model.*\.h5": "a TensorFlow model",

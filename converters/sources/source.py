@@ -1,13 +1,21 @@
 """A checkpoint with what trainers keep around it: config, settings, LoRA metadata, optimizer."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, UNDOES_INTERLEAVING
-from unshard.arch.namings.adapters import ASKED_RSLORA, VALUE_HEAD_FILES, factor_of
+from unshard.arch.namings.adapters import (
+    ASKED_RSLORA,
+    BESIDE_ADAPTER,
+    VALUE_HEAD_FILES,
+    VALUE_HEADS,
+    factor_of,
+)
 from unshard.converters.files.disk import names_in, read_json, read_yaml
 from unshard.converters.sources import layouts, settings
 from unshard.converters.sources.accelerate import AccelerateFiles
@@ -133,9 +141,7 @@ class Source:
             catalogue.adapters = self.adapters.read(hints)
         names = names_in(self.checkpoint.path)
         if catalogue.naming == "hf":
-            for name in set(VALUE_HEAD_FILES).intersection(names):
-                for key, tensor in read_tensors(self.checkpoint.path / name).items():
-                    catalogue.add(key, tensor)
+            self._add_value_head(catalogue)
         if others := other_files(names):
             catalogue.others += self._unread(others, catalogue)
         catalogue.notes += self._passed_over()
@@ -146,6 +152,27 @@ class Source:
                     "that on saving, so the rows are taken as they are."
                 )
         return catalogue
+
+    def _add_value_head(self, catalogue: Catalogue) -> None:
+        """From the file that a trainer keeps it in, where the save's own format leaves it out."""
+        heads = tuple(f"{module}." for module in VALUE_HEADS)
+        folders = [self.checkpoint.path]
+        held = any(f".{head}" in f".{name}" for name in catalogue.tensors for head in heads)
+        if not held and INNER.fullmatch(self.homes[0].name):
+            folders += self.homes[1:2]
+        paths = [f / name for f in folders for name in names_in(f) if name in VALUE_HEAD_FILES]
+        if isinstance(self.checkpoint, PeftFolder):
+            for path in (folders[0] / n for n in names_in(folders[0]) if n in BESIDE_ADAPTER):
+                keys: list[str] = []
+                with suppress(UnshardError):  # Older trainers leave an empty or broken one.
+                    keys += read_tensors(path)
+                if keys and all(key.startswith(heads) for key in keys):
+                    paths.append(path)
+                elif any(key.startswith(heads) for key in keys) and not held:
+                    catalogue.others.append(path.name)
+        for path in paths:
+            for key, tensor in read_tensors(path).items():
+                catalogue.add(key, tensor)
 
     def _unread(self, names: list[str], catalogue: Catalogue) -> Iterator[str]:
         read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))

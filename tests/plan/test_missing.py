@@ -145,3 +145,29 @@ def test_saves_may_have_any_numbered_name(cli, tmp_path, out, name):
         model_folder(tmp_path / "run" / name.format(step))
     cli("convert", tmp_path / "run", out, "--all")
     assert {path.name for path in out.iterdir()} == {name.format(2), name.format(10)}
+
+
+@pytest.mark.parametrize("file", ["adapter/model.safetensors", "value_head.safetensors"])
+def test_a_value_head_is_found_where_trainers_keep_it(tmp_path, out, file):
+    adapter_folder(tmp_path / "save/adapter")
+    save_file({"v_head.summary.weight": noise(1, 16)}, tmp_path / "save" / file)
+    convert(tmp_path / "save/adapter", out, base=model_folder(tmp_path / "base"))
+    np.testing.assert_array_equal(load_tensors(out)["score.weight"], noise(1, 16))
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_quantisers_own_file_goes_only_with_its_codes(tmp_path, out, quantised):
+    codes = {"model.layers.0.mlp.up_proj.weight": np.arange(64, dtype=np.uint8).reshape(8, 8)}
+    source = model_folder(
+        tmp_path / "in", expected(LLAMA) | (codes if quantised else {}), **NO_SPEC
+    )
+    (source / "hf_quant_config.json").write_text("{}")
+    convert(source, out)
+    assert (out / "hf_quant_config.json").exists() == quantised
+
+
+def test_what_cannot_be_done_is_refused_by_its_name(cli, tmp_path, out):
+    (tmp_path / "model.pt").write_bytes(b"")
+    assert "torch.save" in cli("convert", tmp_path, out, status=2).err
+    sides = model_folder(tmp_path / "in"), "--against", copy_case(LLAMA, tmp_path) / "ckpt"
+    assert "Convert it first" in cli("verify", *sides, "--logits", status=2).err
