@@ -44,7 +44,8 @@ def stream_schedule(
         ranks = Ranks(to)
         deliveries = (Delivery(tensor, ranks) for _, tensor in prepared.plan.tensors)
         # A rank holds what it hands over, what is on its way, and the messages that bring that.
-        prepared.schedules[key] = schedule(deliveries, prepared.holders, rank, bucket_size * 2 // 3)
+        # A fourth share is for what its allocator keeps of tensors that were freed.
+        prepared.schedules[key] = schedule(deliveries, prepared.holders, rank, bucket_size // 2)
     return prepared.schedules[key]
 
 
