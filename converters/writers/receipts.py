@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
+from unshard.converters.codecs.operations import RoundingErrors
 from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.storage.places import Version, as_url, place, versions
 from unshard.converters.storage.ranges import at_once
@@ -95,6 +96,8 @@ class Recipes:
                 text = f"{type(value)} {self._described(fields)}"
                 self._operations[id(value)] = sha256(text.encode()).hexdigest()
             return self._operations[id(value)]
+        if isinstance(value, RoundingErrors):
+            return ""  # It only counts, and its text would hold its address.
         if isinstance(value, list | tuple):
             return repr([self._described(item) for item in value])
         if hasattr(value, "__dataclass_fields__"):

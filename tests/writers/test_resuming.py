@@ -46,6 +46,12 @@ def test_finished_files_are_kept_untouched(ckpt, out, first):
     assert finished == {name: (out / name).stat().st_mtime_ns for name in finished}
 
 
+@pytest.mark.parametrize("options", [{"dtype": "float16"}, {"quantize": "fp8"}], ids=str)
+def test_computed_files_are_kept_too(ckpt, out, options):
+    finished = kill(ckpt, out, **options)
+    assert resume(ckpt, out, **options) == len(finished) > 1
+
+
 def test_nothing_is_kept_without_the_flag(ckpt, out):
     kill(ckpt, out, resume=True)
     assert resume(ckpt, out, resume=False) == 0
