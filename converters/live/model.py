@@ -130,7 +130,14 @@ def prepare(
     if request.lora == "adapter" and not plan.adapter:
         raise UnshardError("lora='adapter' was asked for, but the model has no LoRA adapters.")
     tensors = [(name, t.shape, t.dtype.name, len(t.pieces)) for name, t in plan.tensors]
-    config = json.dumps(plan.model and plan.model.config, sort_keys=True)
+    config = json.dumps(_without_dtypes(plan.model and plan.model.config), sort_keys=True)
     texts = sorted({zlib.crc32(text) for text in {text for _, text in ranks}})
     fingerprint = zlib.crc32(repr((tensors, config, texts, plan.producers)).encode())
     return Prepared(request, plan, findings, Holders(found.groups, plan.replicas), fingerprint)
+
+
+def _without_dtypes(config: Any) -> Any:
+    """Building a tower writes its dtype into the caller's config, but only on the first stage."""
+    if not isinstance(config, Mapping):
+        return config
+    return {k: _without_dtypes(v) for k, v in config.items() if not str(k).endswith("dtype")}

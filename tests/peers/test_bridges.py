@@ -35,7 +35,7 @@ def both_ways(peer, folder, settings, out):
         ("Bridge", "vision-qwen35moe-bridge-tp2-ep2", {"tp": 2, "ep": 2}),
         ("Swift", "text-qwen3next-swift-tp2", {"tp": 2, "pp": 2, "ep": 2}),
         ("Swift", "text-nemotronh-swift-tp2", {"tp": 2, "ep": 2}),
-        ("Swift", "vision-qwen25vl-swift-tp2", {"tp": 2}),
+        ("Swift", "vision-qwen25vl-swift-tp2", {"tp": 2, "pp": 2}),
     ],
 )
 def test_exports_and_loads_agree_with_the_peer(peer, case, layout, out):
