@@ -15,6 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 import torch
 import torch.distributed as dist
+from live_scenarios import KEPT
 from models import Weights, qwen2
 from safetensors.torch import save_file
 
@@ -48,7 +49,7 @@ def _rank(way, truth, folder, repeats):
     for name, tensor in iter_hf_weights(models, truth.config, ranks=0):
         assert torch.equal(tensor, truth[name]), f"{name} has wrong values"
     kept = sum(parameter.nbytes for parameter in models[0].parameters())
-    return {"seconds": statistics.median(seconds), "read": sum(sizes) / repeats / kept}
+    return statistics.median(seconds), sum(sizes) / repeats / kept
 
 
 def main():
@@ -65,11 +66,12 @@ def main():
         Path(folder, "config.json").write_text(json.dumps(truth.config))
         for way in arguments.only:
             ranks = run_ranks(4, _rank, way, truth, folder, arguments.repeats, timeout=600)
-            figures[way] = {name: max(rank[name] for rank in ranks) for name in ranks[0]}
+            seconds, read = map(max, zip(*ranks))
+            figures[way] = {"seconds": seconds, "counts": {KEPT: read}}
     if arguments.json:
         print(json.dumps(figures))
     for way, own in () if arguments.json else figures.items():
-        print(f"{way:<12}{own['seconds']:6.2f} s, {own['read']:.2f} bytes read for each kept")
+        print(f"{way:<12}{own['seconds']:6.2f} s, {own['counts'][KEPT]:.2f} {KEPT}")
 
 
 if __name__ == "__main__":

@@ -3,18 +3,18 @@
 import json
 import math
 import sys
-from operator import itemgetter
 from pathlib import Path
 
 from contenders import Contender
 from models import hf_shapes, qwen2
 from scenarios import WARM, Scenario
-from targets import Target, faster, megabytes
+from targets import counted, faster, megabytes
 
 from unshard.registry.live import BUCKET_SIZE as BUCKET
 
 # The full one is Qwen2.5-0.5B, 0.99 GB.
 CONFIGS = {"full": qwen2(24, 896, 4864, 14, 2, 151936), "tiny": qwen2(2, 96, 160, 12, 2, 256)}
+KEPT = "bytes read for each kept"
 
 
 def memory_bound(config):
@@ -43,11 +43,7 @@ LIVE = (
 OVERLAP = [_contender("in-turns"), _contender("overlapped")], [faster(1, "in-turns", "overlapped")]
 LOAD = (
     [_contender(way, "live_load.py") for way in ("own-columns", "load_hf")],
-    [
-        Target(
-            "load_hf: at most 1.05 bytes read for each kept", ("load_hf",), itemgetter("read"), 1.05
-        )
-    ],
+    [counted(1.05, KEPT, "load_hf")],
 )
 SCENARIOS = [
     Scenario("live", "A running model, TP=2 x PP=2, 0.99 GB", None, *LIVE, WARM, 1),

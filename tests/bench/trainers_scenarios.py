@@ -71,6 +71,5 @@ SCENARIOS = [
         [convert(), CP, ZERO_TO_FP32],
         [faster(5, "zero_to_fp32"), megabytes(256), within(1.5)],
         WARM,
-        max_repeats=2,
     )
 ]
