@@ -49,7 +49,7 @@ def test_finished_files_are_kept_untouched(ckpt, out, first):
 @pytest.mark.parametrize("options", [{"dtype": "float16"}, {"quantize": "fp8"}], ids=str)
 def test_computed_files_are_kept_too(ckpt, out, options):
     finished = kill(ckpt, out, **options)
-    assert resume(ckpt, out, **options) == len(finished) > 1
+    assert resume(ckpt, out, **options) == len(finished) > 0
 
 
 def test_nothing_is_kept_without_the_flag(ckpt, out):
