@@ -61,6 +61,21 @@ JOINED_MODULES = {
     }
 }
 """Modules that a running model may hold as one, each with the settings that add up to its rows."""
+KEY_NORM = "k_layernorm"
+DECAY = "A_log"
+"""Linear attention has this parameter, and softmax attention does not."""
+LAYER_LETTERS = {"mixer.": "M", "self_attention.": "*", "mlp.router.": "E", "mlp.": "-"}
+"""The letters of `hybrid_layer_pattern`, by a layer's modules. The first that fits is meant."""
+_BUILT_BY_SCRIPTS = """
+    word_embeddings position_embeddings output_layer final_layernorm final_norm input_layernorm
+    pre_mlp_layernorm linear_qkv linear_proj q_layernorm k_layernorm core_attention linear_q_proj
+    linear_q_down_proj linear_q_up_proj linear_kv_down_proj linear_kv_up_proj kv_layernorm
+    linear_wq_b linear_wk k_norm linear_weights_proj linear_fc1 linear_fc2 router shared_experts
+    fc1_latent_proj fc2_latent_proj self_attention mixer in_proj conv1d norm out_norm out_proj
+    enorm hnorm eh_proj
+"""
+BUILT_BY_SCRIPTS = frozenset(_BUILT_BY_SCRIPTS.split())
+"""The modules that Megatron-LM's own scripts build. Its loader passes over any other in silence."""
 
 
 def cut_of(link: Link, shapes: Mapping[str, Shape]) -> Cut | None:

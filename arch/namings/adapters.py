@@ -29,6 +29,9 @@ BASE_LAYER = re.compile(r"\.base_layer(?![^.])")
 TRAINED_COPY = re.compile(r"\.modules_to_save(\.[^.]+(?=\.))?(?=\.)")
 """PEFT trains a copy of each module in `modules_to_save`, and keeps the original beside it."""
 UNTRAINED_COPY = ".original_module."
+MODEL_ROOTS = "base_model.model.", "pretrained_model.", "model.embed_tokens.", "lm_head."
+"""How some name in a model begins, whether or not PEFT or TRL wraps it."""
+FUSED_GATE_UP = "experts.gate_up_proj"
 
 VALUE_HEADS = "score", "v_head.summary", "value_head"
 """Modules beside the language head, or in its place. Only the first is a name that HF loads."""

@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
@@ -20,7 +21,8 @@ MTP_COUNTS = (
     *("num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_num_layers"),
     *("num_mtp_modules", "num_mtp_layers"),
 )
-MTP_WORDS = "mtp", "nextn", "eh_proj"
+MTP_NAME = re.compile(r"(?<![^._])(mtp|nextn)(?![^._])|eh_proj")
+"""Shows an MTP layer in a model that has no spec to declare one."""
 EXPERT_COUNTS = (
     *("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
     "num_routed_experts",
@@ -39,7 +41,10 @@ EMBEDDINGS = (
 )
 HEADS = "lm_head", "embed_out"
 """The usual modules, for a class that transformers does not have."""
+CONTAINERS = "model", "language_model", "vision_model", "transformer"
+"""transformers adds, drops and moves these steps between a name on disk and in memory."""
 
+ROPE_ALIASES = {"mrope": "default", "deepseek_yarn": "yarn"}
 _GEMMA3 = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
 _MODERNBERT = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 OLD_ROPE_NAMES: dict[str, dict[str, str]] = {

@@ -6,6 +6,7 @@ from typing import Any
 
 from unshard.arch import Link
 from unshard.arch.language.errors import listing
+from unshard.arch.megatron.modules import BUILT_BY_SCRIPTS, KEY_NORM
 from unshard.arch.megatron.settings import ARGUMENT_NAMES, RESTORED
 
 _SWITCHES = """
@@ -40,15 +41,6 @@ _NO_FLAG_NEEDED = {
     *ARGUMENT_NAMES,
     *("gated_linear_unit", "padded_vocab_size"),
 }
-_MODULES = """
-    word_embeddings position_embeddings output_layer final_layernorm final_norm input_layernorm
-    pre_mlp_layernorm linear_qkv linear_proj q_layernorm k_layernorm core_attention linear_q_proj
-    linear_q_down_proj linear_q_up_proj linear_kv_down_proj linear_kv_up_proj kv_layernorm
-    linear_wq_b linear_wk k_norm linear_weights_proj linear_fc1 linear_fc2 router shared_experts
-    fc1_latent_proj fc2_latent_proj self_attention mixer in_proj conv1d norm out_norm out_proj
-    enorm hnorm eh_proj
-"""
-"""Those that its own scripts build. Its loader passes over any other in silence."""
 
 
 def advice(args: Mapping[str, Any], links: Iterable[Link]) -> str | None:
@@ -76,9 +68,9 @@ def _lacking(args: Mapping[str, Any], links: Iterable[Link]) -> Iterator[str]:
         yield "softmax router with an expert bias"
     for link in links:
         module = link.megatron.rpartition(".")[0].rpartition(".")[2]
-        if module not in _MODULES.split():
+        if module not in BUILT_BY_SCRIPTS:
             yield module or link.megatron
-        elif module == "k_layernorm" and link.megatron_shape != (args.get("kv_channels"),):
+        elif module == KEY_NORM and link.megatron_shape != (args.get("kv_channels"),):
             yield "norm across attention heads"
 
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.namings.transformers import OLD_ROPE_NAMES
+from unshard.arch.namings.transformers import OLD_ROPE_NAMES, ROPE_ALIASES
 
 _SHARED = "rope_theta", "partial_rotary_factor"
 _PLAIN = {"rope_type": "default"}
-_SPELLINGS = {"mrope": "default", "deepseek_yarn": "yarn"}
 
 
 def scaling_of(rope: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -16,7 +15,7 @@ def scaling_of(rope: Mapping[str, Any] | None) -> dict[str, Any]:
     rope = rope or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     rest = {name: value for name, value in rope.items() if name not in ("type", *_SHARED)}
-    return rest | {"rope_type": _SPELLINGS.get(str(kind), kind)}
+    return rest | {"rope_type": ROPE_ALIASES.get(str(kind), kind)}
 
 
 def old_names(config: Mapping[str, Any]) -> dict[str, Any]:

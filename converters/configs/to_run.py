@@ -13,8 +13,6 @@ from unshard.converters.configs.rope import scaling_of
 
 Settings = dict[str, Any]
 _ACTIVATION_FLAGS = {"silu": "swiglu", "relu2": "squared_relu", "quick_gelu": "quick_geglu"}
-_BLOCKS = {"mixer.": "M", "self_attention.": "*", "mlp.router.": "E", "mlp.": "-"}
-"""The letters of `hybrid_layer_pattern`, by a layer's modules."""
 _VOCABULARY_STEP = 128
 
 
@@ -40,7 +38,7 @@ def run_settings(spec: Spec, config: Config, links: Collection[Link], stacked: b
         links, f"{spec.text.megatron}.{modules.DECODER}" if spec.text else modules.DECODER
     )
     if settings.get("experimental_attention_variant") == "gated_delta_net":
-        settings["linear_attention_freq"] = [int(_has(names, "A_log")) for names in decoder]
+        settings["linear_attention_freq"] = [int(_has(n, modules.DECAY)) for n in decoder]
     if "layer_pattern" in settings or language.sublayers:
         prediction = _pattern(_layers(links, f"{modules.MTP}.0.{modules.MTP_LAYER}.layers"))
         patterns = _pattern(decoder), *[prediction] * spec.mtp_layers(config)
@@ -70,7 +68,7 @@ def _has(names: Iterable[str], piece: str) -> bool:
 
 def _pattern(layers: Iterable[list[str]]) -> str:
     return "".join(
-        next(letter for module, letter in _BLOCKS.items() if _has(names, module))
+        next(letter for module, letter in modules.LAYER_LETTERS.items() if _has(names, module))
         for names in layers
     )
 

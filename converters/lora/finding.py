@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
+from unshard.arch.namings.adapters import FUSED_GATE_UP
 from unshard.converters.findings import Problems
 from unshard.converters.lora.adapter import Adapter, Factors, pair
 from unshard.converters.lora.experts import Stacks, split_stack, stacks_of
@@ -127,6 +128,6 @@ def _with_doubled_alphas(adapters: list[Adapter], settings: LoraSettings) -> lis
     rank = settings.fields.get("r") or min(adapter.rank for adapter in adapters)
 
     def doubled(x: Adapter) -> bool:
-        return x.module.endswith("experts.gate_up_proj") and x.slot is None and x.rank == 2 * rank
+        return x.module.endswith(FUSED_GATE_UP) and x.slot is None and x.rank == 2 * rank
 
     return [replace(x, joined=2) if doubled(x) else x for x in adapters]

@@ -10,6 +10,7 @@ from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import MTP
+from unshard.arch.namings.transformers import CONTAINERS
 from unshard.converters.configs.hf import Config, is_tied
 from unshard.converters.findings import Findings
 from unshard.converters.naming.contents import Contents, Tensors
@@ -17,8 +18,6 @@ from unshard.converters.naming.linked import hf_tensors, missing, part_gaps, rou
 from unshard.converters.naming.model import Model
 from unshard.converters.plan.counting import stacks_in
 
-# transformers adds, drops and moves these steps between a name on disk and in memory.
-_CONTAINERS = "model", "language_model", "vision_model", "transformer"
 Headed = Sequence[tuple[Contents, Tensors]]
 """The checkpoint, then its base if it has one, each with the head tensors that it gives."""
 
@@ -197,7 +196,7 @@ def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str
     """For each name that is not known, the only known one that differs by its containers."""
 
     def core(name: str) -> tuple[str, ...]:
-        return tuple(step for step in name.split(".") if step not in _CONTAINERS)
+        return tuple(step for step in name.split(".") if step not in CONTAINERS)
 
     alike = defaultdict(list)
     for name in known:

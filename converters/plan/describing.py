@@ -1,7 +1,6 @@
 """Making the config describe the weights that are there: vocabulary, MTP layers, quantisation."""
 
 import fnmatch
-import re
 from copy import deepcopy
 from itertools import count
 
@@ -9,7 +8,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.modules import MTP, MTP_LAYER
-from unshard.arch.namings.transformers import MTP_COUNTS, MTP_WORDS
+from unshard.arch.namings.transformers import MTP_COUNTS, MTP_NAME
 from unshard.converters.configs.hf import Config, language_config, levels, with_language
 from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.naming.contents import Contents, is_quantised
@@ -57,7 +56,7 @@ def _correct_mtp(
     if spec and spec.language.mtp:
         held = max(_mtp_layers(spec, config, source) for source in sources)
         counts = {spec.language.mtp_count: language_config(config, spec)} | counts
-    elif any(word in MTP_WORDS for name in names for word in re.split(r"[._]|(eh_proj)", name)):
+    elif any(map(MTP_NAME.search, names)):
         return
     else:
         held = 0

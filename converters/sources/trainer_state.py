@@ -8,6 +8,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
+from unshard.arch.namings.adapters import MODEL_ROOTS
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import open_torch, unwrapped
 from unshard.converters.sources.dcp import Dcp
@@ -73,7 +74,7 @@ def holds_weights(path: Path) -> bool:
 def flattened_prefix(names: list[str]) -> str:
     """What a script or a wrapping module put before every name of the model."""
     for name in names:
-        for root in ("base_model.model.", "pretrained_model.", "model.embed_tokens.", "lm_head."):
+        for root in MODEL_ROOTS:
             if (at := f".{name}".find(f".{root}")) >= 0:
                 return name[:at] if all(other.startswith(name[:at]) for other in names) else ""
     return ""
