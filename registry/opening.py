@@ -72,7 +72,8 @@ def open_job(source: Source, options: Options, equal: Equal) -> Job:
         options = replace(options, base=options.base or model)
     base = None
     if options.base is not None:
-        base = open_source(hub.local_path(options.base, "--base", weights=True))
+        revision = source.revision_of(text_of(options.base))
+        base = open_source(hub.local_path(options.base, "--base", weights=True, revision=revision))
     folder, config = _find_config(source, base, options)
     spec = _find_spec(config, options, any(s.checkpoint.needs_spec for s in (source, base) if s))
     given = options.hf_config is not None and folder != (base and base.config_folder)

@@ -115,6 +115,13 @@ class Source:
         said += (self._recorded.get(name) for name in _BASE_MODEL)
         return next((name for name in said if isinstance(name, str) and name), None)
 
+    def revision_of(self, base: str) -> str | None:
+        """The revision of this Hub model that the adapters were trained on, if PEFT recorded it."""
+        for _, fields in self.lora_records:
+            if fields.get("base_model_name_or_path") == base and fields.get("revision"):
+                return str(fields["revision"])
+        return None
+
     @cached_property
     def lora_records(self) -> list[tuple[Path, dict[str, Any]]]:
         """Each file that describes the run's adapters, with its fields under PEFT's names."""

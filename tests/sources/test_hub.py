@@ -12,7 +12,7 @@ import threading
 import pytest
 from safetensors.numpy import save
 
-from support.corpus import CORPUS, assert_converted, load_tensors, read_json, snapshot
+from support.corpus import CORPUS, assert_converted, edit_json, load_tensors, read_json, snapshot
 from support.hub_server import HubServer, Repo
 
 pytestmark = pytest.mark.slow
@@ -137,3 +137,17 @@ def test_a_wrong_upload_flag_is_refused_before_any_work(hub, unshard, out, flags
     unshard("convert", CKPT, out, *flags, status=2)
     assert not out.exists()
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("named, fetched", [("team/base", "v1"), ("team/other", "main")])
+def test_a_base_is_fetched_at_the_revision_that_its_adapter_names(
+    hub, unshard, cli, tmp_path, out, named, fetched
+):
+    base, adapter = CORPUS / LORA / "base", tmp_path / "adapter"
+    cli("convert", *ADAPTERS, adapter, "--base", base, "--lora", "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=named, revision="v1")
+    others = save({name: tensor + 1 for name, tensor in load_tensors(base).items()})
+    hub.repos["team/base"] = Repo(snapshot(base) | {"model.safetensors": others})
+    hub.repos["team/base"].revisions[fetched] = Repo(snapshot(base))
+    unshard("convert", adapter, out, "--base", "team/base")
+    assert_converted(out, LORA)

@@ -13,6 +13,12 @@ from urllib.parse import unquote, urlsplit
 class Repo:
     files: dict = field(default_factory=dict)
     private: bool = False
+    revisions: dict = field(default_factory=dict)
+
+    def at(self, revision):
+        """By a branch's or a tag's name, or by its commit."""
+        commits = {repo.commit: repo for repo in self.revisions.values()}
+        return (self.revisions | commits).get(revision, self)
 
     @property
     def commit(self):
@@ -50,12 +56,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(path)
         if path == "/api/repos/create":
             return self._create(json.loads(body))
-        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not found or found[1] not in self.server.repos:
             return self._answer({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
-        name, action, rest = found.groups()
+        name, action, revision, rest = found.groups()
         action = getattr(self, f"_{action or 'revision'}")
-        return action(name, self.server.repos[name], rest or body)
+        return action(name, self.server.repos[name].at(revision or "main"), rest or body)
 
     do_GET = do_HEAD = do_POST = _serve
 
