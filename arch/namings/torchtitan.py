@@ -5,6 +5,7 @@ import re
 from unshard.arch.namings.rewrites import Rewrite, Rewrites
 
 WITNESS = re.compile(r"tok_embeddings\.weight|layers\.\d+\.attention_norm\.weight")
+LORA = re.compile(r"\.lora_[ab]\.weight$")
 
 
 def _renames(**names: str) -> list[Rewrite]:

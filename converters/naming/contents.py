@@ -202,6 +202,11 @@ def _unwrap(contents: Contents) -> None:
             key = f"{factor.part}.{factor.side}" if factor.part else factor.side
             contents.factors.setdefault(factor.module, {})[key] = tensor
             continue
+        if torchtitan.LORA.search(name):
+            raise UnshardError(
+                f"{stored} is a LoRA factor under torchtitan's names, which unshard does not "
+                "apply. Add alpha / rank * lora_b @ lora_a to each weight, and save without them."
+            )
         if adapters.OTHER_ADAPTER.search(name):
             raise UnshardError(
                 f"{stored} belongs to a kind of adapter that unshard does not apply, such as "

@@ -126,3 +126,17 @@ def test_a_family_whose_row_order_is_unknown_is_refused(refused, tmp_path):
     config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     refused(case / "ckpt", "--hf-config", tmp_path, words=["torchtitan's names", "convert_to_hf"])
+
+
+def test_its_own_lora_is_refused_by_name(refused, tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    dcp_to_torch_save(folder_of(MOE) / "ckpt/checkpoint/step-2", tmp_path / "whole.pt")
+    state, module = torch.load(tmp_path / "whole.pt"), "layers.0.attention.wo"
+    rows, columns = state[f"{module}.weight"].shape
+    state[f"{module}.lora_a.weight"] = torch.randn(2, columns)
+    state[f"{module}.lora_b.weight"] = torch.randn(rows, 2)
+    dcp.save(state, checkpoint_id=tmp_path / "step-3")
+    refused(tmp_path / "step-3", *case_args(MOE), words=[module, "torchtitan's"])

@@ -406,3 +406,20 @@ def test_formats_with_no_reader_are_named(refused, tmp_path, name, words):
     path.touch()
     for given in tmp_path / "run", path:
         refused(given, words=[str(path), words, "does not read"])
+
+
+@pytest.mark.slow
+def test_an_adapter_in_accelerates_file_merges_as_peft_merges_it(cli, copied, out):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    save = copied(WHOLE)[0] / "checkpoint-2"
+    base = AutoModelForCausalLM.from_pretrained(folder_of(WHOLE) / "expected", dtype=torch.float32)
+    config = LoraConfig(r=2, lora_alpha=6, target_modules="all-linear", init_lora_weights=False)
+    model = get_peft_model(base, config)
+    torch.save(model.state_dict(), save / "pytorch_model_fsdp.bin")
+    config.save_pretrained(save)
+    cli("convert", save, out)
+    merged = AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
