@@ -11,6 +11,10 @@ from typing import Any
 from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
 
 DECODER, MTP, MTP_LAYER = "decoder.layers", "mtp.layers", "transformer_layer"
+MTP_SUBLAYERS = f"{MTP}.0.{MTP_LAYER}.layers"
+"""The stack within a hybrid model's first MTP layer."""
+PRE_CORE_ROOT = "language_model"
+"""Before megatron-core, a model was saved as nested dicts under this key."""
 
 _COLUMN_PARALLEL = (
     *("word_embeddings", "output_layer", "linear_qkv", "linear_fc1", "eh_proj"),

@@ -89,12 +89,13 @@ YARN_DEFAULTS: dict[str, Any] = {
 """What both Megatron and transformers use for a field that is not set."""
 YARN_LENGTH = 4096
 """Megatron's `original_max_position_embeddings`, for which older releases have no argument."""
+BY_WAVELENGTH = "llama3"
+"""HF's name for what Megatron's `use_rope_scaling` does in any family."""
 
 
 def by_wavelength(factor: float, low: float, high: float, length: int) -> dict[str, object]:
-    """What Megatron's `use_rope_scaling` does in any family; HF names it after Llama 3.1."""
     return {
-        "rope_type": "llama3",
+        "rope_type": BY_WAVELENGTH,
         "factor": factor,
         "low_freq_factor": low,
         "high_freq_factor": high,

@@ -5,7 +5,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -41,6 +41,12 @@ EMBEDDINGS = (
 )
 HEADS = "lm_head", "embed_out"
 """The usual modules, for a class that transformers does not have."""
+USUAL_HEAD = f"{HEADS[0]}.weight"
+SCORE, OLDER_SCORE = "score", "classifier"
+"""A classifier's head. The second is of older classes, whose body is not one of `_BODIES`."""
+_BODIES = "model.", "language_model."
+LAYERS, EXPERTS = "layers", "experts"
+EXPERT_LINEAR = re.compile(rf"\.{EXPERTS}\.\d+\.(\w+)$")
 CONTAINERS = "model", "language_model", "vision_model", "transformer"
 """transformers adds, drops and moves these steps between a name on disk and in memory."""
 
@@ -65,6 +71,19 @@ class Facts(NamedTuple):
     tied: bool
     copies: Mapping[str, str]
     """Other tensors that a tied model does not save, each with the one that it shares."""
+
+
+def token_head(stored: str, body: Collection[str]) -> str:
+    """The module in which a token classifier looks for its head. `stored` is the checkpoint's."""
+    if stored in (SCORE, OLDER_SCORE):
+        return stored
+    return OLDER_SCORE if body and not any(name.startswith(_BODIES) for name in body) else SCORE
+
+
+def unbuilt_layers(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """How the names begin of the MTP layers that a folder may hold, and no class builds."""
+    first, count = config.get("num_hidden_layers") or 0, config.get(MTP_COUNTS[0]) or 0
+    return tuple(f"model.{LAYERS}.{first + layer}." for layer in range(count))
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
+from unshard.arch.namings.transformers import unbuilt_layers
 from unshard.converters.configs.hf import class_of, read_config
 from unshard.converters.files.disk import names_in
 from unshard.converters.sources.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
@@ -130,9 +131,7 @@ def _load(folder: Path, dtype: Any, problems: list[str]) -> Any:
     except Exception as error:  # transformers raises many kinds for a folder that it rejects.
         problems.append(f"transformers cannot load {folder}: {' '.join(str(error).split())}")
         return None
-    # transformers builds no multi-token-prediction layers.
-    first, count = config.get("num_hidden_layers") or 0, config.get("num_nextn_predict_layers") or 0
-    unbuilt = tuple(f"model.layers.{first + layer}." for layer in range(count))
+    unbuilt = unbuilt_layers(config)
     for fault in ("missing", "unexpected", "mismatched"):
         if keys := sorted(str(k) for k in info[f"{fault}_keys"] if not str(k).startswith(unbuilt)):
             problems.append(f"transformers finds {fault} keys in {folder}: {listing(keys)}")

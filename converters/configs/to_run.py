@@ -6,7 +6,13 @@ from typing import Any
 
 from unshard.arch import Link, Spec, UnshardError
 from unshard.arch.megatron import modules
-from unshard.arch.megatron.settings import ARGUMENT_NAMES, TIED, YARN_LENGTH, by_wavelength
+from unshard.arch.megatron.settings import (
+    ARGUMENT_NAMES,
+    BY_WAVELENGTH,
+    TIED,
+    YARN_LENGTH,
+    by_wavelength,
+)
 from unshard.converters.configs.compare import hf_activation
 from unshard.converters.configs.hf import Config, is_tied
 from unshard.converters.configs.rope import scaling_of
@@ -40,7 +46,7 @@ def run_settings(spec: Spec, config: Config, links: Collection[Link], stacked: b
     if settings.get("experimental_attention_variant") == "gated_delta_net":
         settings["linear_attention_freq"] = [int(_has(n, modules.DECAY)) for n in decoder]
     if "layer_pattern" in settings or language.sublayers:
-        prediction = _pattern(_layers(links, f"{modules.MTP}.0.{modules.MTP_LAYER}.layers"))
+        prediction = _pattern(_layers(links, modules.MTP_SUBLAYERS))
         patterns = _pattern(decoder), *[prediction] * spec.mtp_layers(config)
         settings |= {"hybrid_layer_pattern": "/".join(patterns), "num_layers": len(decoder)}
         for name in "layer_pattern", "mtp_pattern", "moe_layer_freq":
@@ -124,7 +130,7 @@ def _scaling_arguments(scaling: Settings, latent: bool) -> Settings:
             stated["yarn_correction_range_round_to_int"] = False
         switch = "rope_type" if latent else "position_embedding_type"
         return {switch: "yarn", "rotary_scaling_factor": factor, **stated}
-    if kind == "llama3":
+    if kind == BY_WAVELENGTH:
         fixed = by_wavelength(factor, 1.0, 4.0, 8192)
         unusual = {f"rope_{n}": v for n, v in scaling.items() if fixed.get(n, v) != v}
         return {"use_rope_scaling": True, "rope_scaling_factor": factor, **unusual}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.namings.adapters import FUSED_GATE_UP
+from unshard.arch.namings.transformers import EXPERTS
 from unshard.converters.findings import Problems
 from unshard.converters.lora.adapter import Adapter, Factors, pair
 from unshard.converters.lora.experts import Stacks, split_stack, stacks_of
@@ -78,7 +79,7 @@ def _peft_adapters(
         stacked := stacks.get(holder) or stacks.get(model.on_hub(f"{holder}.")[:-1])
     ) and not magnitude:
         return split_stack(a, b, stacked)
-    if holder != module or module.endswith(".experts"):
+    if holder != module or module.endswith(f".{EXPERTS}"):
         raise UnshardError(
             "it is on a stack of experts (target_parameters), which unshard applies only in "
             "registered architectures. Merge it with PEFT."

@@ -1,6 +1,5 @@
 """Adapters as the folder that `PeftModel.from_pretrained` loads."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import ROUTER
+from unshard.arch.namings.transformers import EXPERT_LINEAR
 from unshard.converters.configs.hf import is_tied
 from unshard.converters.findings import Findings
 from unshard.converters.lora.adapter import Adapter
@@ -113,7 +113,7 @@ def _tied_head(model: Model, whole: Mapping[str, str]) -> str | None:
 
 def _has_expert_modules(adapters: Sequence[Adapter], model: Model, settings: LoraSettings) -> bool:
     """Whether PEFT trained experts one by one, under transformers 4, as it can load under both."""
-    found = filter(None, (re.search(r"\.experts\.\d+\.(\w+)$", x.module) for x in adapters))
+    found = filter(None, (EXPERT_LINEAR.search(x.module) for x in adapters))
     if model.own.layout or not (linears := {match[1] for match in found}):
         return False
     alike = len({(x.rank, x.alpha) for x in adapters}) == 1 and len(linears) == 3

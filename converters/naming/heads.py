@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from unshard.arch.namings.adapters import REWARD_HEAD, VALUE_HEADS
-from unshard.arch.namings.transformers import EMBEDDINGS, HEADS
+from unshard.arch.namings.transformers import EMBEDDINGS, HEADS, OLDER_SCORE, USUAL_HEAD
 from unshard.converters.configs.hf import (
     Config,
     class_of,
@@ -43,7 +43,7 @@ def take_heads(body: Tensors, known: Mapping[str, str], config: Config, has_spec
     if (head := body.get(language)) and _scores(head, body.get(embedding or ""), config):
         _take_score(heads, language.removesuffix(".weight"), body)
     heads.take("lm_head", language, body)
-    older = () if heads.tensors or head_of_class(stated) == "sequence" else ("classifier",)
+    older = () if heads.tensors or head_of_class(stated) == "sequence" else (OLDER_SCORE,)
     for module in (*VALUE_HEADS, *older):
         if "score" not in heads.tensors:
             _take_score(heads, module, body)
@@ -65,7 +65,7 @@ def _scores(head: LazyTensor, embedding: LazyTensor | None, config: Config) -> b
 
 def _usual_head(body: Tensors) -> str:
     found = [name for name in body if _module(name) in HEADS]
-    return found[0] if len(found) == 1 else f"{HEADS[0]}.weight"
+    return found[0] if len(found) == 1 else USUAL_HEAD
 
 
 def _usual_embedding(body: Tensors, head: LazyTensor | None) -> str | None:

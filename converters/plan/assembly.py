@@ -10,7 +10,7 @@ from unshard.arch.language import linking
 from unshard.arch.language.errors import listing
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import MTP
-from unshard.arch.namings.transformers import CONTAINERS
+from unshard.arch.namings.transformers import CONTAINERS, SCORE, USUAL_HEAD, token_head
 from unshard.converters.configs.hf import Config, is_tied
 from unshard.converters.findings import Findings
 from unshard.converters.naming.contents import Contents, Tensors
@@ -171,12 +171,9 @@ def _by_name(sources: Headed, config: Config, head: HeadKind, findings: Findings
 
 
 def _roles(own: Contents, stored: Contents, head: HeadKind) -> dict[str, str]:
-    language = stored.heads.names.get("lm_head") or "lm_head.weight"
+    language = stored.heads.names.get("lm_head") or USUAL_HEAD
     score = own.heads.names.get("score", "").removesuffix(".weight")
-    if score not in ("score", "classifier") or head == "sequence":
-        # transformers' older classes, whose body is not `model`, have this other name for it.
-        old = not any(name.startswith(("model.", "language_model.")) for name in stored.body)
-        score = "classifier" if head == "token" and old and stored.body else "score"
+    score = token_head(score, stored.body) if head == "token" else SCORE
     roles = {"lm_head": language, "score": f"{score}.weight", "score_bias": f"{score}.bias"}
     embedding = stored.heads.names.get("embedding")
     return roles | ({"embedding": embedding} if embedding else {})

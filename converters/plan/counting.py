@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from unshard.arch.language.errors import spans
 from unshard.arch.namings import transformers
-from unshard.arch.namings.transformers import DEPTHS, EXPERT_COUNTS, TOWER_CONFIGS
+from unshard.arch.namings.transformers import DEPTHS, EXPERT_COUNTS, EXPERTS, LAYERS, TOWER_CONFIGS
 from unshard.converters.configs.hf import (
     Config,
     class_of,
@@ -46,10 +46,11 @@ def _short_of_experts(model: Model) -> Iterator[str]:
     values = (level.get(name) for level in levels(model.config) for name in EXPERT_COUNTS)
     if not (wanted := min((n for n in values if type(n) is int and n > 0), default=0)):
         return
-    held = {n: len(each) for n, each in stacks_in(model.tensors).items() if n.endswith(".experts")}
+    stacks = stacks_in(model.tensors)
+    held = {name: len(each) for name, each in stacks.items() if name.endswith(f".{EXPERTS}")}
     for name, tensor in model.tensors.items():
         steps = model.own.hub.in_memory(name).split(".")[-3:-1] if len(tensor.shape) == 3 else []
-        if "experts" in steps and not steps[-1].isdigit():
+        if EXPERTS in steps and not steps[-1].isdigit():
             held[name] = tensor.shape[0]
     for name, count in held.items():
         if count < wanted:
@@ -70,7 +71,7 @@ def _absent(model: Model, facts: transformers.Facts) -> Iterator[str]:
         ((name, held),) = inner.items()
         if lacking := set(range(depth)) - held:
             yield f"the config has {depth} layers, but {name} lacks layer {spans(lacking)}"
-    beside = any(not name.startswith(f"{embedding}.layers") for name in stacks.keys() - inner)
+    beside = any(not name.startswith(f"{embedding}.{LAYERS}") for name in stacks.keys() - inner)
     if inner and not beside and class_of(config).endswith("ForConditionalGeneration"):
         for field in TOWER_CONFIGS:
             if isinstance(config.get(field), dict) and _depth(config[field]):

@@ -11,7 +11,7 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.language.expr import MOST_LAYERS
-from unshard.arch.megatron.modules import canonical, is_bookkeeping
+from unshard.arch.megatron.modules import PRE_CORE_ROOT, canonical, is_bookkeeping
 from unshard.arch.megatron.settings import PARALLEL_SIZES
 from unshard.converters.files.ahead import read_ahead
 from unshard.converters.files.disk import names_in
@@ -141,7 +141,7 @@ def _state_dicts(root: Any) -> list[dict[str, Any]]:
         raise UnshardError(
             f"it holds over {MOST_LAYERS:,} virtual stages or {MOST_TENSORS:,} tensors, the limits."
         )
-    if any("language_model" in stage for stage in stages):
+    if any(PRE_CORE_ROOT in stage for stage in stages):
         raise UnshardError(
             "this is a pre-core Megatron model, which unshard does not read. Convert it to "
             "megatron-core with Megatron-LM's tools/checkpoint/convert.py first."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing, spans
+from unshard.arch.namings.transformers import USUAL_HEAD
 from unshard.converters.files.ahead import read_ahead
 from unshard.converters.files.disk import names_in, parse_json, read_json
 from unshard.converters.files.safetensors import read_header, read_metadata
@@ -80,7 +81,7 @@ class ShardedSafetensors(Checkpoint):
             return f"no rank has file {spans(numbers)} of the model"
         listed = read_json(self.path / _LISTED) if (self.path / _LISTED).exists() else {}
         # A tied head is listed but not saved.
-        if absent := [n for n in listed if n not in tensors and not n.endswith("lm_head.weight")]:
+        if absent := [n for n in listed if n not in tensors and not n.endswith(USUAL_HEAD)]:
             return f"{_LISTED} lists {listing(absent)}, which no file holds"
         return None
 

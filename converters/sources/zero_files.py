@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
+from unshard.arch.megatron.modules import PRE_CORE_ROOT
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import (
     TorchFile,
@@ -88,7 +89,7 @@ def read_model_states(path: Path) -> ModelStates:
             raise _unread(_EXPERTS)
         if saved["module"] is None:
             raise _unread("DeepSpeed's pipeline parallelism")
-        if "language_model" in saved["module"]:
+        if PRE_CORE_ROOT in saved["module"]:
             raise _unread("Megatron-DeepSpeed")
         groups, frozen = saved.get("param_shapes") or [], saved.get("frozen_param_shapes")
         if type(groups) is not list:
