@@ -6,7 +6,8 @@ from pydantic import ValidationError
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import check_version
-from unshard.converters.files.disk import read_json, read_yaml
+from unshard.converters.files.disk import read_json
+from unshard.converters.files.yaml_files import read_yaml
 from unshard.converters.findings import about
 from unshard.converters.storage.places import Location, place
 from unshard.registry.lookup import get_spec

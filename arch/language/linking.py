@@ -10,7 +10,7 @@ from unshard.arch.language.links import REPLICATED, Layer, Link
 from unshard.arch.language.parts import Part
 from unshard.arch.language.rules import apply
 from unshard.arch.language.scope import SAMPLE, ZERO_CENTERED, Scope
-from unshard.arch.language.stack import layer_name
+from unshard.arch.language.stack import each_layer, layer_name
 from unshard.arch.megatron.modules import DECODER, MTP, MTP_LAYER
 
 if TYPE_CHECKING:
@@ -72,10 +72,9 @@ def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
     yield from apply(spec.model, scope)
     if not spec.layer or _TOP_ONLY in scope:
         return
-    for number in range(scope.size("num_hidden_layers", MOST_LAYERS)):
-        here = scope.at(layer=number)
+    for here, own in each_layer(spec.layer, scope, scope.size("num_hidden_layers", MOST_LAYERS)):
         hf, layers = layer_name(spec.layer_prefix, here), _layers(spec, here)
-        for link in apply(spec.layer, here):
+        for link in own:
             layer = layers[_sublayer(spec, link)]
             yield link.under(layer.prefix, hf, layer)
     for here in _mtp_scopes(spec, config, scope):

@@ -26,15 +26,19 @@ class Scope:
         self._origin = origin
         self._open: set[str] = set()
         self._lookups = [0]  # Shared with the scopes of comprehensions, to bound their work too.
+        self._asked: set[str] = set()  # Shared with all scopes that are made from this one.
 
     def at(self, **fields: Any) -> "Scope":
         """This scope with more names, such as `layer`."""
-        return Scope({**self._fields, **fields}, self._values, self._origin)
+        inner = Scope({**self._fields, **fields}, self._values, self._origin)
+        inner._asked = self._asked
+        return inner
 
     def __contains__(self, name: str) -> bool:
         return name in self._values or name in self._fields
 
     def __getitem__(self, name: str) -> Any:
+        self._asked.add(name)
         self._lookups[0] += 1
         if self._lookups[0] > _MOST_LOOKUPS:
             raise UnshardError(f"the spec's expressions take over {_MOST_LOOKUPS:,} steps.")
@@ -84,3 +88,8 @@ class Scope:
         inner = self.at(**{name: value})
         inner._open, inner._lookups = self._open, self._lookups
         return inner.__getitem__
+
+
+def was_asked(scope: Scope, name: str) -> bool:
+    """Whether anything has looked the name up, in this scope or one that is related by `at`."""
+    return name in scope._asked

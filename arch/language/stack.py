@@ -1,11 +1,11 @@
 """A run of layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from unshard.arch.language.expr import MOST_LAYERS, Expr
 from unshard.arch.language.links import Layer, Link
 from unshard.arch.language.rules import Rule, Rules, apply
-from unshard.arch.language.scope import Scope
+from unshard.arch.language.scope import Scope, was_asked
 
 
 class Stack(Rule):
@@ -20,10 +20,24 @@ class Stack(Rule):
     """Whether `torch_dist` has one key for all layers; by default, if they are alike."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
-        for number in range(scope.size(self.count, MOST_LAYERS)):
-            here, layer = scope.at(layer=number), Layer(self.megatron, number, self.stacked)
-            hf = layer_name(self.hf, here)
-            yield from (link.under(layer.prefix, hf, layer) for link in apply(self.rules, here))
+        layers = each_layer(self.rules, scope, scope.size(self.count, MOST_LAYERS))
+        for number, (here, links) in enumerate(layers):
+            hf, layer = layer_name(self.hf, here), Layer(self.megatron, number, self.stacked)
+            yield from (link.under(layer.prefix, hf, layer) for link in links)
+
+
+def each_layer(
+    rules: Iterable[Rule], scope: Scope, count: int
+) -> Iterator[tuple[Scope, list[Link]]]:
+    """Rules that never ask which layer they are in are worked out only for the first."""
+    links: list[Link] = []
+    varies = True
+    for number in range(count):
+        here = scope.at(layer=number)
+        if varies:
+            links = list(apply(rules, here))
+            varies = was_asked(here, "layer")
+        yield here, links
 
 
 def layer_name(prefix: str, scope: Scope) -> str:

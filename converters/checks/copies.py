@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from unshard.arch.language.errors import listing
+from unshard.converters.files.numpy_math import Array
 from unshard.converters.files.reader import BLOCK, Reader
 from unshard.converters.files.workers import run_queues
 from unshard.converters.findings import Findings, Mismatch
@@ -41,7 +42,7 @@ def distances(
     def compare(reader: Reader, task: tuple[Replica, Box]) -> None:
         (name, kept, copy, *_), box = task
         a, b = reader.pair(kept.crop(box), copy.crop(box))
-        if (a != b).any():
+        if not _same_bits(a, b):
             with np.errstate(all="ignore"):
                 x, y = (
                     np.nan_to_num(reader.math.floats(bits, kept.dtype)).reshape(-1)
@@ -52,6 +53,13 @@ def distances(
 
     run_queues([tasks()], compare, workers, small=sample)
     return dict(sorted(found.items()))
+
+
+def _same_bits(a: Array, b: Array) -> bool:
+    a, b = a.reshape(-1), b.reshape(-1)
+    if not a.nbytes % 8:
+        a, b = a.view(np.uint64), b.view(np.uint64)  # Fewer and wider steps.
+    return not np.count_nonzero(a != b)
 
 
 def equal(a: LazyTensor, b: LazyTensor, workers: int | None = None) -> bool:

@@ -3,9 +3,10 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import LifoQueue
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from unshard.converters.files.numpy_math import Array
 from unshard.converters.storage.places import as_url
 from unshard.converters.storage.ranges import Handle, fill, is_slow
 
+T = TypeVar("T")
 MATRIX_ROOM = 40 << 20
 """Holds the gate and up matrices of a large expert."""
 _ROOMS = 3
@@ -39,13 +41,16 @@ class OpenFiles:
     def is_slow(self, path: str) -> bool:
         if not self.slow and (folder := path.rpartition("/")[0]) not in self._folders:
             # Other threads wait, or their turns at the interpreter would be timed too.
-            with self._timing, self._reading(path) as fd:
-                device = os.fstat(fd).st_dev if isinstance(fd, int) else None
-                if device not in self._devices:
-                    self.slow = self.slow or is_slow(fd)
-                self._devices.add(device)
+            with self._timing:
+                self._with_file(path, self._time_device)
                 self._folders.add(folder)
         return bool(self.slow)
+
+    def _time_device(self, fd: Handle) -> None:
+        device = os.fstat(fd).st_dev if isinstance(fd, int) else None
+        if device not in self._devices:
+            self.slow = self.slow or is_slow(fd)
+        self._devices.add(device)
 
     @contextmanager
     def matrix_room(self) -> Iterator[Array]:
@@ -58,20 +63,17 @@ class OpenFiles:
             self._rooms.put(room)
 
     def read_into(self, path: str, start: int, out: Array) -> None:
-        with self._reading(path) as fd:
-            whole = fill(fd, out.reshape(-1).view(np.uint8).data, start)
-        if not whole:
+        if not self._with_file(path, fill, out.reshape(-1).view(np.uint8).data, start):
             raise UnshardError(f"{path}: it was truncated while being read. Run again.")
 
     def close(self) -> None:
         while self._open:
             _close(self._open.popitem()[1])
 
-    @contextmanager
-    def _reading(self, path: str) -> Iterator[Handle]:
+    def _with_file(self, path: str, use: Callable[..., T], *args: object) -> T:
         fd = self._take(path)
         try:
-            yield fd
+            return use(fd, *args)
         except OSError as error:
             raise UnshardError(f"{path}: cannot be read ({reason(error)}).") from None
         finally:

@@ -6,7 +6,7 @@ Values travel as unsigned integers of their width, since numpy has no bfloat16 o
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain
 from math import prod
 from types import TracebackType
 from typing import TypeVar
@@ -71,10 +71,15 @@ def _cost(tensor: LazyTensor) -> int:
 
 
 def _is_turned(tensor: LazyTensor) -> bool:
-    return any(
-        len(piece.strides) > 1 and piece.strides[-1] > piece.strides[-2] > 0
-        for piece in (*tensor.pieces[:1], *islice(stored_pieces(tensor), 1))
-    )
+    if not tensor.pieces:
+        return False
+    first = tensor.pieces[0]
+    stored = None if isinstance(first.store, Blob) else next(stored_pieces(tensor), None)
+    return _by_columns(first) or (stored is not None and _by_columns(stored))
+
+
+def _by_columns(piece: Piece) -> bool:
+    return len(piece.strides) > 1 and piece.strides[-1] > piece.strides[-2] > 0
 
 
 def _matrix_fits(tensor: LazyTensor) -> bool:
@@ -190,6 +195,9 @@ class Reader:
         self._files.read_into(path, start, out)
 
     def _fill(self, out: Array, path: str, start: int, strides: Shape) -> None:
+        as_stored = out.flags.c_contiguous and is_row_major(out.shape, strides)
+        if as_stored and not self._fetched:
+            return self.read_into(out, path, start)
         steps = tuple([stride * out.itemsize for stride in strides])
         span = reach(out.shape, strides) * out.itemsize
         data = self._fetched.get(path, start, span) if self._fetched else None
@@ -197,7 +205,7 @@ class Reader:
         if data is not None and (span <= BLOCK or steps[-1] == out.itemsize):
             out[...] = np.ndarray(out.shape, out.dtype, data.data, strides=steps)
             return None
-        if out.flags.c_contiguous and is_row_major(out.shape, strides):
+        if as_stored:
             return self.read_into(out, path, start)
         axis = max(range(out.ndim), key=lambda axis: steps[axis] * (out.shape[axis] > 1))
         count, step = out.shape[axis], steps[axis]

@@ -17,7 +17,7 @@ from unshard.converters.files import pickles
 from unshard.converters.files.pickles import Data, Global, Memo, Skipped
 
 Match = re.Match[bytes]
-WORTH_LEARNING = 512 << 10
+WORTH_LEARNING = 96 << 10
 """Bytes of pickle. Fewer are run sooner than their stencils are compiled."""
 _LONGEST = 4096
 _MOST_STENCILS = 32

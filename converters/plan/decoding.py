@@ -6,7 +6,6 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.codecs import scheme_of
 from unshard.converters.configs.hf import Config, levels
 from unshard.converters.naming.contents import Stored, is_quantised
 from unshard.converters.tensors.lazy import LazyTensor
@@ -40,6 +39,8 @@ def decoded_tensors(
     stored: Mapping[str, LazyTensor], stated: Stated
 ) -> tuple[dict[str, LazyTensor], str]:
     """The plain tensors, and a note that says so."""
+    from unshard.converters.codecs.known import scheme_of
+
     scheme = scheme_of(stated)
     plain = scheme.decoded(stored)
     if left := [name for name, tensor in plain.items() if is_quantised({name: tensor})]:

@@ -19,7 +19,6 @@ from unshard.converters.plan.decoding import decoded, holds_codes, quantization_
 from unshard.converters.plan.describing import described
 from unshard.converters.plan.heads import with_one_head
 from unshard.converters.plan.plan import Output, Plan
-from unshard.converters.plan.quantising import quantised
 from unshard.converters.plan.request import Equal, Request
 from unshard.converters.plan.shared import without_copies
 from unshard.converters.plan.tying import tied
@@ -69,6 +68,8 @@ def make_plan(
         findings.problems.refuse()
         whole = _output(lora.merged(merging, model, request.lora_settings), request, findings)
         if request.quantize not in ("keep", "none"):
+            from unshard.converters.plan.quantising import quantised
+
             whole = quantised(whole, model, request, errors, findings)
     elif request.quantize != "keep":
         findings.problems.append("an adapter is not quantised. Leave out --quantize, or merge it.")

@@ -7,8 +7,12 @@ from dataclasses import replace
 from unshard.arch import InterleavedExperts, Link, Spec, UnshardError
 from unshard.arch.language.errors import listing
 from unshard.arch.megatron.precision import is_projection
-from unshard.converters.codecs import BY_FLAG, Fp8, Int4, Mxfp4, Scheme, scheme_of
+from unshard.converters.codecs.fp8 import Fp8
+from unshard.converters.codecs.int4 import Int4
+from unshard.converters.codecs.known import BY_FLAG, scheme_of
+from unshard.converters.codecs.mxfp4 import Mxfp4
 from unshard.converters.codecs.operations import RoundingErrors
+from unshard.converters.codecs.scheme import Scheme
 from unshard.converters.configs.hf import Config, class_of
 from unshard.converters.findings import Findings
 from unshard.converters.naming.model import Model

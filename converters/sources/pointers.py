@@ -5,7 +5,6 @@ from pathlib import Path, PurePosixPath
 
 from unshard.arch import UnshardError
 from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import read_word
 from unshard.converters.sources.layouts import POINTERS, SAVE, TRACKER, in_step_order
 
 
@@ -14,6 +13,8 @@ def latest_save(folder: Path, names: Sequence[str]) -> Path | None:
     pointer = next((folder / name for name in POINTERS if name in names), None)
     if pointer is None:
         return None
+    from unshard.converters.files.yaml_files import read_word
+
     saves = list(filter(None, map(SAVE.fullmatch, names)))
     if pointer.name == TRACKER:
         word = read_word(pointer)

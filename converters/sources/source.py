@@ -16,7 +16,7 @@ from unshard.arch.namings.adapters import (
     VALUE_HEADS,
     factor_of,
 )
-from unshard.converters.files.disk import names_in, read_json, read_yaml
+from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.sources import layouts, settings
 from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.catalogue import Catalogue, Hints
@@ -79,7 +79,11 @@ class Source:
 
     @cached_property
     def _run_config(self) -> dict[str, Any]:
-        return next(map(read_yaml, self._existing("run_config.yaml")), {})
+        for path in self._existing("run_config.yaml"):
+            from unshard.converters.files.yaml_files import read_yaml
+
+            return read_yaml(path)
+        return {}
 
     @cached_property
     def _recorded(self) -> dict[str, Any]:

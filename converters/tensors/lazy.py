@@ -93,6 +93,8 @@ class LazyTensor:
         pieces = []
         for box, store, offset, strides in self.pieces:
             side = box[axis]
+            if side.start >= wanted.stop or side.stop <= wanted.start:
+                continue
             if common := _common(side, wanted):
                 first, step = (
                     (common.start - wanted.start) // wanted.step,

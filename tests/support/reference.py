@@ -17,6 +17,7 @@ from unshard.arch.language import expr, fused, linking, scope
 from unshard.converters.checks.compare import Comparison, Difference
 from unshard.converters.checks.logits import LogitCheck
 from unshard.converters.files import archive, disk, pickles, safetensors, torch_file, workers
+from unshard.converters.files.yaml_files import MOST_YAML_BYTES
 from unshard.converters.sources import catalogue, dcp_metadata, locate
 from unshard.tools.cli.parser import make_parser
 
@@ -37,7 +38,7 @@ _LIMITS = {
     "Safetensors header": f"{safetensors.MOST_HEADER_BYTES // 10**6} MB",
     "JSON file": f"{disk.MOST_TEXT_BYTES // _MIB} MiB",
     "Nesting in JSON": disk.MOST_JSON_NESTING,
-    "YAML file": f"{disk.MOST_YAML_BYTES // _MIB} MiB",
+    "YAML file": f"{MOST_YAML_BYTES // _MIB} MiB",
     "Folders searched under `SRC`": locate.MOST_FOLDERS,
     "Layers in a stack": expr.MOST_LAYERS,
     "Attention heads": fused.MOST_HEADS,

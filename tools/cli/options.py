@@ -3,14 +3,14 @@
 from argparse import Namespace
 from typing import Any
 
+from unshard import registry
 from unshard.arch import Spec
-from unshard.registry import load_spec
 from unshard.registry.opening import Options, strictness
 
 
 def architecture(args: Namespace) -> str | Spec | None:
     name: str | None = args.arch
-    return load_spec(args.spec) if args.spec else name
+    return registry.load_spec(args.spec) if args.spec else name
 
 
 def reading(args: Namespace) -> dict[str, Any]:
