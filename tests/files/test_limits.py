@@ -11,7 +11,7 @@ import pytest
 from support.corpus import copy_case
 from support.damage import edit_pickle, text
 from unshard.arch import UnshardError
-from unshard.converters.files import disk, pickles
+from unshard.converters.files import pickles, yaml_files
 from unshard.converters.files.safetensors import read_header
 
 DIST = "megatron-dist-qwen2-tied-tp2-pp2"
@@ -161,7 +161,7 @@ def test_deep_yaml_is_refused(refused, dist):
 
 
 def test_yaml_merges_cannot_grow_a_mapping_without_end(refused, dist, monkeypatch):
-    monkeypatch.setattr(disk, "_MOST_MERGED", 20)
+    monkeypatch.setattr(yaml_files, "_MOST_MERGED", 20)
     lines = (f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}], k{n}: 1}}" for n in range(50))
     (dist / "run_config.yaml").write_text("\n".join(["a0: &a0 {k: 1}", *lines]))
     refused(dist, words=["run_config.yaml", "over 20 keys"])

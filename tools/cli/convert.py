@@ -6,7 +6,6 @@ from argparse import Namespace
 
 from unshard import registry
 from unshard.tools.cli.options import architecture, reading
-from unshard.tools.cli.series import convert_all
 from unshard.tools.cli.terminal import in_units, progress_bar, say
 
 _KEYWORDS = (
@@ -18,6 +17,8 @@ _KEYWORDS = (
 def convert(args: Namespace) -> int:
     keywords = reading(args) | {name: getattr(args, name) for name in _KEYWORDS}
     if args.all:
+        from unshard.tools.cli.series import convert_all
+
         return convert_all(args.src, args.dst, keywords, summarise)
     start = time.monotonic()
     with progress_bar("Converting") as progress:
