@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from queue import LifoQueue
 from typing import TypeVar
@@ -63,7 +63,11 @@ class OpenFiles:
             self._rooms.put(room)
 
     def read_into(self, path: str, start: int, out: Array) -> None:
-        if not self._with_file(path, fill, out.reshape(-1).view(np.uint8).data, start):
+        self.scatter(path, start, [out.reshape(-1).view(np.uint8).data])
+
+    def scatter(self, path: str, start: int, views: Sequence[memoryview]) -> None:
+        """Fills views of one length, in order, from one stretch of a file."""
+        if not self._with_file(path, fill, views, start):
             raise UnshardError(f"{path}: it was truncated while being read. Run again.")
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ Values travel as unsigned integers of their width, since numpy has no bfloat16 o
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
 from math import prod
 from types import TracebackType
@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from unshard.converters.files.copying import Rows, copies
 from unshard.converters.files.fetching import Fetched, joined, overlap, reach, spans_of
 from unshard.converters.files.numpy_math import Array, NumpyMath
 from unshard.converters.files.open_files import MATRIX_ROOM, OpenFiles
@@ -97,6 +98,8 @@ class Reader:
         self.math = NumpyMath()
         # Every block of a merged matrix needs the adapter's same right-hand factor.
         self._operand = lru_cache(maxsize=3)(self._read_operand)
+        # Blocks of one kind lie in the same places of the buffer.
+        self._views = lru_cache(maxsize=16)(self._views_of)
 
     def __enter__(self: R) -> R:
         return self
@@ -145,6 +148,25 @@ class Reader:
         if not self._ahead:
             self._fetch_if_slow([tensor])
         return self._as_fetched(tensor)
+
+    def in_turn(self, blocks: Sequence[LazyTensor]) -> Iterator[memoryview]:
+        """The bytes of each block that `expecting` was told of, valid until the next comes."""
+        # All at once, since Python is far slower after a copy has emptied the CPU's caches.
+        plain = [None if self._fetched or b.nbytes > BLOCK else copies(b) for b in blocks]
+        for block, reads in zip(blocks, plain):
+            if reads is None:
+                yield self.block(block).reshape(-1).view(np.uint8).data
+                continue
+            for path, start, rows in reads:
+                self._files.scatter(path, start, self._views(rows))
+            yield self._buffer[: block.nbytes]
+
+    @cached_property
+    def _buffer(self) -> memoryview:
+        return self.math.scratch("copied", BLOCK).data
+
+    def _views_of(self, rows: Rows) -> list[memoryview]:
+        return [self._buffer[start : start + rows.width] for start in rows.starts]
 
     def pair(self, first: LazyTensor, second: LazyTensor) -> tuple[Array, Array]:
         """Two blocks that are valid together, and that slow storage is asked for at once."""

@@ -33,16 +33,21 @@ def read_some(fd: Handle, start: int, size: int) -> bytes:
     return data
 
 
-def fill(fd: Handle, view: memoryview, start: int) -> bool:
-    """Whether the file had enough bytes."""
+def fill(fd: Handle, views: Sequence[memoryview], start: int) -> bool:
+    """Fills views of one length, in order. Whether the file had enough bytes."""
+    width = len(views[0])
+    size, done = width * len(views), 0
     if isinstance(fd, Url):
-        data = fd.read_range(start, len(view))
-        if whole := len(data) == len(view):
-            view[:] = data
+        data = memoryview(fd.read_range(start, size))
+        if whole := len(data) == size:
+            for index, view in enumerate(views):
+                view[:] = data[index * width : (index + 1) * width]
         return whole
-    while view and (done := os.preadv(fd, [view], start)):
-        view, start = view[done:], start + done
-    return not view
+    left = views
+    while done < size and (more := os.preadv(fd, left, start + done)):
+        if (done := done + more) < size:
+            left = [views[done // width][done % width :], *views[done // width + 1 :]]
+    return done == size
 
 
 def is_slow(fd: Handle) -> bool:

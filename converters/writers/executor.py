@@ -8,8 +8,6 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from unshard.converters.files.reader import Reader, batches
 from unshard.converters.files.workers import Meter, Progress, run_queues
 from unshard.converters.storage.places import as_url, versions
@@ -123,9 +121,8 @@ def _write(reader: Reader, task: _Task) -> int:
     try:
         blocks = [tensor.crop(box) for tensor, box in task.blocks]
         with reader.expecting(blocks), writing(task.file.path):
-            for block in blocks:
-                data = reader.block(block).reshape(-1).view(np.uint8)
-                write_at(fd, data.data, at)
+            for data in reader.in_turn(blocks):
+                write_at(fd, data, at)
                 at += len(data)
     except BaseException:
         if isinstance(fd, Upload):

@@ -20,7 +20,7 @@ from support.corpus import (
     packed,
     read_json,
 )
-from unshard.converters.files.reader import Reader
+from unshard.converters.files.open_files import OpenFiles
 from unshard.registry import inspect
 
 
@@ -31,7 +31,7 @@ def facts(cli, case, *flags, status=0):
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_foretells_the_output_without_reading_a_tensor(cli, monkeypatch, case):
-    monkeypatch.delattr(Reader, "read_into")
+    monkeypatch.delattr(OpenFiles, "scatter")
     found, tensors = facts(cli, case), expected(case)
     assert found["class"] == read_json(CORPUS / case / "case.json")["hf_class"]
     assert found["head"] == ("token" if "critic" in case else "lm")

@@ -86,7 +86,12 @@ def test_slow_storage_gives_the_same_bytes_in_fewer_reads(cli, tmp_path, monkeyp
 
 def test_a_transposed_matrix_is_read_once_in_both_directions(cli, tmp_path, monkeypatch):
     sizes, real = [], open_files.fill
-    monkeypatch.setattr(open_files, "fill", lambda *args: sizes.append(len(args[1])) or real(*args))
+
+    def fill(fd, views, start):
+        sizes.extend(map(len, views))
+        return real(fd, views, start)
+
+    monkeypatch.setattr(open_files, "fill", fill)
     source = hf = copy_case("text-gptoss-tp2-ep2", tmp_path) / "expected"
     tensors, width, random = load_tensors(hf), 40_000, np.random.default_rng(0)
     for name, small in tensors.items():
@@ -98,7 +103,7 @@ def test_a_transposed_matrix_is_read_once_in_both_directions(cli, tmp_path, monk
     for command in "to-megatron", "convert":
         sizes.clear()
         cli(command, source, source := tmp_path / command)
-        assert sum(sizes) < 1.01 * sum(tensor.nbytes for tensor in tensors.values())
+        assert 1 <= sum(sizes) / sum(tensor.nbytes for tensor in tensors.values()) < 1.01
     assert_same(load_tensors(source), tensors)
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unshard.converters.files import reader
+from unshard.converters.files import copying, reader
 from unshard.converters.tensors.coverage import rows_tile, tiling_fault
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import (
@@ -57,12 +57,16 @@ def test_any_chain_of_operations_reads_what_numpy_computes(block, shape, data):
     with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "BLOCK", block)
         patch.setattr(reader, "_WORTH_SKIPPING", block)
+        patch.setattr(copying, "_LEAST_ROW", 1)
         Path(folder, "file").write_bytes(b"abc" + array.tobytes())
         lazy = LazyTensor.in_file(Path(folder, "file"), 3, shape, "uint32")
         for _ in range(4):
             lazy, array = changed(data, lazy, array)
         with reader.Reader() as files:
             np.testing.assert_array_equal(files.read(lazy), array, strict=True)
+            parts = [lazy.crop(box) for box in reader.boxes(lazy)]
+            with files.expecting(parts):
+                assert b"".join(map(bytes, files.in_turn(parts))) == array.tobytes()
 
 
 @seeded
