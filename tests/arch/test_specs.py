@@ -87,6 +87,24 @@ def test_derive_replaces_adds_and_drops_rules():
 
 
 @pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ({}, [("s", 3)] * 4),
+        ({"when": "layer > 1"}, [("s", 3)] * 2),
+        ({"shape": ("grown",)}, [("s", 1), ("s", 2), ("s", 3), ("s", 4)]),
+        ({"hf": "s{layer // 2}"}, [("s0", 3), ("s0", 3), ("s1", 3), ("s1", 3)]),
+        ({"when": "max([n == layer for n in [1, 3]])"}, [("s", 3)] * 2),
+    ],
+    ids=["alike", "a condition", "through a value", "a name", "in a comprehension"],
+)
+def test_layers_differ_wherever_a_rule_asks_which_it_is_in(rule, expected):
+    added = Direct(**{"megatron": "s", "hf": "s", "shape": (3,), **rule})
+    spec = get_spec("llama").derive("mine", layer=(added,), values={"grown": "layer + 1"})
+    links = [link for link in spec.links(TINY["llama"]) if link.megatron.endswith(".s")]
+    assert [(link.hf.rpartition(".")[2], *link.hf_shape) for link in links] == expected
+
+
+@pytest.mark.parametrize(
     "expr",
     [
         "__import__('os')",

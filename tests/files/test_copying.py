@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from unshard import UnshardError
+from unshard.arch import UnshardError
 from unshard.converters.files.disk import opened
 from unshard.converters.files.reader import Reader, boxes
 from unshard.converters.storage.places import place
