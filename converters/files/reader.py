@@ -217,9 +217,6 @@ class Reader:
         self._files.read_into(path, start, out)
 
     def _fill(self, out: Array, path: str, start: int, strides: Shape) -> None:
-        as_stored = out.flags.c_contiguous and is_row_major(out.shape, strides)
-        if as_stored and not self._fetched:
-            return self.read_into(out, path, start)
         steps = tuple([stride * out.itemsize for stride in strides])
         span = reach(out.shape, strides) * out.itemsize
         data = self._fetched.get(path, start, span) if self._fetched else None
@@ -227,7 +224,7 @@ class Reader:
         if data is not None and (span <= BLOCK or steps[-1] == out.itemsize):
             out[...] = np.ndarray(out.shape, out.dtype, data.data, strides=steps)
             return None
-        if as_stored:
+        if out.flags.c_contiguous and is_row_major(out.shape, strides):
             return self.read_into(out, path, start)
         axis = max(range(out.ndim), key=lambda axis: steps[axis] * (out.shape[axis] > 1))
         count, step = out.shape[axis], steps[axis]
