@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from unshard.arch.language.errors import UnshardError
 from unshard.arch.language.expr import MOST_LAYERS
 from unshard.arch.language.links import REPLICATED, Layer, Link
 from unshard.arch.language.parts import Part
-from unshard.arch.language.rules import apply
+from unshard.arch.language.rules import apply, within_limit
 from unshard.arch.language.scope import SAMPLE, ZERO_CENTERED, Scope
 from unshard.arch.language.stack import each_layer, layer_name
 from unshard.arch.megatron.modules import DECODER, MTP, MTP_LAYER
@@ -17,19 +16,15 @@ if TYPE_CHECKING:
     from unshard.arch.language.spec import Spec
 
 Config = Mapping[str, Any]
-MOST_LINKS = 2_000_000
 _TOP_ONLY = "(top only)"
 
 
 def links(spec: "Spec", config: Config, given: Config) -> list[Link]:
     """`given` holds the names that every part sees besides its config, such as `head`."""
     given = {**{name: config[name] for name in ("num_labels",) if name in config}, **given}
-    scope, found = spec.own_scope(config).at(**given), []
+    scope = spec.own_scope(config).at(**given)
     scope = scope.at(**{ZERO_CENTERED: True}) if spec.zero_centered else scope
-    for link in _own_links(spec, config, scope):
-        found.append(link)
-        if len(found) > MOST_LINKS:
-            raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct it.")
+    found = within_limit(_own_links(spec, config, scope))
     for part in filter(None, (spec.text, *spec.parts)):
         if part.spec and scope.value(part.when):
             around = {name: value for name, value in config.items() if isinstance(value, dict)}

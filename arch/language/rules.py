@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from unshard.arch.language.data import Data
+from unshard.arch.language.errors import UnshardError
 from unshard.arch.language.expr import Expr
 from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
 from unshard.arch.language.scope import ZERO_CENTERED, Scope
@@ -14,6 +16,8 @@ from unshard.arch.megatron.modules import cut_of
 
 Parallel = Literal["column", "row", "replicated"]
 """Megatron's words for a module whose outputs are cut over TP ranks, its inputs, or nothing."""
+
+MOST_LINKS = 2_000_000
 
 
 class Rule(Data):
@@ -51,9 +55,18 @@ def _rule(data: Any) -> Any:
 Rules = tuple[Annotated[SerializeAsAny[Rule], BeforeValidator(_rule)], ...]
 
 
+def within_limit(links: Iterable[Link]) -> list[Link]:
+    """Counts multiply, as of layers and experts, so each can be within its own limit."""
+    found = list(islice(links, MOST_LINKS + 1))
+    if len(found) > MOST_LINKS:
+        raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct it.")
+    return found
+
+
 def apply(rules: Iterable[Rule], scope: Scope) -> Iterator[Link]:
     """The links of the rules that hold here. Megatron's own modules need not declare a cut."""
-    links = [link for rule in rules if scope.value(rule.when) for link in rule.links(scope)]
+    holding = (rule for rule in rules if scope.value(rule.when))
+    links = within_limit(link for rule in holding for link in rule.links(scope))
     shapes = {link.megatron: link.megatron_shape for link in links}
     for link in links:
         if link.cut is None and (cut := cut_of(link, shapes)):

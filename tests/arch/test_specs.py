@@ -13,7 +13,17 @@ from pydantic import ValidationError
 
 from support.corpus import CORPUS
 from support.families import TINY
-from unshard.arch import Direct, Linear, Link, Rule, Spec, UnknownArchitectureError, UnshardError
+from unshard.arch import (
+    Direct,
+    Linear,
+    Link,
+    Rule,
+    Spec,
+    Stack,
+    UnknownArchitectureError,
+    UnshardError,
+)
+from unshard.arch.language import rules
 from unshard.registry import convert, get_spec, load_spec
 from unshard.registry.lookup import all_specs, names_of
 
@@ -121,6 +131,16 @@ def test_layers_differ_wherever_a_rule_asks_which_it_is_in(rule, expected):
 def test_an_expression_cannot_reach_outside(expr):
     with pytest.raises(ValidationError):
         Direct(megatron="a", hf="b", shape=(expr,))
+
+
+@pytest.mark.parametrize("counts", [(300,), (2000, 2000, 2000)], ids=["over all layers", "in one"])
+def test_too_many_links_are_refused_before_all_are_made(monkeypatch, counts):
+    monkeypatch.setattr(rules, "MOST_LINKS", 1000)
+    rule = Direct(megatron="s", hf="s", shape=(3,))
+    for count in counts:
+        rule = Stack(megatron="stack", hf="stack", count=count, rules=(rule,))
+    with pytest.raises(UnshardError, match="over 1,000 tensors"):
+        get_spec("llama").derive("mine", layer=(rule,)).links(TINY["llama"])
 
 
 class HalfOnly(Rule):

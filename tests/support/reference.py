@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from unshard import arch, registry
-from unshard.arch.language import expr, fused, linking, scope
+from unshard.arch.language import expr, fused, rules, scope
 from unshard.converters.checks.compare import Comparison, Difference
 from unshard.converters.checks.logits import LogitCheck
 from unshard.converters.files import archive, disk, pickles, safetensors, torch_file, workers
@@ -43,7 +43,7 @@ _LIMITS = {
     "Layers in a stack": expr.MOST_LAYERS,
     "Attention heads": fused.MOST_HEADS,
     "Experts in a layer": scope.MOST_EXPERTS,
-    "Links of a model": linking.MOST_LINKS,
+    "Links of a model": rules.MOST_LINKS,
     "Characters of an expression": expr.MOST_CHARACTERS,
     "`--workers`": workers.MOST_WORKERS,
 }
