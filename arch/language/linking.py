@@ -68,7 +68,7 @@ def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
     if not spec.layer or _TOP_ONLY in scope:
         return
     for here, own in each_layer(spec.layer, scope, scope.size("num_hidden_layers", MOST_LAYERS)):
-        hf, layers = layer_name(spec.layer_prefix, here), _layers(spec, here)
+        hf, layers = layer_name(spec.layer_prefix, here["layer"], here), _layers(spec, here)
         for link in own:
             layer = layers[_sublayer(spec, link)]
             yield link.under(layer.prefix, hf, layer)
@@ -103,7 +103,7 @@ def _mtp_scopes(spec: "Spec", config: Config, scope: Scope) -> Iterator[Scope]:
 
 def _mtp_name(prefix: str | None, spec: "Spec", scope: Scope) -> str:
     if prefix is None:
-        return layer_name(spec.layer_prefix, scope)
+        return layer_name(spec.layer_prefix, scope["layer"], scope)
     return prefix and f"{scope.text(prefix)}."
 
 

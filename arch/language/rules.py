@@ -55,11 +55,15 @@ def _rule(data: Any) -> Any:
 Rules = tuple[Annotated[SerializeAsAny[Rule], BeforeValidator(_rule)], ...]
 
 
-def within_limit(links: Iterable[Link]) -> list[Link]:
+def check_count(links: int) -> None:
     """Counts multiply, as of layers and experts, so each can be within its own limit."""
-    found = list(islice(links, MOST_LINKS + 1))
-    if len(found) > MOST_LINKS:
+    if links > MOST_LINKS:
         raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct it.")
+
+
+def within_limit(links: Iterable[Link]) -> list[Link]:
+    found = list(islice(links, MOST_LINKS + 1))
+    check_count(len(found))
     return found
 
 

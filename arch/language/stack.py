@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from unshard.arch.language.expr import MOST_LAYERS, Expr
 from unshard.arch.language.links import Layer, Link
-from unshard.arch.language.rules import Rule, Rules, apply
+from unshard.arch.language.rules import Rule, Rules, apply, check_count
 from unshard.arch.language.scope import Scope, was_asked
 
 
@@ -22,7 +22,8 @@ class Stack(Rule):
     def links(self, scope: Scope) -> Iterator[Link]:
         layers = each_layer(self.rules, scope, scope.size(self.count, MOST_LAYERS))
         for number, (here, links) in enumerate(layers):
-            hf, layer = layer_name(self.hf, here), Layer(self.megatron, number, self.stacked)
+            hf = layer_name(self.hf, number, here)
+            layer = Layer(self.megatron, number, self.stacked)
             yield from (link.under(layer.prefix, hf, layer) for link in links)
 
 
@@ -37,9 +38,11 @@ def each_layer(
         if varies:
             links = list(apply(rules, here))
             varies = was_asked(here, "layer")
+            if not varies:
+                check_count(len(links) * count)
         yield here, links
 
 
-def layer_name(prefix: str, scope: Scope) -> str:
+def layer_name(prefix: str, number: int, scope: Scope) -> str:
     """What the HF names in the scope's layer start with."""
-    return f"{scope.text(prefix)}." if "{" in prefix else f"{prefix}.{scope['layer']}."
+    return f"{scope.text(prefix)}." if "{" in prefix else f"{prefix}.{number}."

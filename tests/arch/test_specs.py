@@ -133,14 +133,34 @@ def test_an_expression_cannot_reach_outside(expr):
         Direct(megatron="a", hf="b", shape=(expr,))
 
 
+@pytest.mark.parametrize("width", [3, "layer + 1"], ids=["alike", "unlike"])
 @pytest.mark.parametrize("counts", [(300,), (2000, 2000, 2000)], ids=["over all layers", "in one"])
-def test_too_many_links_are_refused_before_all_are_made(monkeypatch, counts):
+def test_too_many_links_are_refused_before_all_are_made(monkeypatch, counts, width):
     monkeypatch.setattr(rules, "MOST_LINKS", 1000)
-    rule = Direct(megatron="s", hf="s", shape=(3,))
+    rule = Direct(megatron="s", hf="s", shape=(width,))
     for count in counts:
         rule = Stack(megatron="stack", hf="stack", count=count, rules=(rule,))
     with pytest.raises(UnshardError, match="over 1,000 tensors"):
         get_spec("llama").derive("mine", layer=(rule,)).links(TINY["llama"])
+
+
+def test_layers_that_are_alike_are_counted_from_the_first():
+    rule = Direct(megatron="s", hf="s", shape=(3,))
+    inner = Stack(megatron="inner", hf="inner", count=2000, rules=(rule,))
+    outer = Stack(megatron="outer", hf="outer", count=2000, rules=(inner,))
+    with pytest.raises(UnshardError, match="over 2,000,000 tensors"):
+        next(outer.links(get_spec("llama").scope(TINY["llama"])))
+
+
+@pytest.mark.parametrize(("count", "wanted"), [(2, "00 01 10 11"), ("layer + 1", "00 10 11")])
+def test_a_stack_in_a_stack_is_numbered_on_both_levels(count, wanted):
+    rule = Direct(megatron="w", hf="w", shape=(3,))
+    inner = Stack(megatron="inner", hf="b", count=count, rules=(rule,))
+    outer = Stack(megatron="outer", hf="a", count=2, rules=(inner,))
+    links = outer.links(get_spec("llama").scope(TINY["llama"]))
+    assert [(link.megatron, link.hf) for link in links] == [
+        (f"outer.{i}.inner.{j}.w", f"a.{i}.b.{j}.w") for i, j in wanted.split()
+    ]
 
 
 class HalfOnly(Rule):
