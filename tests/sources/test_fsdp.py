@@ -4,7 +4,15 @@ import shutil
 
 import pytest
 
-from support.corpus import CORPUS, assert_same, copy_case, load_tensors
+from support.corpus import (
+    CORPUS,
+    assert_same,
+    copy_case,
+    expected,
+    folder_of,
+    load_tensors,
+    read_json,
+)
 
 slow = pytest.mark.slow
 
@@ -55,6 +63,36 @@ def test_fused_experts_are_written_as_on_the_hub(cli, fsdp, hf, tmp_path, out, f
     cli("convert", tmp_path / "ckpt", out)
     assert_same(load_tensors(out), load_tensors(tmp_path / "hub"))
     hf.assert_logits(hf.load(out), hf.logits(model))
+
+
+@slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "text-qwen3next-tp2-ep2",
+        "text-qwen35-tp2",
+        "text-qwen35moe-ep2-mtp",
+        "text-nemotronh-tp2",
+        "text-nemotronh-latent-moe-mtp-tp2",
+        "peer-qwen2vl-swift",
+        "vision-qwen25vl-bridge-tp2",
+        "vision-qwen3vl-bridge-tied-tp2",
+        "vision-qwen3vlmoe-bridge-tp2-ep2",
+        "vision-qwen35-bridge-tied-tp2",
+        "vision-qwen35moe-bridge-tp2-ep2",
+    ],
+)
+def test_hybrid_and_vision_models_return_to_the_hubs_form(cli, fsdp, tmp_path, out, case):
+    import transformers
+
+    base = folder_of(case) / "expected"
+    hf_class = read_json(base / "config.json")["architectures"][0]
+    model = getattr(transformers, hf_class).from_pretrained(base, dtype="float32")
+    fsdp.save_fsdp2(model, tmp_path / "ckpt", 3)
+    cli("convert", tmp_path / "ckpt", out)
+    # transformers builds no multi-token-prediction layers, so FSDP saves none.
+    built = {name: t for name, t in expected(case).items() if not name.startswith("mtp.")}
+    assert_same(load_tensors(out), {name: t.astype("float32") for name, t in built.items()})
 
 
 @slow
