@@ -1,5 +1,7 @@
 """Whether a folder may be written to, and what of it may be replaced."""
 
+import os
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,9 +67,17 @@ class Destination:
         ]
 
     def check_inputs(self) -> None:
-        if self.real.exists() and not self.real.is_dir():
+        folder = self.real
+        try:
+            # One look decides: no lock is held yet, and another run's switch moves the folder.
+            status = folder.stat() if folder.exists() else None
+        except FileNotFoundError:
+            status = None
+        if status is None:
+            return
+        if not stat.S_ISDIR(status.st_mode):
             raise UnshardError(f"{self.path} is a file. Give a folder, or a new name.")
-        if held := contained(self.inputs, self.real):
+        if held := _contained(self.inputs, folder, status):
             raise UnshardError(
                 f"{self.path} is, or contains, the input {held}, so writing there could destroy "
                 "it, even with --overwrite. Choose another folder."
@@ -115,10 +125,8 @@ class Destination:
         return "model_type" in config or "architectures" in config
 
 
-def contained(paths: Iterable[Path], folder: Path) -> Path | None:
+def _contained(paths: Iterable[Path], folder: Path, status: os.stat_result) -> Path | None:
     """The first of `paths` that is `folder` or lies in it, through links and mounts too."""
-    if not folder.is_dir():
-        return None
     seen: set[Path] = set()
     for path in paths:
         if as_url(path) or as_url(folder):
@@ -127,7 +135,7 @@ def contained(paths: Iterable[Path], folder: Path) -> Path | None:
             continue
         for start in (real(path), absolute(real(path.parent) / path.name)):
             for place in (start, *start.parents):
-                if place not in seen and place.exists() and place.samefile(folder):
+                if place not in seen and place.exists() and os.path.samestat(place.stat(), status):
                     return path
                 seen.add(place)
     return None

@@ -80,12 +80,14 @@ def _is_at(fd: int, path: Path) -> bool:
 
 def _stage_root(target: Path, suffix: str) -> Path:
     """Beside the target, unless renames cannot reach it from there, or its files would differ."""
-    if target.exists() and (
-        _is_mount(target)
-        or not os.access(target.parent, os.W_OK)
-        or _inherited(target) != _inherited(target.parent)
-    ):
-        return target / STAGE
+    # Another run's switch can move the folder at any moment, and only if it stages beside it.
+    with suppress(FileNotFoundError):
+        if target.exists() and (
+            _is_mount(target)
+            or not os.access(target.parent, os.W_OK)
+            or _inherited(target) != _inherited(target.parent)
+        ):
+            return target / STAGE
     name = os.fsencode(target.name)
     return target.with_name(
         f".{target.name if len(name) < 240 else sha256(name).hexdigest()}{suffix}"

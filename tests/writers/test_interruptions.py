@@ -207,6 +207,31 @@ def test_a_second_run_is_refused_while_the_first_writes(cli, out):
     assert os.listdir(out.parent) == ["out"]
 
 
+@pytest.mark.parametrize("looks", [1, 1000], ids=["for a moment", "for longer"])
+def test_a_second_run_is_refused_whenever_the_first_has_the_folder_away(out, monkeypatch, looks):
+    """A switch is two renames, and a run looks at the folder before it asks for the lock."""
+    fill(out, OLD)
+    real, seen, step = os.stat, [], 0
+
+    def look(path, **how):
+        if str(path) == str(out):
+            seen.append(path)
+            if step < len(seen) <= step + looks:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return real(path, **how)
+
+    with staged(Destination(path=out, overwrite=True), 0), monkeypatch.context() as patch:
+        patch.setattr(os, "stat", look)
+        for step in count():
+            seen.clear()
+            with pytest.raises(UnshardError, match="another run is writing"):
+                convert(SOURCE, out, overwrite=True)
+            if len(seen) <= step:
+                break
+    assert step > 1
+    assert snapshot(out) == OLD
+
+
 @pytest.mark.slow
 def test_racing_runs_leave_one_whole_model(tmp_path, out):
     sources = SOURCE, CORPUS / "fsdp-v1-llama" / "ckpt"
