@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from unshard.arch.language.expr import MOST_LAYERS, Expr
 from unshard.arch.language.links import Layer, Link
-from unshard.arch.language.rules import Rule, Rules, apply, check_count
-from unshard.arch.language.scope import Scope, was_asked
+from unshard.arch.language.rules import MOST_LINKS, Rule, Rules, apply, check_count
+from unshard.arch.language.scope import SAMPLE, Scope, was_asked
 
 
 class Stack(Rule):
@@ -32,7 +32,7 @@ def each_layer(
 ) -> Iterator[tuple[Scope, list[Link]]]:
     """Rules that never ask which layer they are in are worked out only for the first."""
     links: list[Link] = []
-    varies = True
+    varies, counted = True, False
     for number in range(count):
         here = scope.at(layer=number)
         if varies:
@@ -40,7 +40,22 @@ def each_layer(
             varies = was_asked(here, "layer")
             if not varies:
                 check_count(len(links) * count)
+            elif not counted and len(links) * count > MOST_LINKS:
+                _count_ahead(rules, scope, count)
+                counted = True
         yield here, links
+
+
+def _count_ahead(rules: Iterable[Rule], scope: Scope, count: int) -> None:
+    """Making links up to the limit takes half a minute, so one expert stands for a layer's."""
+    total = 0
+    for number in range(count):
+        here = scope.at(layer=number)
+        experts = [link.expert for link in apply(rules, here.at(**{SAMPLE: True}))]
+        total += len(experts)
+        if set(experts) - {None} == {0} and "num_experts" in here:
+            total += experts.count(0) * (len(here.experts()) - 1)
+        check_count(total)
 
 
 def layer_name(prefix: str, number: int, scope: Scope) -> str:

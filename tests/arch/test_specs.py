@@ -23,7 +23,7 @@ from unshard.arch import (
     UnknownArchitectureError,
     UnshardError,
 )
-from unshard.arch.language import rules
+from unshard.arch.language import experts, rules, stack
 from unshard.registry import convert, get_spec, load_spec
 from unshard.registry.lookup import all_specs, names_of
 
@@ -150,6 +150,31 @@ def test_layers_that_are_alike_are_counted_from_the_first():
     outer = Stack(megatron="outer", hf="outer", count=2000, rules=(inner,))
     with pytest.raises(UnshardError, match="over 2,000,000 tensors"):
         next(outer.links(get_spec("llama").scope(TINY["llama"])))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
+def test_too_many_experts_are_refused_after_one_layer_of_them(monkeypatch, name):
+    real, made = experts._matrices, []
+
+    def matrices(rule, expert, *rest, **named):
+        made.append(expert)
+        return real(rule, expert, *rest, **named)
+
+    monkeypatch.setattr(experts, "_matrices", matrices)
+    sizes = {"num_hidden_layers": 2000, "num_experts": 1000, "n_routed_experts": 1000}
+    with pytest.raises(UnshardError, match="over 2,000,000 tensors"):
+        get_spec(name).links({**TINY[name], **sizes})
+    assert made.count(999) == 1
+
+
+def test_counting_ahead_lets_a_model_at_the_limit_pass(monkeypatch):
+    spec = get_spec("qwen3_moe")
+    config = {**TINY["qwen3_moe"], "num_hidden_layers": 6, "mlp_only_layers": [1, 2, 3, 4]}
+    links = spec.links(config)
+    assert sum(link.hf.startswith("model.layers.0.") for link in links) * 6 > len(links)
+    for module in rules, stack:
+        monkeypatch.setattr(module, "MOST_LINKS", len(links))
+    assert spec.links(config) == links
 
 
 @pytest.mark.parametrize(("count", "wanted"), [(2, "00 01 10 11"), ("layer + 1", "00 10 11")])
