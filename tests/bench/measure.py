@@ -1,10 +1,12 @@
 """Time one scenario: its contenders take turns, so that drift in the machine hits them alike."""
 
+import mmap
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,10 +44,21 @@ def _set_page_cache(folder, cache):
                     pass
 
 
+def _prime_memory(size):
+    """A virtual machine may give free pages to its host, and getting them back outlasts a copy."""
+    pages = size // mmap.PAGESIZE + 1
+    with mmap.mmap(-1, pages * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as memory:
+        with suppress(OSError):  # Huge pages only make this quicker.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(pages)
+
+
 def _run_once(contender, job, cache, check):
     command = contender.command(job)
     shutil.rmtree(job.output, ignore_errors=True)
     _set_page_cache(job.source, cache)
+    if cache == "primed":
+        _prime_memory(size_of(job.source) * 4 // 3)  # The output, and room to spare.
     try:
         launcher = subprocess.run(
             [*_LAUNCH, job.log, str(contender.open_files), *command],

@@ -57,12 +57,14 @@ KIMI_ETP8 = Generated("kimi-etp8", "kimi", partial(write_with_optimizer, tp=8, e
 
 NOW, THEN = "unshard inspect", "release inspect"
 PLANNING = [inspect(), released(inspect())]
-NO_SLOWER = [convert(), released(convert())], [within(1, "release")]
+# The release runs twice: the gap between the two is what chance alone does.
+_CONTROL = replace(released(convert()), name="release again")
+NO_SLOWER = [convert(), _CONTROL, released(convert())], [within(1, "release")], ("primed",)
 
 SCENARIOS = [
-    Scenario("dist-vs-release", "torch_dist, beside the release", DIST_TP2, *NO_SLOWER, WARM),
-    Scenario("ranks-vs-release", "mp_rank, beside the release", RANKS_TP2, *NO_SLOWER, WARM),
-    Scenario("fsdp-vs-release", "FSDP, beside the release", FSDP_BF16, *NO_SLOWER, WARM),
+    Scenario("dist-vs-release", "torch_dist, beside the release", DIST_TP2, *NO_SLOWER),
+    Scenario("ranks-vs-release", "mp_rank, beside the release", RANKS_TP2, *NO_SLOWER),
+    Scenario("fsdp-vs-release", "FSDP, beside the release", FSDP_BF16, *NO_SLOWER),
     Scenario(
         "plan-fsdp-768",
         "Planning FSDP at world 256 with 768 tensors",
