@@ -158,7 +158,9 @@ class Reader:
                 yield self.block(block).reshape(-1).view(np.uint8).data
                 continue
             for path, start, rows in reads:
-                self._files.scatter(path, start, self._views(rows))
+                # Single stretches come in many sizes, and would push the long lists out.
+                views = self._views(rows) if len(rows.starts) > 1 else self._views_of(rows)
+                self._files.scatter(path, start, views)
             yield self._buffer[: block.nbytes]
 
     @cached_property

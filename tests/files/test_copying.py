@@ -50,6 +50,17 @@ def test_shards_are_joined_as_numpy_joins_them(tmp_path, monkeypatch, shapes, ax
     assert max(views) == most_views
 
 
+def test_row_views_are_kept_while_whole_tensors_of_many_sizes_pass(tmp_path, monkeypatch):
+    columns, expected = joined(tmp_path, [(9, 600)] * 2, 1)
+    whole = [LazyTensor.in_file(tmp_path / "0", 3, (size,), "bfloat16") for size in range(1, 100)]
+    blocks, lists, real = [columns, *whole, columns], [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: lists.append(args[1]) or real(*args))
+    monkeypatch.setattr("unshard.converters.files.open_files.is_slow", lambda fd: False)
+    with Reader() as reader, reader.expecting(blocks):
+        assert list(map(bytes, reader.in_turn(blocks)))[-1] == expected
+    assert lists[0] is lists[-2] and lists[1] is lists[-1]
+
+
 @pytest.mark.parametrize("most", [700, 1200, 5000])
 def test_a_read_that_stops_early_goes_on_from_there(tmp_path, monkeypatch, most):
     tensor, expected = joined(tmp_path, [(9, 600)] * 2, 1)
