@@ -1,6 +1,6 @@
 """The spec language. The built-in families are in `families/`, a file for each lineage."""
 
-from unshard.arch.language.errors import UnknownArchitectureError, UnshardError
+from unshard.arch.errors import UnknownArchitectureError, UnshardError
 from unshard.arch.language.experts import Experts, InterleavedExperts, StackedExperts
 from unshard.arch.language.fused import Fused, FusedQKV, GateUp, Module
 from unshard.arch.language.links import Cut, Link

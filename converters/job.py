@@ -5,29 +5,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
 from unshard.arch.megatron.settings import TIED
+from unshard.converters.build_model import make_plan
 from unshard.converters.checks.copies import check_copies
-from unshard.converters.configs.compare import compare_with_run
-from unshard.converters.files.disk import names_in
-from unshard.converters.files.gc_pause import gc_paused
-from unshard.converters.files.workers import Progress
+from unshard.converters.configs.compare_with_run import compare_with_run
 from unshard.converters.findings import Findings, Strictness
-from unshard.converters.naming.contents import Stored
-from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.planner import make_plan
-from unshard.converters.plan.request import Equal, Request, unread
+from unshard.converters.gather.gatherer import Stored
+from unshard.converters.gc_pause import gc_paused
+from unshard.converters.group import Team
+from unshard.converters.plan import Plan
+from unshard.converters.reading.workers import Progress
+from unshard.converters.request import Equal, Request, unread
+from unshard.converters.runs.save import Source
 from unshard.converters.sources.catalogue import Hints
-from unshard.converters.sources.source import Source
-from unshard.converters.storage.places import Version, path_of, versions
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.paths import Version, path_of, versions
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.tensors.lazy import Blob
-from unshard.converters.tensors.shards import files_of
-from unshard.converters.writers.destination import Destination
+from unshard.converters.tensors.packed_pieces import files_of
 from unshard.converters.writers.executor import write_missing
 from unshard.converters.writers.folder import Folder, check_shared, staging
-from unshard.converters.writers.receipts import Recipes
-from unshard.converters.writers.team import Team
+from unshard.converters.writers.publish.destination import Destination
+from unshard.converters.writers.publish.resume import Recipes
 
 
 @dataclass(kw_only=True)

@@ -7,21 +7,21 @@ from unshard.arch import UnknownArchitectureError, UnshardError
 
 if TYPE_CHECKING:
     from unshard.converters.writers.report import Report
-    from unshard.registry.checking import check_spec
-    from unshard.registry.converting import convert
-    from unshard.registry.hooks import hookimpl
-    from unshard.registry.inspecting import inspect
-    from unshard.registry.live import (
+    from unshard.registry.api.check_spec import check_spec
+    from unshard.registry.api.convert import convert
+    from unshard.registry.api.inspect import inspect
+    from unshard.registry.api.live import (
         get_weight_loader,
         get_weight_saver,
         iter_hf_weights,
         load_hf,
         save_hf,
     )
+    from unshard.registry.api.to_megatron import to_megatron
+    from unshard.registry.api.verify import Verification, verify
+    from unshard.registry.hooks import hookimpl
     from unshard.registry.lookup import get_spec
-    from unshard.registry.reversing import to_megatron
     from unshard.registry.spec_file import load_spec
-    from unshard.registry.verifying import Verification, verify
 
 __all__ = [
     "Report",
@@ -45,20 +45,20 @@ __all__ = [
 
 _HOMES = {
     "Report": "converters.writers.report",
-    "Verification": "registry.verifying",
-    "check_spec": "registry.checking",
-    "convert": "registry.converting",
+    "Verification": "registry.api.verify",
+    "check_spec": "registry.api.check_spec",
+    "convert": "registry.api.convert",
     "get_spec": "registry.lookup",
-    "get_weight_loader": "registry.live",
-    "get_weight_saver": "registry.live",
+    "get_weight_loader": "registry.api.live",
+    "get_weight_saver": "registry.api.live",
     "hookimpl": "registry.hooks",
-    "inspect": "registry.inspecting",
-    "iter_hf_weights": "registry.live",
-    "load_hf": "registry.live",
+    "inspect": "registry.api.inspect",
+    "iter_hf_weights": "registry.api.live",
+    "load_hf": "registry.api.live",
     "load_spec": "registry.spec_file",
-    "save_hf": "registry.live",
-    "to_megatron": "registry.reversing",
-    "verify": "registry.verifying",
+    "save_hf": "registry.api.live",
+    "to_megatron": "registry.api.to_megatron",
+    "verify": "registry.api.verify",
 }
 
 if not TYPE_CHECKING:  # Or type checkers would accept any name.

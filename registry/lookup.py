@@ -9,7 +9,7 @@ from unshard.arch import Spec, UnknownArchitectureError, UnshardError
 from unshard.arch.families import built_in
 from unshard.arch.language.spec import CLASS_ENDINGS
 from unshard.arch.language.variants import with_language
-from unshard.converters.configs.hf import class_of
+from unshard.converters.configs.hf_config import class_of
 from unshard.converters.findings import about
 from unshard.registry.plugins import BUILT_IN, Provided, registry
 

@@ -6,10 +6,10 @@ from pydantic import ValidationError
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import check_version
-from unshard.converters.files.disk import read_json
 from unshard.converters.files.yaml_files import read_yaml
 from unshard.converters.findings import about
-from unshard.converters.storage.places import Location, place
+from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.paths import Location, place
 from unshard.registry.lookup import get_spec
 from unshard.registry.plugins import registry
 

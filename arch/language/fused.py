@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import Field
 
+from unshard.arch.errors import UnshardError
 from unshard.arch.language.data import EMPTY, Data, FrozenDict, Table
-from unshard.arch.language.errors import UnshardError
 from unshard.arch.language.expr import Expr
 from unshard.arch.language.links import COLUMN, REPLICATED, Cut, Link, Shape
 from unshard.arch.language.rules import Rule, parameters

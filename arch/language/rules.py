@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from unshard.arch.errors import UnshardError
 from unshard.arch.language.data import Data
-from unshard.arch.language.errors import UnshardError
 from unshard.arch.language.expr import Expr
 from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
 from unshard.arch.language.scope import ZERO_CENTERED, Scope

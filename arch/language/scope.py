@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from unshard.arch.language.errors import MissingFieldError, UnshardError
+from unshard.arch.errors import MissingFieldError, UnshardError
 from unshard.arch.language.expr import Expr, Lookup, evaluate
 
 MOST_EXPERTS = 1 << 13

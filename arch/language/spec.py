@@ -12,9 +12,9 @@ from pydantic import (
     model_validator,
 )
 
+from unshard.arch.errors import UnshardError
 from unshard.arch.language import linking
 from unshard.arch.language.data import Table
-from unshard.arch.language.errors import UnshardError
 from unshard.arch.language.expr import MOST_LAYERS, Expr
 from unshard.arch.language.links import Link
 from unshard.arch.language.parts import Naming, Part, Producer

@@ -9,11 +9,11 @@ from math import fsum, prod, sqrt
 
 import numpy as np
 
-from unshard.converters.files.numpy_math import Array, all_finite
-from unshard.converters.files.reader import BLOCK, Reader, boxes
-from unshard.converters.files.workers import Meter, Progress, run_queues
+from unshard.converters.reading.reader import BLOCK, Reader, boxes
+from unshard.converters.reading.workers import Meter, Progress, run_queues
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor
+from unshard.converters.tensors.numpy_math import Array, all_finite
 
 _STEP = 1 << 16
 

@@ -5,13 +5,13 @@ from itertools import islice
 
 import numpy as np
 
-from unshard.arch.language.errors import listing
-from unshard.converters.files.numpy_math import Array
-from unshard.converters.files.reader import BLOCK, Reader
-from unshard.converters.files.workers import run_queues
+from unshard.arch.errors import listing
 from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.reading.reader import BLOCK, Reader
+from unshard.converters.reading.workers import run_queues
 from unshard.converters.sources.catalogue import Replica
 from unshard.converters.tensors.lazy import Box, LazyTensor, blocks
+from unshard.converters.tensors.numpy_math import Array
 
 _SAMPLE = 8192
 _FAR = 0.5

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.converters.configs.hf import Config, finished, read_config
+from unshard.arch.errors import listing
+from unshard.converters.configs.hf_config import Config, finished, read_config
 from unshard.converters.configs.rope import scaling_of
-from unshard.converters.files.disk import names_in, read_json
 from unshard.converters.files.safetensors import read_metadata
-from unshard.converters.plan.plan import Plan
-from unshard.converters.sources import hf_files
+from unshard.converters.plan import Plan
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
-from unshard.converters.storage.places import path_of
+from unshard.converters.storage import hf_files
+from unshard.converters.storage.inputs import names_in, read_json
+from unshard.converters.storage.paths import path_of
 from unshard.converters.tensors.computed import blobs_of, cast
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import LazyTensor

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.arch.namings.transformers import unbuilt_layers
-from unshard.converters.configs.hf import class_of, read_config
-from unshard.converters.files.disk import names_in
-from unshard.converters.sources.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
-from unshard.converters.storage.places import as_url
+from unshard.arch.errors import listing
+from unshard.arch.names.transformers import unbuilt_layers
+from unshard.converters.configs.hf_config import class_of, read_config
+from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.paths import as_url
 
 TEXT = (
     "The river rose all night, and by morning the water had reached the old stone bridge. "

@@ -5,13 +5,13 @@ from math import log
 from typing import Any
 
 from unshard.arch import Scope, Spec, UnshardError
-from unshard.arch.language.errors import MissingFieldError, listing
+from unshard.arch.errors import MissingFieldError, listing
 from unshard.arch.megatron.settings import ACTIVATIONS, SWITCHES_OFF
-from unshard.converters.configs.compare import disagreements, hf_activation
-from unshard.converters.configs.hf import Config, normalised
+from unshard.converters.configs.compare_with_run import disagreements, hf_activation
+from unshard.converters.configs.hf_config import Config, normalised
 from unshard.converters.configs.rope import scaling_of
+from unshard.converters.configs.run_args import Doubtful
 from unshard.converters.findings import Findings, Problems
-from unshard.converters.sources.settings import Doubtful
 
 _WAY_OUT = "Pass the model's config with --hf-config."
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from unshard.arch import Link
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
 from unshard.arch.megatron.modules import BUILT_BY_SCRIPTS, KEY_NORM
 from unshard.arch.megatron.settings import ARGUMENT_NAMES, RESTORED
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.namings.transformers import OLD_ROPE_NAMES, ROPE_ALIASES
+from unshard.arch.names.transformers import OLD_ROPE_NAMES, ROPE_ALIASES
 
 _SHARED = "rope_theta", "partial_rotary_factor"
 _PLAIN = {"rope_type": "default"}

@@ -13,8 +13,8 @@ from unshard.arch.megatron.settings import (
     YARN_LENGTH,
     by_wavelength,
 )
-from unshard.converters.configs.compare import hf_activation
-from unshard.converters.configs.hf import Config, is_tied
+from unshard.converters.configs.compare_with_run import hf_activation
+from unshard.converters.configs.hf_config import Config, is_tied
 from unshard.converters.configs.rope import scaling_of
 
 Settings = dict[str, Any]

@@ -11,7 +11,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.converters.files.gc_pause import gc_paused
+from unshard.converters.gc_pause import gc_paused
 
 MOST_BYTES = 2048 << 20
 MOST_STEPS = 100_000_000

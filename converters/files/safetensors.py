@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import opened, parse_json, read_at
 from unshard.converters.files.torch_file import sizes, well_formed
+from unshard.converters.storage.inputs import opened, parse_json, read_at
 from unshard.converters.storage.ranges import Handle
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import LazyTensor, Shape

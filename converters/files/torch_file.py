@@ -10,9 +10,9 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.converters.files import pickles
 from unshard.converters.files.archive import Archive
-from unshard.converters.files.disk import opened, read_ranges
 from unshard.converters.files.pickles import Global, Record
 from unshard.converters.findings import about
+from unshard.converters.storage.inputs import opened, read_ranges
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import read_bytes
+from unshard.converters.storage.inputs import read_bytes
 
 MOST_YAML_BYTES = 4 << 20
 _MOST_MERGED = 100_000

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from unshard.converters.live.holders import Holders
 from unshard.converters.live.modules import torch_dtype
+from unshard.converters.live.replica_groups import Holders
 from unshard.converters.live.schedule import ALIGNMENT, EVERYONE, Bucket, Message, Move
-from unshard.converters.live.team import TorchTeam
+from unshard.converters.live.torch_group import TorchTeam
 from unshard.converters.live.torch_math import TorchMath
 from unshard.converters.tensors.computed import Computed, window
 from unshard.converters.tensors.dtypes import DType

@@ -13,16 +13,16 @@ import torch.distributed as dist
 
 from unshard.arch import UnshardError
 from unshard.converters.live.exchange import Exchange
-from unshard.converters.live.holders import Ranks
-from unshard.converters.live.model import LiveModel, Prepared
+from unshard.converters.live.live_model import LiveModel, Prepared
 from unshard.converters.live.modules import torch_dtype
+from unshard.converters.live.replica_groups import Ranks
 from unshard.converters.live.schedule import Bucket, Delivery, schedule
-from unshard.converters.live.team import TorchTeam
+from unshard.converters.live.torch_group import TorchTeam
 from unshard.converters.tensors.lazy import Box, offset_of, slices
-from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
-from unshard.converters.writers.shards import Named
+from unshard.converters.writers.output_files import Named
+from unshard.converters.writers.publish.destination import Destination
 
 
 def stream(

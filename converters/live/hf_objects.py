@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.configs.hf import read_config
-from unshard.converters.storage.places import place
+from unshard.converters.configs.hf_config import read_config
+from unshard.converters.storage.paths import place
 
 
 def config_dict(config: Any) -> dict[str, Any]:

@@ -6,18 +6,18 @@ from dataclasses import replace
 import torch
 
 from unshard.arch import UnshardError
+from unshard.converters.build_model import make_plan
 from unshard.converters.checks.copies import equal
 from unshard.converters.findings import Findings
+from unshard.converters.gather.gatherer import Stored
 from unshard.converters.job import Job
 from unshard.converters.live import modules
 from unshard.converters.live.exchange import Exchange
-from unshard.converters.live.fills import apart, find_fills, head_of_its_own, tied_pair
-from unshard.converters.live.holders import Holders
-from unshard.converters.live.model import LiveModel, say
-from unshard.converters.live.reading import read_parameters
+from unshard.converters.live.live_model import LiveModel, say
+from unshard.converters.live.load_plan import apart, find_fills, head_of_its_own, tied_pair
+from unshard.converters.live.read_parameters import read_parameters
+from unshard.converters.live.replica_groups import Holders
 from unshard.converters.live.schedule import Delivery, schedule
-from unshard.converters.naming.contents import Stored
-from unshard.converters.plan.planner import make_plan
 from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
 

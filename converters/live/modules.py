@@ -8,8 +8,8 @@ import torch
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.arch.megatron.settings import TIED
-from unshard.arch.namings.adapters import factor_of
-from unshard.converters.sources.settings import plain
+from unshard.arch.names.adapters import factor_of
+from unshard.converters.configs.run_args import plain
 from unshard.converters.tensors.dtypes import DTYPES, DType
 
 _GROUPS = {

@@ -11,8 +11,8 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from unshard.converters.files.gc_pause import gc_paused
-from unshard.converters.live.holders import Holders, Ranks
+from unshard.converters.gc_pause import gc_paused
+from unshard.converters.live.replica_groups import Holders, Ranks
 from unshard.converters.tensors.computed import Computed, blocks_of, window
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Box, LazyTensor, Piece

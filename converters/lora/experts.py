@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
+from unshard.converters.gather.link_table import Routes
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.settings import LoraSettings
-from unshard.converters.naming.routes import Routes
 from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, zeros
 
 

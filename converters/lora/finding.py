@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.arch.namings.adapters import FUSED_GATE_UP
-from unshard.arch.namings.transformers import EXPERTS
+from unshard.arch.errors import listing
+from unshard.arch.names.adapters import FUSED_GATE_UP
+from unshard.arch.names.transformers import EXPERTS
 from unshard.converters.findings import Problems
+from unshard.converters.hf_model import Model
 from unshard.converters.lora.adapter import Adapter, Factors, pair
 from unshard.converters.lora.experts import Stacks, split_stack, stacks_of
 from unshard.converters.lora.megatron import megatron_adapters
 from unshard.converters.lora.settings import LoraMode, LoraSettings
-from unshard.converters.naming.model import Model
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 
 _SHOWN = 8

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from unshard.arch import Link, UnshardError
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
+from unshard.converters.gather.link_table import Routes
+from unshard.converters.hf_model import Model
 from unshard.converters.lora.adapter import Adapter, Factors, pair
-from unshard.converters.naming.model import Model
-from unshard.converters.naming.routes import Routes
 from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, rows, zeros
 
 

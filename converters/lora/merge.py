@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from unshard.arch import UnshardError
+from unshard.converters.hf_model import Model
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.settings import LoraSettings
-from unshard.converters.naming.model import Model
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, stack

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import ROUTER
-from unshard.arch.namings.transformers import EXPERT_LINEAR
-from unshard.converters.configs.hf import is_tied
+from unshard.arch.names.transformers import EXPERT_LINEAR
+from unshard.converters.configs.hf_config import is_tied
 from unshard.converters.findings import Findings
+from unshard.converters.hf_model import Model
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.experts import Place, join_stack, stacks_of
 from unshard.converters.lora.merge import updated
 from unshard.converters.lora.settings import LoraMode, LoraSettings
-from unshard.converters.naming.model import Model
 from unshard.converters.tensors.computed import operations
 from unshard.converters.tensors.lazy import LazyTensor, concat
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from unshard.arch import UnshardError
-from unshard.arch.namings.adapters import ASKED_RSLORA
+from unshard.arch.names.adapters import ASKED_RSLORA
 from unshard.converters.tensors.lazy import LazyTensor, Store
 
 LoraMode = Literal["merge", "adapter", "base", "beside"]

@@ -5,14 +5,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing, spans
-from unshard.converters.files.ahead import read_ahead
-from unshard.converters.files.disk import names_in
+from unshard.arch.errors import listing, spans
 from unshard.converters.findings import Problems, about
 from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.trainer_state import flattened_prefix
-from unshard.converters.sources.zero_files import (
+from unshard.converters.sources.deepspeed_files import (
     ANY_FILE,
     FILE,
     ModelStates,
@@ -21,7 +18,10 @@ from unshard.converters.sources.zero_files import (
     read_optim_states,
     refuse_variants,
 )
-from unshard.converters.sources.zero_partitions import end_to_end, side_by_side
+from unshard.converters.sources.deepspeed_partitions import end_to_end, side_by_side
+from unshard.converters.sources.trainer_state import flattened_prefix
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.tensors.computed import cast
 from unshard.converters.tensors.lazy import LazyTensor
 

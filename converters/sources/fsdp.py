@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing, spans
-from unshard.converters.files.disk import names_in
+from unshard.arch.errors import listing, spans
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.rank_shards import read_ranks
+from unshard.converters.storage.inputs import names_in
 
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
 

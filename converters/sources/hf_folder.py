@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import inside, names_in, read_json
+from unshard.arch.errors import listing
 from unshard.converters.files.safetensors import read_header
 from unshard.converters.files.torch_file import open_torch, state_dict, well_formed
 from unshard.converters.findings import about
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.storage.inputs import inside, names_in, read_json
 from unshard.converters.tensors.lazy import LazyTensor
 
 

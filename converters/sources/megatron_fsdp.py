@@ -9,10 +9,10 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import WITNESS, canonical, is_bookkeeping
 from unshard.arch.megatron.settings import PARALLEL_SIZES
-from unshard.converters.sources import settings
+from unshard.converters.configs import run_args
+from unshard.converters.files.dcp import Dcp
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.dcp import Dcp
 from unshard.converters.sources.trainer_state import is_trainers, other_objects
 
 _MODEL = "model."
@@ -39,7 +39,7 @@ class MegatronFsdp(Checkpoint):
 
     @cached_property
     def _settings(self) -> Mapping[str, Any]:
-        return settings.from_args(self._dcp.saved_object("args"))
+        return run_args.from_args(self._dcp.saved_object("args"))
 
     def settings(self) -> Mapping[str, Any]:
         self._refuse_variants()

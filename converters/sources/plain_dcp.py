@@ -6,10 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
+from unshard.converters.files.dcp import Dcp, is_dcp
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.dcp import Dcp, is_dcp
 from unshard.converters.sources.megatron_fsdp import MegatronFsdp
 from unshard.converters.sources.trainer_state import flattened_prefix, is_trainers, other_objects
 

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
 from unshard.arch.language.expr import MOST_LAYERS
 from unshard.arch.megatron.modules import PRE_CORE_ROOT, canonical, is_bookkeeping
 from unshard.arch.megatron.settings import PARALLEL_SIZES
-from unshard.converters.files.ahead import read_ahead
-from unshard.converters.files.disk import names_in
+from unshard.converters.configs import run_args
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import TorchFile, open_torch, read_archive, well_formed
 from unshard.converters.findings import Problems, about
-from unshard.converters.sources import settings
 from unshard.converters.sources.catalogue import MOST_TENSORS, Catalogue, Hints, ModelChunk
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.trainer_state import other_tensors
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.tensors.lazy import LazyTensor
 
 _RANK = r"mp_rank_(\d{2,3})(?:_(\d{3}))?(?:_(\d{3}))?"
@@ -69,7 +69,7 @@ class RankFiles(Checkpoint):
             with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
                 # Said here, a model that cannot be read is refused before a config is asked for.
                 _state_dicts(file.root)
-                return settings.from_args(file.root.get("args")) if type(file.root) is dict else {}
+                return run_args.from_args(file.root.get("args")) if type(file.root) is dict else {}
         raise UnshardError(*problems)
 
     def settings(self) -> Mapping[str, Any]:

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.arch.namings.transformers import STATISTICS
-from unshard.converters.files.ahead import read_ahead
-from unshard.converters.files.gc_pause import gc_paused
+from unshard.arch.names.transformers import STATISTICS
+from unshard.converters.files.dtensor import local_parts, mesh_size
+from unshard.converters.files.fast.rank_templates import StateDicts, Twins, storage_of
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import TorchFile, read_archive, well_formed
 from unshard.converters.findings import about
+from unshard.converters.gc_pause import gc_paused
 from unshard.converters.sources.catalogue import Catalogue, Replica
-from unshard.converters.sources.dtensor import local_parts, mesh_size
-from unshard.converters.sources.twins import StateDicts, Twins, storage_of
+from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, overlay
-from unshard.converters.tensors.shards import Pattern, Shards
+from unshard.converters.tensors.packed_pieces import Pattern, Shards
 
 _MOST_JOINS = 256
 

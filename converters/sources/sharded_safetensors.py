@@ -10,15 +10,15 @@ from operator import add
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing, spans
-from unshard.arch.namings.transformers import USUAL_HEAD
-from unshard.converters.files.ahead import read_ahead
-from unshard.converters.files.disk import names_in, parse_json, read_json
+from unshard.arch.errors import listing, spans
+from unshard.arch.names.transformers import USUAL_HEAD
 from unshard.converters.files.safetensors import read_header, read_metadata
 from unshard.converters.files.torch_file import sizes, well_formed
 from unshard.converters.findings import about
 from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.storage.inputs import names_in, parse_json, read_json
+from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.lazy import LazyTensor, Shape, overlay
 

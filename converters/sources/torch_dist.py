@@ -7,13 +7,13 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import canonical, is_bookkeeping
-from unshard.converters.files.disk import read_json
+from unshard.converters.configs import run_args
+from unshard.converters.files.dcp import Dcp, is_dcp
 from unshard.converters.files.torch_file import open_torch
-from unshard.converters.sources import settings
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.dcp import Dcp, is_dcp
 from unshard.converters.sources.trainer_state import is_trainers, other_objects, other_tensors
+from unshard.converters.storage.inputs import read_json
 
 MARKER = "metadata.json"
 
@@ -65,7 +65,7 @@ class TorchDist(Checkpoint):
         return saved[0] if type(saved) is list and saved else None
 
     def settings(self) -> Mapping[str, Any]:
-        return settings.from_args(self._common.get("args")) if type(self._common) is dict else {}
+        return run_args.from_args(self._common.get("args")) if type(self._common) is dict else {}
 
     def files(self) -> list[Path]:
         own = (self.path / name for name in (MARKER, "common.pt", "integrity.json"))

@@ -8,10 +8,10 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
-from unshard.arch.namings.adapters import MODEL_ROOTS
+from unshard.arch.names.adapters import MODEL_ROOTS
+from unshard.converters.files.dcp import Dcp
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import open_torch, unwrapped
-from unshard.converters.sources.dcp import Dcp
 
 _STATE = re.compile(
     r"(optim|optimi[sz]ers?|opt_param_scheduler|(lr_)?schedulers?|(grad_|loss_)?scaler"

@@ -8,16 +8,16 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
-from unshard.converters.files.reader import Reader, batches
-from unshard.converters.files.workers import Meter, Progress, run_queues
-from unshard.converters.storage.places import as_url, versions
+from unshard.converters.reading.reader import Reader, batches
+from unshard.converters.reading.workers import Meter, Progress, run_queues
+from unshard.converters.storage.paths import as_url, versions
 from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor
-from unshard.converters.writers.destination import Destination
 from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
-from unshard.converters.writers.receipts import Recipes
-from unshard.converters.writers.shards import Shard
-from unshard.converters.writers.stage import Staged
+from unshard.converters.writers.output_files import Shard
+from unshard.converters.writers.publish.destination import Destination
+from unshard.converters.writers.publish.resume import Recipes
+from unshard.converters.writers.publish.stage import Staged
 
 
 class _Task(NamedTuple):

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any, cast
 
 from unshard.arch import UnshardError
-from unshard.converters.plan.plan import Plan
-from unshard.converters.plan.request import Request
-from unshard.converters.sources import hf_files
-from unshard.converters.storage.places import forget
-from unshard.converters.writers.destination import Destination
+from unshard.converters.group import Team, shared_out
+from unshard.converters.plan import Plan
+from unshard.converters.request import Request
+from unshard.converters.storage import hf_files
+from unshard.converters.storage.paths import forget
 from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
-from unshard.converters.writers.shards import Shard, model_shards, one_shard
-from unshard.converters.writers.stage import Stage, Staged
-from unshard.converters.writers.staging import staged
-from unshard.converters.writers.team import Team, shared_out
+from unshard.converters.writers.output_files import Shard, model_shards, one_shard
+from unshard.converters.writers.publish.destination import Destination
+from unshard.converters.writers.publish.publishing import staged
+from unshard.converters.writers.publish.stage import Stage, Staged
 
 RECORD_VERSION = 2
 FREE_FIELDS = (

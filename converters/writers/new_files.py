@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import opened, read_at, reason
-from unshard.converters.storage.places import as_url
+from unshard.converters.storage.inputs import opened, read_at, reason
+from unshard.converters.storage.paths import as_url
 from unshard.converters.storage.uploads import PART, Upload
-from unshard.converters.writers.shards import Shard
+from unshard.converters.writers.output_files import Shard
 
 NewFile = int | Upload
 

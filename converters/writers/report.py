@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from unshard.converters.configs.hf import class_of
+from unshard.converters.configs.hf_config import class_of
 from unshard.converters.findings import Findings
-from unshard.converters.plan.plan import Plan
-from unshard.converters.sources import Checkpoint, hf_files
-from unshard.converters.writers.destination import Destination
+from unshard.converters.plan import Plan
+from unshard.converters.runs.remote_code import missing_code
+from unshard.converters.sources import Checkpoint
+from unshard.converters.storage import hf_files
 from unshard.converters.writers.folder import Folder
-from unshard.converters.writers.remote_code import missing_code
+from unshard.converters.writers.publish.destination import Destination
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unshard.converters.files.gc_pause import gc_paused
-from unshard.converters.naming.dist_keys import Entry, extra_state_keys
-from unshard.converters.tensors.computed import Block, Computed, Math
-from unshard.converters.tensors.dtypes import DTYPES, DType
-from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, blocks, slices, zeros
-from unshard.converters.writers.shards import Named, Shard
-from unshard.converters.writers.torch_pickles import (
+from unshard.converters.files.torch_writer import (
     Call,
     Instance,
     Name,
@@ -23,6 +17,12 @@ from unshard.converters.writers.torch_pickles import (
     dumps,
     saved,
 )
+from unshard.converters.gather.dist_keys import Entry, extra_state_keys
+from unshard.converters.gc_pause import gc_paused
+from unshard.converters.tensors.computed import Block, Computed, Math
+from unshard.converters.tensors.dtypes import DTYPES, DType
+from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, blocks, slices, zeros
+from unshard.converters.writers.output_files import Named, Shard
 
 BACKENDS = {
     "sharded_backend": "torch_dist",

@@ -4,7 +4,7 @@ import pytest
 
 from support.corpus import folder_of, load_tensors, packed, read_json
 from unshard.arch import UnshardError
-from unshard.converters.configs.hf import normalised
+from unshard.converters.configs.hf_config import normalised
 from unshard.registry import convert
 from unshard.registry.lookup import all_specs, spec_for
 

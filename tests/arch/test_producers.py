@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from families_table import evidence, producer_of
 from support.corpus import (
     assert_converted,
     assert_same,
@@ -21,7 +22,6 @@ from support.corpus import (
     packed,
     read_json,
 )
-from support.families_table import evidence, producer_of
 from unshard.arch.language.variants import variants
 from unshard.registry import convert, get_spec, inspect, to_megatron
 from unshard.registry.lookup import all_specs, spec_for

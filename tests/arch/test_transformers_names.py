@@ -94,13 +94,13 @@ def test_every_class_that_builds_gets_the_hubs_names(tmp_path):
 
 
 def test_the_shipped_names_are_those_of_the_pinned_transformers():
-    from support import derive_transformers
+    import derive_transformers
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         derived = json.loads(json.dumps(derive_transformers.derive()))
     shipped = json.loads(derive_transformers.DATA.read_text())
-    advice = "run tests/support/derive_transformers.py, and commit what it writes"
+    advice = "run tools/dev/derive_transformers.py, and commit what it writes"
     assert derived["rewrites"] == shipped["rewrites"], advice
     assert derived["version"] == shipped["version"], advice
     # Some classes build only where a library such as timm is installed.

@@ -20,7 +20,7 @@ from support.corpus import (
     packed,
     read_json,
 )
-from unshard.converters.files.open_files import OpenFiles
+from unshard.converters.reading.open_files import OpenFiles
 from unshard.registry import inspect
 
 

@@ -22,7 +22,7 @@ from support.corpus import (
 )
 from support.damage import members, zipped
 from support.faults import flip
-from unshard.tools import pruning
+from unshard.tools import prune as pruning
 
 CASE = "fsdp-v1-llama"
 WHOLE = "trainer-hf-fsdp1-full-llama"

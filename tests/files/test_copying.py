@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import opened
-from unshard.converters.files.reader import Reader, boxes
-from unshard.converters.storage.places import place
+from unshard.converters.reading.reader import Reader, boxes
+from unshard.converters.storage.inputs import opened
+from unshard.converters.storage.paths import place
 from unshard.converters.storage.ranges import fill
 from unshard.converters.tensors.lazy import LazyTensor, concat
 
@@ -45,7 +45,7 @@ def test_shards_are_joined_as_numpy_joins_them(tmp_path, monkeypatch, shapes, ax
     tensor, expected = joined(tmp_path, shapes, axis)
     views, real = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: views.append(len(args[1])) or real(*args))
-    monkeypatch.setattr("unshard.converters.files.open_files.is_slow", lambda fd: False)
+    monkeypatch.setattr("unshard.converters.reading.open_files.is_slow", lambda fd: False)
     assert read(tensor) == expected
     assert max(views) == most_views
 
@@ -55,7 +55,7 @@ def test_row_views_are_kept_while_whole_tensors_of_many_sizes_pass(tmp_path, mon
     whole = [LazyTensor.in_file(tmp_path / "0", 3, (size,), "bfloat16") for size in range(1, 100)]
     blocks, lists, real = [columns, *whole, columns], [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *args: lists.append(args[1]) or real(*args))
-    monkeypatch.setattr("unshard.converters.files.open_files.is_slow", lambda fd: False)
+    monkeypatch.setattr("unshard.converters.reading.open_files.is_slow", lambda fd: False)
     with Reader() as reader, reader.expecting(blocks):
         assert list(map(bytes, reader.in_turn(blocks)))[-1] == expected
     assert lists[0] is lists[-2] and lists[1] is lists[-1]

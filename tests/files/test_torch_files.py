@@ -21,8 +21,8 @@ import pytest
 
 from support.corpus import CORPUS, assert_converted, copy_case
 from support.damage import members, zipped
-from unshard.converters.files.reader import Reader
 from unshard.converters.files.torch_file import open_torch
+from unshard.converters.reading.reader import Reader
 
 pytestmark = pytest.mark.slow
 CASE = "megatron-ranks-llama-uneven-pp3"

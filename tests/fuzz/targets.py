@@ -12,14 +12,15 @@ from unittest.mock import patch
 from support.corpus import CORPUS, case_args, copy_case
 from support.damage import members, zipped
 from unshard.arch import UnshardError
-from unshard.converters.files import pickles, stencils
+from unshard.converters.files import pickles
+from unshard.converters.files.dcp_metadata import place_of, read_metadata
+from unshard.converters.files.fast import pickle_templates
+from unshard.converters.files.fast.rank_templates import StateDicts
 from unshard.converters.files.safetensors import read_header
 from unshard.converters.files.torch_file import open_torch, well_formed
-from unshard.converters.plan.request import unread
-from unshard.converters.sources.dcp_metadata import place_of, read_metadata
+from unshard.converters.request import unread
 from unshard.converters.sources.rank_shards import read_ranks
-from unshard.converters.sources.twins import StateDicts
-from unshard.registry.opening import Options, open_job, open_source
+from unshard.registry.api.open import Options, open_job, open_source
 
 _CHUNKS = CORPUS / "megatron-dist-qwen3-verl09/ckpt/model/dist_ckpt/__0_0.distcp"
 
@@ -108,7 +109,7 @@ class Twins:
     def run(self, data, scratch):
         (scratch / "rank.pt").write_bytes(zipped(self.held | {"data.pkl": data}))
         guided, guide = StateDicts(), self.seed()
-        with patch.object(stencils, "WORTH_LEARNING", 0):
+        with patch.object(pickle_templates, "WORTH_LEARNING", 0):
             guided.loads(guide)
         with patch("unshard.converters.sources.rank_shards.StateDicts", lambda: guided):
             quick = read_ranks([self.first, scratch / "rank.pt"])
@@ -119,7 +120,7 @@ class Twins:
 
 
 class Stencilled:
-    """A `.metadata` must list the same chunks with stencils and without."""
+    """A `.metadata` must list the same chunks with pickle_templates and without."""
 
     case = "megatron-dist-qwen2moe-ep2"
 
@@ -128,9 +129,9 @@ class Stencilled:
 
     def run(self, data, scratch):
         (scratch / ".metadata").write_bytes(data)
-        with patch.object(stencils, "WORTH_LEARNING", 0):
+        with patch.object(pickle_templates, "WORTH_LEARNING", 0):
             quick = chunks_listed(scratch / ".metadata")
-        with patch.object(stencils, "loads", lambda data, _: pickles.loads(data)):
+        with patch.object(pickle_templates, "loads", lambda data, _: pickles.loads(data)):
             assert quick == chunks_listed(scratch / ".metadata")
 
 

@@ -111,7 +111,7 @@ def test_a_router_bias_keeps_its_bits_in_a_model_that_was_just_wrapped(live, out
 def test_no_rank_waits_in_a_collective_while_another_is_slow(live, tmp_path):
     import torch.distributed as dist
 
-    from unshard.converters.live.team import TorchTeam
+    from unshard.converters.live.torch_group import TorchTeam
 
     @live.on_ranks(2)
     def _():
@@ -136,7 +136,7 @@ def test_no_rank_waits_in_a_collective_while_another_is_slow(live, tmp_path):
 def test_a_read_that_fails_on_one_rank_of_a_tp_group_is_raised_on_all(live, out):
     import torch.distributed as dist
 
-    from unshard.converters.files.open_files import OpenFiles
+    from unshard.converters.reading.open_files import OpenFiles
 
     live.hf_model(CONFIG).save_pretrained(out)
 

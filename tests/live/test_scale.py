@@ -56,8 +56,8 @@ def counted():
 
 def simulated(config, layout, bucket_size):
     from unshard.converters.live.export import stream_schedule
-    from unshard.converters.live.model import prepare
-    from unshard.converters.plan.request import Request
+    from unshard.converters.live.live_model import prepare
+    from unshard.converters.request import Request
 
     request = Request(spec=get_spec(config["model_type"]), config=config)
     prepared = prepare(layout.ranks(config), {}, request)
@@ -135,7 +135,7 @@ def test_ranks_that_hold_whole_blocks_send_their_codes(live):
 
 
 def test_load_hf_reads_each_byte_once_at_tp4(live, out):
-    from unshard.converters.files.open_files import OpenFiles
+    from unshard.converters.reading.open_files import OpenFiles
 
     reference = live.hf_model(WIDE)
     reference.save_pretrained(out)

@@ -222,7 +222,7 @@ def test_messages_are_on_the_backends_device(live, backends, device):
     import torch
     import torch.distributed as dist
 
-    from unshard.converters.live.team import TorchTeam
+    from unshard.converters.live.torch_group import TorchTeam
 
     @live.on_ranks(1)
     def found():

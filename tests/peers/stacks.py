@@ -24,6 +24,7 @@ from support.upstream import unpacked
 
 # Recent releases are published for Python 3.12 alone. What the tests use of them runs on 3.11.
 _ANY_PYTHON = "--only-binary=:all:", "--python-version=3.12", "--ignore-requires-python"
+_DEV = Path(__file__).parents[2] / "tools" / "dev"
 _HELPERS = "einops==0.8.2", "omegaconf==2.4.0"
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -72,7 +73,7 @@ class Stack:
 @cache
 def _worker(stack):
     folders = [unpacked(*requirements) for requirements in stack.folders]
-    path = os.pathsep.join(map(str, [*folders, Path(__file__).parents[1]]))
+    path = os.pathsep.join(map(str, [*folders, Path(__file__).parents[1], _DEV]))
     ours, theirs = Pipe()
     process = subprocess.Popen(
         [sys.executable, "-m", "peers.worker", str(theirs.fileno())],

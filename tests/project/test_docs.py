@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import families_table, reference
+import families_table
+import reference
 from support.corpus import CORPUS, assert_converted, case_args, expected
 from unshard import registry
 from unshard.registry.lookup import all_specs
@@ -158,6 +159,6 @@ def test_the_reference_has_the_fields_of_inspect():
 def test_the_benchmarks_run(tmp_path):
     only = "dist", "from-fp8", "latency", "to-megatron", "resume"
     flags = "--scale", "tiny", "--repeats", "1", "--work", tmp_path, "--only", *only
-    command = sys.executable, ROOT / "tests" / "bench" / "run.py", *flags
+    command = sys.executable, ROOT / "tools" / "dev" / "bench" / "run.py", *flags
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert [name for name in only if f"\n{name}: " not in printed] == []

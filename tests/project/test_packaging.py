@@ -60,7 +60,7 @@ def test_the_wheel_holds_every_source_file_under_one_namespace(wheel):
         p
         for name in FOLDERS
         for p in (ROOT / name).rglob("*")
-        if p.suffix in (".py", ".typed", ".json")
+        if p.suffix in (".py", ".typed", ".json") and not p.is_relative_to(ROOT / "tools" / "dev")
     )
     assert packed == {f"unshard/{path.relative_to(ROOT)}" for path in sources}
 

@@ -23,4 +23,4 @@ def test_one_function_does_not_load_the_others():
     code = "import sys; from unshard.registry import get_spec; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "unshard.registry.lookup" in loaded
-    assert not {"unshard.registry.live", "unshard.registry.converting"} & set(loaded)
+    assert not {"unshard.registry.api.live", "unshard.registry.api.convert"} & set(loaded)

@@ -3,7 +3,7 @@
 import pytest
 
 from support.corpus import CASES, assert_converted, case_args, folder_of, packed, read_json
-from unshard.converters.files import stencils
+from unshard.converters.files.fast import pickle_templates
 
 ALL = [*CASES, *packed("run-*", "text-*", "vision-*", "names-*")]
 
@@ -21,7 +21,7 @@ def test_converts_and_verifies(cli, out, case):
 
 @pytest.mark.parametrize("case", [*CASES, *packed("run-*", "names-*")])
 def test_the_shortcuts_for_large_pickles_read_the_same(cli, out, monkeypatch, case):
-    monkeypatch.setattr(stencils, "WORTH_LEARNING", 0)
+    monkeypatch.setattr(pickle_templates, "WORTH_LEARNING", 0)
     cli("convert", folder_of(case) / "ckpt", out, *case_args(case))
     assert_converted(out, case)
 

@@ -13,12 +13,12 @@ from safetensors.numpy import save_file
 from support.buckets import DENIED
 from support.corpus import CORPUS, snapshot
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import names_in
-from unshard.converters.storage.places import place
-from unshard.converters.writers import bucket_stage
-from unshard.converters.writers.destination import Destination
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.paths import place
 from unshard.converters.writers.new_files import writing
-from unshard.converters.writers.staging import staged
+from unshard.converters.writers.publish import bucket_stage
+from unshard.converters.writers.publish.destination import Destination
+from unshard.converters.writers.publish.publishing import staged
 
 pytestmark = pytest.mark.slow
 SOURCE = CORPUS / "fsdp-v2-qwen2-tied" / "ckpt"

@@ -21,9 +21,9 @@ from support.corpus import (
     load_tensors,
     snapshot,
 )
-from unshard.converters.files import open_files, reader
-from unshard.converters.files.disk import opened, read_ranges
-from unshard.converters.storage.places import place
+from unshard.converters.reading import open_files, reader
+from unshard.converters.storage.inputs import opened, read_ranges
+from unshard.converters.storage.paths import place
 from unshard.converters.storage.ranges import is_slow, merged
 from unshard.converters.writers.new_files import created, write_at
 

@@ -11,7 +11,7 @@ import pytest
 from support.buckets import BUSY, DENIED
 from support.corpus import CORPUS, case_args, snapshot
 from unshard.arch import UnshardError
-from unshard.converters.storage.places import place
+from unshard.converters.storage.paths import place
 from unshard.registry import convert
 
 pytestmark = pytest.mark.slow

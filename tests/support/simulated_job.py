@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 
+from unshard.converters.live.describe_ranks import describe
 from unshard.converters.live.schedule import EVERYONE
-from unshard.converters.live.survey import describe
 from unshard.converters.tensors.lazy import row_major
 
 QWEN3_235B = {

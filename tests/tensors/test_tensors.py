@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unshard.converters.files import copying, reader
+from unshard.converters.reading import direct_reads, reader
 from unshard.converters.tensors.coverage import rows_tile, tiling_fault
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import (
@@ -57,7 +57,7 @@ def test_any_chain_of_operations_reads_what_numpy_computes(block, shape, data):
     with TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "BLOCK", block)
         patch.setattr(reader, "_WORTH_SKIPPING", block)
-        patch.setattr(copying, "_LEAST_ROW", 1)
+        patch.setattr(direct_reads, "_LEAST_ROW", 1)
         Path(folder, "file").write_bytes(b"abc" + array.tobytes())
         lazy = LazyTensor.in_file(Path(folder, "file"), 3, shape, "uint32")
         for _ in range(4):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.corpus import assert_same, load_tensors
-from unshard.converters.sources import hub
+from unshard.converters.storage import hub
 from unshard.registry import UnshardError, iter_hf_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

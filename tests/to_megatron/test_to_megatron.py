@@ -145,8 +145,8 @@ def test_torch_loads_a_chunk_of_any_dtype():
 
     import torch
 
+    from unshard.converters.files.torch_writer import around_tensor
     from unshard.converters.tensors.dtypes import DTYPES
-    from unshard.converters.writers.torch_pickles import around_tensor
 
     for dtype in DTYPES.values():
         data = bytes(byte % 2 if dtype.name == "bool" else byte for byte in range(6 * dtype.size))

@@ -14,8 +14,8 @@ import pytest
 from support.corpus import CORPUS, assert_converted, copy_case, snapshot
 from support.faults import CHANGES, fork, stopped, wait
 from unshard.arch import UnshardError
-from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.staging import staged
+from unshard.converters.writers.publish.destination import Destination
+from unshard.converters.writers.publish.publishing import staged
 from unshard.registry import convert
 from unshard.tools.cli import main
 

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from support.corpus import CORPUS, assert_converted, copy_case, expected, read_json, snapshot
 from unshard.arch import UnshardError
-from unshard.converters.writers.shards import parse_size
+from unshard.converters.writers.output_files import parse_size
 
 CASE = "fsdp-v1-llama"
 SOURCE = CORPUS / CASE / "ckpt"

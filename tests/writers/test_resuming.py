@@ -9,7 +9,6 @@ import pytest
 from support.buckets import server
 from support.corpus import copy_case, edit_json, snapshot
 from support.faults import flip, fork, wait
-from unshard.converters.writers import receipts
 from unshard.registry import convert
 
 OPTIONS = {"max_shard_size": "6kB", "workers": 1}
@@ -113,7 +112,9 @@ def test_a_file_that_was_touched_since_or_never_finished_is_written_again(ckpt, 
 @pytest.mark.parametrize("synced", [False, True])
 def test_only_synced_files_outlive_their_machine(ckpt, out, monkeypatch, synced):
     finished = kill(ckpt, out, resume=synced)
-    monkeypatch.setattr(receipts, "_boot", lambda: "after a power cut")
+    monkeypatch.setattr(
+        "unshard.converters.writers.publish.resume._boot", lambda: "after a power cut"
+    )
     assert resume(ckpt, out) == (len(finished) if synced else 0)
 
 

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _as_a_command() as finish:
             with _loading():
                 from unshard.arch import UnshardError
-                from unshard.converters.writers.stage import finish_regardless
+                from unshard.converters.writers.publish.stage import finish_regardless
 
                 command = getattr(import_module(f"{__name__}.{module}"), function)
 

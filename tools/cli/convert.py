@@ -17,7 +17,7 @@ _KEYWORDS = (
 def convert(args: Namespace) -> int:
     keywords = reading(args) | {name: getattr(args, name) for name in _KEYWORDS}
     if args.all:
-        from unshard.tools.cli.series import convert_all
+        from unshard.tools.cli.convert_all import convert_all
 
         return convert_all(args.src, args.dst, keywords, summarise)
     start = time.monotonic()

@@ -5,7 +5,7 @@ from typing import Any
 
 from unshard import registry
 from unshard.arch import Spec
-from unshard.registry.opening import Options, strictness
+from unshard.registry.api.open import Options, strictness
 
 
 def architecture(args: Namespace) -> str | Spec | None:

@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.converters.storage.places import place
-from unshard.tools import pruning
+from unshard.converters.storage.paths import place
+from unshard.tools import prune as pruning
 from unshard.tools.cli.options import options
 from unshard.tools.cli.terminal import in_units, progress_bar, say, say_table
 from unshard.tools.cli.verify import show

@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from unshard import registry
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
 from unshard.converters.checks.compare import Comparison, Difference
 from unshard.converters.checks.logits import LogitCheck
 from unshard.registry import Verification

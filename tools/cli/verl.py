@@ -9,15 +9,16 @@ from unshard.arch import UnshardError
 from unshard.converters.checks.compare import Tolerance, compare
 from unshard.converters.checks.copies import equal
 from unshard.converters.checks.folders import BESIDE, as_dtype, planned_tensors, stored_tensors
+from unshard.converters.group import Team
 from unshard.converters.job import Job
-from unshard.converters.sources import hf_files, hub
-from unshard.converters.storage.places import place
+from unshard.converters.storage import hf_files, hub
+from unshard.converters.storage.paths import place
 from unshard.converters.tensors.dtypes import BFLOAT16
-from unshard.converters.writers.destination import Destination
-from unshard.converters.writers.shards import parse_size
-from unshard.converters.writers.team import Team
-from unshard.registry import Verification, converting
-from unshard.registry.opening import Options, open_job, open_source
+from unshard.converters.writers.output_files import parse_size
+from unshard.converters.writers.publish.destination import Destination
+from unshard.registry import Verification
+from unshard.registry.api import convert
+from unshard.registry.api.open import Options, open_job, open_source
 from unshard.tools.cli.convert import summarise
 from unshard.tools.cli.options import options
 from unshard.tools.cli.terminal import progress_bar
@@ -36,7 +37,7 @@ def merge(args: Namespace) -> int:
         path=target, overwrite=args.overwrite or bool(again), fsync=args.fsync
     )
     with progress_bar("Merging") as progress:
-        report = converting.run(
+        report = convert.run(
             job, chosen, destination, parse_size("2GB"), args.workers, progress, Team()
         )
     if job.plan and job.plan.adapter:
@@ -46,9 +47,7 @@ def merge(args: Namespace) -> int:
         )
         report = replace(report, notes=(*report.notes, folded))
     if args.hf_upload_path:
-        report = replace(
-            report, url=converting.upload(report, args.hf_upload_path, not args.private)
-        )
+        report = replace(report, url=convert.upload(report, args.hf_upload_path, not args.private))
     summarise(report, start)
     return 0
 

@@ -8,13 +8,13 @@ import torch
 from megatron.core import parallel_state as mpu
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.arch.namings.adapters import factor_of
+from unshard.arch.errors import listing
+from unshard.arch.names.adapters import factor_of
+from unshard.converters.group import Team
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import adapter_alpha
-from unshard.converters.writers.team import Team
+from unshard.tools.manager.config import Job
 from unshard.tools.manager.failures import jointly, warn
-from unshard.tools.manager.job import Job
 
 
 def is_adapter(name: str) -> bool:

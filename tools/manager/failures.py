@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.checkpoint.api import CheckpointException
 
 from unshard.arch import UnshardError
-from unshard.converters.writers.team import Team
+from unshard.converters.group import Team
 
 Step = Callable[..., Any]
 _PACKAGE = "megatron.core.dist_checkpointing"

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch.megatron.settings import PARALLEL_SIZES
-from unshard.converters.files.disk import names_in, read_json
-from unshard.converters.sources.layouts import step_of
+from unshard.converters.group import Team
+from unshard.converters.runs.folder_names import step_of
 from unshard.converters.sources.torch_dist import MARKER
 from unshard.converters.sources.trainer_state import is_trainers
-from unshard.converters.writers.team import Team
+from unshard.converters.storage.inputs import names_in, read_json
 from unshard.registry import load_hf
-from unshard.tools.manager import adapters, formats, layout, optimizer, rng, shards, weights
+from unshard.tools.manager import adapters, dist_io, formats, layout, optimizer, rng, weights
+from unshard.tools.manager.config import Job
+from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.failures import jointly, warn
-from unshard.tools.manager.job import Job
 from unshard.tools.manager.loading import WEIGHTS, follow_weights, restore_scheduler
 from unshard.tools.manager.manifest import SETTINGS
-from unshard.tools.manager.shards import State
 
 _CONTENTS = "ckpt_contents.json"
 _KEYS: dict[str, Callable[[str], bool]] = {
@@ -43,7 +43,7 @@ def load(team: Team, job: Job, chunks: Sequence[Any], path: Path) -> int | None:
     elif missing := next((part for part in found if not found[part]), None):
         warn(team, f"{path} was saved without `{missing}`, so that state is not restored.")
 
-    common = shards.read_common(team, states) if states else {}
+    common = dist_io.read_common(team, states) if states else {}
     kind = _sharding(common, job)
     if states and (why := _misfit(team, job, chunks, path, states, kind)):
         warn(team, f"The optimizer starts afresh, since its state in {path} does not fit: {why}.")
@@ -64,7 +64,7 @@ def load(team: Team, job: Job, chunks: Sequence[Any], path: Path) -> int | None:
 def _folder(path: Path, part: str) -> Path | None:
     """From 0.9 verl gives each part a folder; before that, all share one."""
     folders = (f for f in (path / part / "dist_ckpt", path / "dist_ckpt") if (f / MARKER).exists())
-    return next((f for f in folders if any(map(_KEYS[part], shards.entries(f)))), None)
+    return next((f for f in folders if any(map(_KEYS[part], dist_io.entries(f)))), None)
 
 
 def _step(path: Path) -> int | None:
@@ -118,10 +118,10 @@ def _load_generators(team: Team, folder: Path) -> None:
     doing = f"{folder} could not be loaded"
     with jointly(team, doing):
         wanted = rng.verls()
-        fits = wanted["rng_state"].unique_key in shards.entries(folder)
+        fits = wanted["rng_state"].unique_key in dist_io.entries(folder)
     if not all(team.gather(fits)):
         warn(team, f"RNG state is not restored from {folder}: it was saved at another TP or PP.")
         return
-    state = shards.read(team, folder, lambda: wanted)
+    state = dist_io.read(team, folder, lambda: wanted)
     with jointly(team, doing):
         rng.restore(rng.from_verls(state["rng_state"]))

@@ -7,7 +7,7 @@ import megatron.core
 from megatron.core.optimizer import distrib_optimizer
 
 from unshard.converters.tensors.lazy import Shape
-from unshard.tools.manager.shards import State
+from unshard.tools.manager.dist_io import State
 
 RELEASE = tuple(map(int, re.findall(r"\d+", megatron.core.__version__)[:2]))
 KIND = "distrib_optim_sharding_type"

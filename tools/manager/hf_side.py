@@ -7,13 +7,13 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
-from unshard.converters.configs.hf import class_of, language_config
+from unshard.converters.configs.hf_config import class_of, language_config
+from unshard.converters.group import Team
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
-from unshard.converters.sources.hf_files import CONFIG, side_files, without_tokenizer
-from unshard.converters.writers.team import Team
+from unshard.converters.storage.hf_files import CONFIG, side_files, without_tokenizer
 from unshard.registry import get_spec, save_hf
+from unshard.tools.manager.config import Job
 from unshard.tools.manager.failures import jointly
-from unshard.tools.manager.job import Job
 from unshard.tools.manager.manifest import Manifest
 
 _HEADS: dict[str, HeadKind] = {"critic": "token", "reward": "sequence"}

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import names_in
-from unshard.converters.writers.team import Team
+from unshard.converters.group import Team
+from unshard.converters.storage.inputs import names_in
 from unshard.registry import load_hf
-from unshard.tools.manager import hf_side, layout, optimizer, rng, shards, weights
+from unshard.tools.manager import dist_io, hf_side, layout, optimizer, rng, weights
 from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.config import Job
+from unshard.tools.manager.dist_io import State
+from unshard.tools.manager.draft import Draft
 from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.formats import BY_BUCKET
-from unshard.tools.manager.job import Job
 from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MANIFEST, MARKER, Manifest
 from unshard.tools.manager.remote import Remote
-from unshard.tools.manager.shards import State
-from unshard.tools.manager.staging import Draft
 
 WEIGHTS = "model", "hf_model"
 _WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
@@ -69,9 +69,9 @@ def load(
         folder = path / FOLDERS["extra"]
         if changed := layout.changes(saved.layout, now.layout, layout.RNG):
             warn(team, f"RNG state is not restored from {path}: it is per rank, and {changed}.")
-            state |= shards.read_common(team, folder)
+            state |= dist_io.read_common(team, folder)
         else:
-            state |= shards.read(team, folder, lambda: rng.sharded(None))
+            state |= dist_io.read(team, folder, lambda: rng.sharded(None))
     with jointly(team, doing):
         restore_scheduler(team, job, path, state)
         if "rng_state" in state:

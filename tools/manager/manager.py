@@ -8,15 +8,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
+from unshard.converters.group import Team
 from unshard.converters.live.modules import check_param_gather, finish_param_gather, unwrap
-from unshard.converters.live.team import TorchTeam
-from unshard.converters.storage.places import Location
-from unshard.converters.writers.team import Team
+from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.storage.paths import Location
 from unshard.tools.manager import foreign, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.config import Job, contents, setting, wants_resharding
 from unshard.tools.manager.failures import jointly, warn
-from unshard.tools.manager.job import Job, contents, setting, wants_resharding
 from unshard.tools.manager.remote import Remote
 
 # verl passes these too. The model and the optimizer say the same, and cannot be mistaken.

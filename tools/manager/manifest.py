@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 from pydantic import BaseModel, ValidationError
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
-from unshard.converters.files.disk import inside, parse_json, read_bytes
+from unshard.arch.errors import listing
 from unshard.converters.findings import about
+from unshard.converters.storage.inputs import inside, parse_json, read_bytes
 
 FORMAT_VERSION = 1
 MANIFEST = "unshard_checkpoint.json"

@@ -10,11 +10,11 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-from unshard.converters.writers.team import Team
-from unshard.tools.manager import formats, shards, weights
+from unshard.converters.group import Team
+from unshard.tools.manager import dist_io, formats, weights
+from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.formats import BY_BUCKET, BY_PARAMETER, FLATTENED, RELEASE
-from unshard.tools.manager.shards import State
 
 _GROUP_IDENTITY = "wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr"
 
@@ -58,7 +58,7 @@ def misfit(
     if (kind is not None) != any(team.gather(is_distributed(optimizer))):
         return "use_distributed_optimizer has changed"
     with jointly(team, f"{folder} could not be loaded"):
-        stored = shards.shapes(folder)
+        stored = dist_io.shapes(folder)
         unreadable = formats.unreadable(kind, stored)
         by_bucket = kind == BY_BUCKET and not unreadable
         state = sharded(optimizer, chunks, formats.of(kind), loading=False) if by_bucket else {}
@@ -75,9 +75,9 @@ def load(
     """Restores the optimizer, and returns all that the folder holds."""
 
     def wanted() -> State:
-        return sharded(optimizer, chunks, formats.as_stored(kind, shards.shapes(folder)), True)
+        return sharded(optimizer, chunks, formats.as_stored(kind, dist_io.shapes(folder)), True)
 
-    loaded = shards.read(team, folder, wanted)
+    loaded = dist_io.read(team, folder, wanted)
     with jointly(team, f"{folder} could not be loaded"), torch.no_grad():
         before = _group_settings(optimizer)
         optimizer.load_state_dict(loaded["optimizer"])

@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import inside
-from unshard.converters.storage.places import (
+from unshard.converters.group import Team, shared_out
+from unshard.converters.storage.inputs import inside
+from unshard.converters.storage.paths import (
     Location,
     absolute,
     files_under,
@@ -16,13 +17,12 @@ from unshard.converters.storage.places import (
     real,
     text_of,
 )
-from unshard.converters.writers.destination import STAGE
 from unshard.converters.writers.new_files import copy_file
-from unshard.converters.writers.staging import recover, staged
-from unshard.converters.writers.team import Team, shared_out
+from unshard.converters.writers.publish.destination import STAGE
+from unshard.converters.writers.publish.publishing import recover, staged
 from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.draft import CheckpointFolder, Draft
 from unshard.tools.manager.manifest import MANIFEST, MARKER, Manifest
-from unshard.tools.manager.staging import CheckpointFolder, Draft
 
 _FILES_AT_ONCE = 4
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.converters.files.disk import names_in
+from unshard.converters.storage.inputs import names_in
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.manifest import Manifest
 

@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from unshard.tools.manager import layout
-from unshard.tools.manager.shards import State
+from unshard.tools.manager.dist_io import State
 
 _VERLS_NAMES = {"random": "python", "np": "numpy", "rng_tracker_states": "tracker"}
 

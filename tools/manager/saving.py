@@ -11,27 +11,27 @@ import torch
 from megatron.core import parallel_state as mpu
 
 from unshard.arch import UnshardError
-from unshard.converters.configs.hf import language_config
+from unshard.converters.configs.hf_config import language_config
+from unshard.converters.configs.run_args import producer_of
+from unshard.converters.group import Team
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import packages, run_fields
-from unshard.converters.sources.settings import producer_of
-from unshard.converters.writers.team import Team
 from unshard.tools.manager import (
     adapters,
+    dist_io,
     formats,
     hf_side,
     layout,
     optimizer,
     rng,
-    shards,
     weights,
 )
 from unshard.tools.manager import manifest as manifests
+from unshard.tools.manager.config import Job
+from unshard.tools.manager.dist_io import State
+from unshard.tools.manager.draft import Draft
 from unshard.tools.manager.failures import jointly, warn
-from unshard.tools.manager.job import Job
 from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MARKER, SETTINGS, Manifest
-from unshard.tools.manager.shards import State
-from unshard.tools.manager.staging import Draft
 
 
 def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> Manifest:
@@ -80,7 +80,7 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
         hf_side.write(team, stage.folder / FOLDERS["hf_model"], job, manifest, doing)
         for part in manifest.contents:
             if part in states:
-                shards.write(team, stage.folder / FOLDERS[part], states[part], doing)
+                dist_io.write(team, stage.folder / FOLDERS[part], states[part], doing)
         with jointly(team, doing, slow=True):
             if team.rank == 0:
                 built_by = {"producer": producer_of(packages(list(chunks)))}

@@ -10,15 +10,15 @@ from megatron.core.dist_checkpointing.dict_utils import extract_matching_values,
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, apply_factories
 
 from unshard.arch import UnshardError
-from unshard.arch.language.errors import listing
+from unshard.arch.errors import listing
 from unshard.arch.megatron.modules import HEAD_MODULES
-from unshard.converters.naming.cuts import is_value_head
+from unshard.converters.gather.cuts import is_value_head
+from unshard.converters.group import Team
 from unshard.converters.sources.trainer_state import is_trainers
-from unshard.converters.writers.team import Team
-from unshard.tools.manager import shards
+from unshard.tools.manager import dist_io
 from unshard.tools.manager.adapters import is_adapter
+from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.failures import jointly
-from unshard.tools.manager.shards import State
 
 
 def require_present(chunks: Sequence[Any]) -> None:
@@ -95,8 +95,8 @@ def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
     """Adapters that were saved without their base leave the model's base as it is."""
     doing = f"{folder} could not be loaded"
     with jointly(team, doing):
-        stored = shards.entries(folder)
-        tensors = {key for key in shards.shapes(folder) if not is_trainers(key)}
+        stored = dist_io.entries(folder)
+        tensors = {key for key in dist_io.shapes(folder) if not is_trainers(key)}
         keys = _keys(sharded(chunks))
     wanted = set().union(*team.gather(keys))
     if tensors < wanted and any(map(is_adapter, tensors)):
@@ -117,7 +117,7 @@ def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
             return entry.unique_key in stored
         return _keys({"entry": entry}) <= tensors
 
-    loaded = shards.read(team, folder, lambda: extract_matching_values(sharded(chunks), kept)[0])
+    loaded = dist_io.read(team, folder, lambda: extract_matching_values(sharded(chunks), kept)[0])
     with jointly(team, doing), torch.no_grad():
         for name, chunk in _named(chunks).items():
             values = loaded.get(name, {})

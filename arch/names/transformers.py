@@ -1,0 +1,157 @@
+"""What transformers' classes call their tensors in memory, and what the Hub calls them.
+
+`transformers.json` is derived from transformers itself by `tools/dev/derive_transformers.py`.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from unshard.arch.names.rewrites import Rewrite, Rewrites
+
+SUB_CONFIGS = "thinker_config", "text_config", "llm_config", "language_config"
+"""Where the config of a multimodal model keeps that of its language model."""
+TOWER_CONFIGS = "vision_config", "audio_config"
+DEPTHS = "num_layers", "decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "depth"
+"""Fields that count a model's layers; the first that a config has is meant."""
+MTP_COUNTS = (
+    *("num_nextn_predict_layers", "mtp_num_hidden_layers", "mtp_num_layers"),
+    *("num_mtp_modules", "num_mtp_layers"),
+)
+MTP_NAME = re.compile(r"(?<![^._])(mtp|nextn)(?![^._])|eh_proj")
+"""Shows an MTP layer in a model that has no spec to declare one."""
+EXPERT_COUNTS = (
+    *("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_routed_experts",
+)
+ROUTER_BIASES = "e_score_correction_bias", "expert_bias"
+"""For a config that does not count its experts in any of those fields."""
+ATTENTION_SCALES = "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"
+"""The scales of a quantised attention or cache, which lie beside no quantised weight."""
+STATISTICS = (
+    *("running_mean", "running_var", "num_batches_tracked", "tokens_per_expert"),
+    *ROUTER_BIASES,
+)
+"""Buffers that each rank updates for itself."""
+EMBEDDINGS = (
+    *("embed_tokens", "wte", "word_embeddings", "embed_in", "embeddings", "tok_embeddings"),
+)
+HEADS = "lm_head", "embed_out"
+"""The usual modules, for a class that transformers does not have."""
+USUAL_HEAD = f"{HEADS[0]}.weight"
+SCORE, OLDER_SCORE = "score", "classifier"
+"""A classifier's head. The second is of older classes, whose body is not one of `_BODIES`."""
+_BODIES = "model.", "language_model."
+LAYERS, EXPERTS = "layers", "experts"
+EXPERT_LINEAR = re.compile(rf"\.{EXPERTS}\.\d+\.(\w+)$")
+CONTAINERS = "model", "language_model", "vision_model", "transformer"
+"""transformers adds, drops and moves these steps between a name on disk and in memory."""
+
+ROPE_ALIASES = {"mrope": "default", "deepseek_yarn": "yarn"}
+_GEMMA3 = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
+_MODERNBERT = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+OLD_ROPE_NAMES: dict[str, dict[str, str]] = {
+    "gemma3_text": _GEMMA3,
+    "gemma3n_text": _GEMMA3,
+    "olmo3": {"full_attention": "rope_theta"},
+    "modernbert": _MODERNBERT,
+    "modernbert-decoder": _MODERNBERT,
+}
+"""Where transformers 4 reads the RoPE base of each type of layer, by `model_type`."""
+
+
+class Facts(NamedTuple):
+    """Of a class that generates text. Tensors have their names in memory."""
+
+    embedding: str | None
+    head: str | None
+    tied: bool
+    copies: Mapping[str, str]
+    """Other tensors that a tied model does not save, each with the one that it shares."""
+
+
+def token_head(stored: str, body: Collection[str]) -> str:
+    """The module in which a token classifier looks for its head. `stored` is the checkpoint's."""
+    if stored in (SCORE, OLDER_SCORE):
+        return stored
+    return OLDER_SCORE if body and not any(name.startswith(_BODIES) for name in body) else SCORE
+
+
+def unbuilt_layers(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """How the names begin of the MTP layers that a folder may hold, and no class builds."""
+    first, count = config.get("num_hidden_layers") or 0, config.get(MTP_COUNTS[0]) or 0
+    return tuple(f"model.{LAYERS}.{first + layer}." for layer in range(count))
+
+
+@cache
+def _data() -> dict[str, Any]:
+    text = files(__package__).joinpath("transformers.json").read_text(encoding="utf-8")
+    return dict(json.loads(text))
+
+
+def version() -> str:
+    return str(_data()["version"])
+
+
+def has_class(name: str) -> bool:
+    return name in _data()["classes"] or name in _data()["other_classes"]
+
+
+def _entry(name: str, model_type: object) -> Any:
+    """A classifier has the body of its model type's generating class."""
+    classes = _data()["classes"]
+    if name in classes or not (not name or name.endswith("Classification")):
+        return classes.get(name)
+    return next((entry for entry in classes.values() if entry["model_type"] == model_type), None)
+
+
+def facts(name: str, model_type: object) -> Facts | None:
+    entry = _entry(name, model_type)
+    return entry and Facts(
+        entry["embedding"], entry["head"], entry["tied"], entry.get("copies", {})
+    )
+
+
+def rewrites(name: str, config: Mapping[str, Any]) -> Rewrites | None:
+    """`None` if the class is not known, or changes its tensors in a way that unshard lacks."""
+    tables, model_type = _data()["rewrites"], config.get("model_type")
+    if entry := _entry(name, model_type):
+        if entry["uses"] is None:
+            return None
+        uses = [(within, _key(key, path, config)) for within, key, path in entry["uses"]]
+    elif has_class(name) and not any(_is_model(value) for value in config.values()):
+        uses = [([""], name if name in tables else str(model_type))]
+    else:
+        return None
+    return from_tables(tables, uses)
+
+
+def from_tables(
+    tables: Mapping[str, Any], uses: Sequence[tuple[list[str], str]]
+) -> Rewrites | None:
+    """`uses` has the prefixes of each part of a model, and its key among the tables."""
+    found = [(within, tables[key]) for within, key in uses if key in tables]
+    if any(table is None for _, table in found):
+        return None
+
+    def joined(kind: str, tables: Any) -> list[Rewrite]:
+        return [Rewrite(*row)._replace(within=at) for at, table in tables for row in table[kind]]
+
+    saving = found[::-1]
+    return Rewrites(joined("reshapes", saving), joined("renames", saving), joined("loads", found))
+
+
+def _key(key: str, path: list[str] | None, config: Mapping[str, Any]) -> str:
+    """A part may be of any model type, which its own config names."""
+    for step in path or ():
+        config = config[step] if isinstance(config.get(step), dict) else {}
+    return (
+        key if not path or not isinstance(config.get("model_type"), str) else config["model_type"]
+    )
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, dict) and "model_type" in value

@@ -1,0 +1,152 @@
+"""`config.json`: reading the forms of transformers 4 and 5, and writing one that suits both.
+
+No function here changes the config that it is given.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from unshard.arch import Spec, UnshardError
+from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
+from unshard.arch.names import transformers
+from unshard.converters.configs import rope
+from unshard.converters.findings import about
+from unshard.converters.storage.inputs import read_json
+from unshard.converters.tensors.dtypes import DType
+
+Config = dict[str, Any]
+_HEAD_ENDING = re.compile(r"(For[A-Z]\w*|LMHeadModel)$")
+
+
+def read_config(path: Path) -> tuple[Path, Config]:
+    """The folder of a config, given either, and what it says."""
+    file = path / "config.json" if path.is_dir() else path
+    if not file.exists():
+        raise UnshardError(f"{path} has no config.json. Give the model's Hugging Face folder.")
+    raw = read_json(file)
+    with about(file):
+        return file.parent, normalised(raw)
+
+
+def levels(config: Config) -> Iterator[Config]:
+    """The config, and those of the models inside it."""
+    yield config
+    for name, inner in config.items():
+        is_model = isinstance(inner, dict) and (name.endswith("_config") or "model_type" in inner)
+        if is_model and name != "quantization_config":
+            yield from levels(inner)
+
+
+def normalised(raw: Mapping[str, Any]) -> Config:
+    """A copy in which RoPE's settings are also where transformers 4 looks for them."""
+    config = deepcopy(dict(raw))
+    classes = config.get("architectures")
+    if classes is not None and not (
+        isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+    ):
+        raise UnshardError("the config's `architectures` must be a list of names, or null.")
+    if classes:
+        # FSDP2 renames the class of the model that it wraps, and some trainers save that name.
+        config["architectures"] = [name.removeprefix("FSDP") for name in classes]
+    for level in levels(config):
+        for name in ("rope_parameters", "rope_scaling", "id2label", "text_config"):
+            if not isinstance(level.get(name), dict | None):
+                raise UnshardError(f"the config's `{name}` must be an object, or null.")
+        if type(level.get("tie_word_embeddings")) not in (bool, type(None)):
+            raise UnshardError("the config's `tie_word_embeddings` must be true or false.")
+        level |= rope.old_names(level)
+    return config
+
+
+def language_config(config: Config, spec: Spec | None) -> Config:
+    """The level that describes the language model."""
+    if spec:
+        found: Any = spec.language_config(config)
+        return found  # type: ignore[no-any-return]
+    for name in transformers.SUB_CONFIGS:
+        config = config[name] if isinstance(config.get(name), dict) else config
+    return config
+
+
+def with_language(config: Config, spec: Spec | None, **fields: Any) -> Config:
+    """With these fields set for the language model, and wherever outer levels repeat them."""
+    config = deepcopy(config)
+    language_config(config, spec).update(fields)
+    return config | {name: value for name, value in fields.items() if name in config}
+
+
+def class_of(config: Mapping[str, Any]) -> str:
+    """The class that the config names; empty if none."""
+    return str(next(iter(config.get("architectures") or ()), ""))
+
+
+def generates(config: Mapping[str, Any]) -> bool:
+    """Whether the config's class has a language head."""
+    return class_of(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+
+
+def head_of_class(name: str) -> HeadKind | None:
+    endings = CLASS_ENDINGS.items()
+    return next((head for head, end in endings if name.lower().endswith(end.lower())), None)
+
+
+def is_tied(config: Config, spec: Spec | None) -> bool | None:
+    """`None` if the config leaves it to a default that we do not know."""
+    defaults = (spec.defaults, spec.language.defaults) if spec else ()
+    for level in (config, language_config(config, spec), *defaults):
+        if level.get("tie_word_embeddings") is not None:
+            return bool(level["tie_word_embeddings"])
+    return None
+
+
+def with_tying(config: Config, spec: Spec | None, tied: bool) -> Config:
+    inner = language_config(config, spec)
+    # Untied, the inner config must say so too, or transformers 4 would use its default.
+    if inner is not config and ("tie_word_embeddings" in inner or not tied):
+        config = with_language(config, spec, tie_word_embeddings=tied)
+    return config | {"tie_word_embeddings": tied}
+
+
+def with_head(config: Config, spec: Spec | None, head: HeadKind, labels: int) -> Config:
+    config, stated = dict(config), class_of(config)
+    if spec:
+        config["model_type"] = config.get("model_type") or spec.hf_model_type
+    if spec and (not stated or config["model_type"] == spec.hf_model_type):
+        config["architectures"] = [spec.hf_class(head)]
+    elif stated and (head != "lm" or (spec and not generates(config))):
+        config["architectures"] = [_HEAD_ENDING.sub("", stated) + CLASS_ENDINGS[head]]
+    if head != "lm":
+        config.pop("num_labels", None)
+        if len(config.get("id2label") or ()) != labels:
+            config["id2label"] = {str(label): f"LABEL_{label}" for label in range(labels)}
+            config.pop("label2id", None)
+        if not config.get("label2id"):
+            config["label2id"] = {str(n): i for i, n in enumerate(config["id2label"].values())}
+    return config
+
+
+def finished(config: Config, spec: Spec | None, dtype: DType | None) -> Config:
+    """Matching the weights' dtype, and meaning the same to both transformers."""
+    config = deepcopy(config)
+    for level in levels(config):
+        level.pop("_name_or_path", None)
+        if dtype and (level is config or "dtype" in level or "torch_dtype" in level):
+            level["dtype"] = level["torch_dtype"] = dtype.name
+    if spec is None:
+        return config
+    language, scope = language_config(config, spec), spec.scope(config)
+    for name, other in spec.language.synonyms.items():
+        if language.get(name) is not None or language.get(other) is not None:
+            language[name] = language[other] = scope[name]
+    for name in ("head_dim", "num_key_value_heads"):
+        if language.get(name, 0) is None and name in spec.language.values:
+            language[name] = scope.at(layer=0)[name]
+    if "rope_theta" in spec.language.settings:
+        language |= rope.new_names(language)
+    if language.get("rope_scaling", 0) is None:
+        # In transformers 5 this is another name for rope_parameters, and null would erase them.
+        del language["rope_scaling"]
+    return config

@@ -1,0 +1,149 @@
+"""The `.metadata` pickle of PyTorch's distributed checkpoint.
+
+It has three records for each chunk, and most chunks are the optimizer's. So the records go through
+stencils into a few bytes each, and equal boxes and corners are one object.
+"""
+
+import pickle
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unshard.arch import UnshardError
+from unshard.converters.files import pickles
+from unshard.converters.files.fast import pickle_templates
+from unshard.converters.files.fast.pickle_templates import Match, Read, Repeat, Stencil, filled
+from unshard.converters.files.pickles import Data, Memo, Record
+from unshard.converters.files.torch_file import sizes, well_formed
+from unshard.converters.gc_pause import gc_paused
+from unshard.converters.storage.inputs import opened, read_at
+from unshard.converters.tensors.lazy import Shape
+
+MOST_CHUNKS = 20_000_000
+_BLOCK = 32 << 20
+_PLANS = pickle.SHORT_BINUNICODE + b"\x0fall_local_plans"
+
+
+class Place(NamedTuple):
+    """Of a chunk in its tensor."""
+
+    corner: Shape
+    shape: Shape
+
+
+@dataclass(slots=True)
+class Contents:
+    """The chunks in one file."""
+
+    keys: list[str] = field(default_factory=list)
+    corners: list[Shape] = field(default_factory=list)
+    starts: "array[int]" = field(default_factory=lambda: array("Q"))
+    sizes: "array[int]" = field(default_factory=lambda: array("Q"))
+
+
+@dataclass
+class Metadata:
+    entries: dict[Any, Any] = field(default_factory=dict)
+    """torch's record for each key. Its chunks are for `place_of`."""
+    files: dict[str, Contents] = field(default_factory=lambda: defaultdict(Contents))
+    planner: Any = None
+
+    def add(self, key: object, corner: Shape, name: object, start: int, size: int) -> None:
+        if type(key) is not str or type(name) is not str or not 0 <= start | size < 1 << 48:
+            raise ValueError
+        file = self.files[name]
+        file.keys.append(key)
+        file.corners.append(corner)
+        file.starts.append(start)
+        file.sizes.append(size)
+
+
+def place_of(chunk: Any) -> Place:
+    if type(chunk) is Place:
+        return chunk
+    return Place(sizes(chunk.fields["offsets"]), sizes(chunk.fields["sizes"]))
+
+
+def read_metadata(path: Path) -> Metadata:
+    with gc_paused(), opened(path) as (fd, size), well_formed("checkpoint metadata"):
+        pickles.check_size(size)
+        data = bytearray()
+        # Megatron may append every rank's save plan, which is as long again and of no use here.
+        while len(data) < size:
+            seen = len(data)
+            data += read_at(fd, seen, min(_BLOCK, size - seen))
+            if (end := data.find(_PLANS, max(0, seen - len(_PLANS)))) >= 0:
+                data[end:] = pickle.SETITEMS + pickle.BUILD + pickle.STOP
+                with suppress(UnshardError, AttributeError, KeyError):
+                    return _parsed(data)
+                return _parsed(read_at(fd, 0, size))
+        return _parsed(data)
+
+
+def _parsed(data: Data) -> Metadata:
+    metadata = Metadata()
+    repeats = {
+        "ChunkStorageMetadata": Repeat("BUILD", _places),
+        "MetadataIndex": Repeat("BUILD", partial(_locations, metadata), 2, shares_texts=True),
+    }
+    fields = pickle_templates.loads(data, repeats).fields
+    metadata.entries, metadata.planner = fields["state_dict_metadata"], fields.get("planner_data")
+    for index, info in fields["storage_data"].items():
+        metadata.add(*_location(index, info))
+    if sum(len(file.keys) for file in metadata.files.values()) > MOST_CHUNKS:
+        raise UnshardError(f"it lists over {MOST_CHUNKS:,} chunks, the limit.")
+    return metadata
+
+
+def _location(index: Record, info: Record) -> tuple[Any, Shape, Any, int, int]:
+    """A chunk's key and corner, and its file, start and size."""
+    at, where = index.fields, info.fields
+    if where.get("transform_descriptors"):
+        raise UnshardError("its chunks are compressed. Save it without extensions.")
+    corner = () if at.get("offset") is None else sizes(at["offset"])
+    start, size = sizes((where["offset"], where["length"]))
+    return at["fqn"], corner, where["relative_path"], start, size
+
+
+class _Decoded(dict[Any, Any]):
+    """Blanks' bytes, and what they stand for."""
+
+    def __init__(self, decode: Callable[[Any], Any]) -> None:
+        self._decode = decode
+
+    def __missing__(self, blanks: Any) -> Any:
+        value = self[blanks] = self._decode(blanks)
+        return value
+
+
+def _counts(blanks: Sequence[bytes], numbers: Sequence[int], memo: Memo) -> Shape:
+    return sizes([filled(blanks[number - 1], memo) for number in numbers])
+
+
+def _places(stencil: Stencil, memo: Memo) -> Read:
+    corner, shape = place_of(stencil.values[0])
+    places = _Decoded(lambda b: Place(_counts(b, corner, memo), _counts(b, shape, memo)))
+    return lambda found: places[found.groups()]
+
+
+def _locations(metadata: Metadata, stencil: Stencil, memo: Memo) -> Read:
+    key, corner, name, start, size = _location(*stencil.values)
+    if type(key) is not int or type(name) is not int:
+        raise ValueError
+    sides = (
+        itemgetter(*corner) if len(corner) > 1 else lambda found: tuple(map(found.group, corner))
+    )
+    corners = _Decoded(lambda blanks: sizes([filled(blank, memo) for blank in blanks]))
+    known = _Decoded(lambda blank: filled(blank, memo))
+
+    def read(found: Match) -> None:
+        at, length = filled(found[start], memo), known[found[size]]
+        metadata.add(known[found[key]], corners[sides(found)], known[found[name]], at, length)
+
+    return read

@@ -1,0 +1,1 @@
+"""Shortcuts for checkpoints that repeat one record. The plain reader is their oracle in tests."""

@@ -1,0 +1,105 @@
+"""The many small archives of a distributed checkpoint, each of which holds one tensor.
+
+Chunks of one shape and dtype are the same byte for byte, but for their values and checksums. So one
+is read as an archive, and the others are compared with it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from unshard.arch import UnshardError
+from unshard.converters.files.archive import Archive, edges
+from unshard.converters.files.torch_file import TorchFile, unwrapped
+from unshard.converters.findings import Problems, about
+from unshard.converters.storage.inputs import opened, read_ranges
+from unshard.converters.storage.prefetch import read_ahead
+from unshard.converters.tensors.lazy import Blob, LazyTensor, Shape
+
+Row = tuple[int, int, str, Shape]
+"""A chunk's first byte, its size, its key and its corner."""
+Chunk = tuple[LazyTensor, Blob | None]
+"""A tensor of the same shape, dtype and strides, and the chunk's own storage."""
+_AT_ONCE = 256
+_KINDS_OF_A_SIZE = 8
+_END = 98  # The records that say where the directory is.
+_ENTRY = 30  # What follows a checksum in the directory: the member's sizes and place.
+
+
+class _Kind(NamedTuple):
+    like: LazyTensor
+    head: bytes
+    """All before the values, which includes the pickle."""
+    size: int
+    checksum: int
+    entry: bytes
+    end: bytes
+
+
+class Wanted(NamedTuple):
+    path: Path
+    size: int
+    """The least that the file has, if it is whole."""
+    rows: Sequence[Row]
+
+
+def _read_edges(wanted: Wanted) -> list[bytes]:
+    with opened(wanted.path) as (fd, size):
+        if size < wanted.size:
+            raise UnshardError(
+                f"the file is truncated: it has {size:,} of {wanted.size:,} bytes. Copy it again."
+            )
+        return read_ranges(fd, [span for row in wanted.rows for span in edges(row[0], row[1])])
+
+
+def read_chunks(files: Iterable[Wanted], problems: Problems) -> Iterator[tuple[Row, Chunk]]:
+    """Each file's first fault goes to `problems`."""
+    batches = (
+        Wanted(path, size, rows[first : first + _AT_ONCE])
+        for path, size, rows in files
+        for first in range(0, len(rows), _AT_ONCE)
+    )
+    kinds: dict[int, list[_Kind]] = defaultdict(list)
+    failed = set()
+    for (path, _, rows), fetch in read_ahead(_read_edges, batches):
+        if path not in failed:
+            with problems.noted():
+                failed.add(path)
+                yield from zip(rows, _chunks(path, rows, iter(fetch()), kinds))
+                failed.remove(path)
+
+
+def _chunks(
+    path: Path, rows: Sequence[Row], data: Iterator[bytes], kinds: dict[int, list[_Kind]]
+) -> Iterator[Chunk]:
+    name = str(path)
+    for start, size, key, _ in rows:
+        head = next(data)
+        tail = head if len(head) == size else next(data)
+        for like, known, length, at, entry, end in kinds[size]:
+            if head.startswith(known) and tail.endswith(end) and tail.startswith(entry, at + 4):
+                crc = int.from_bytes(tail[at : at + 4], "little")
+                yield like, Blob(name, start + len(known), length, crc)
+                break
+        else:
+            with opened(path) as (fd, _), about(key):
+                archive = Archive(partial(read_ranges, fd), name, start, size, (head, tail))
+                chunk, kind = _learned(archive, start, head, tail)
+            kinds[size] = [kind, *kinds[size]][:_KINDS_OF_A_SIZE] if kind else kinds[size]
+            yield chunk
+
+
+def _learned(archive: Archive, start: int, head: bytes, tail: bytes) -> tuple[Chunk, _Kind | None]:
+    file = TorchFile(archive)
+    tensor = file.tensor(file.root)
+    blob = tensor.pieces[0].store if tensor.pieces else None
+    if not isinstance(blob, Blob):
+        return (tensor, None), None
+    at = archive.checksum_at(f"data/{unwrapped(file.root)[1][0].args[2]}")
+    if -at > len(tail) or not archive.blob("data.pkl").start < blob.start <= start + len(head):
+        return (tensor, blob), None
+    entry = tail[at + 4 : at + _ENTRY]
+    kind = _Kind(tensor, head[: blob.start - start], blob.size, at, entry, tail[-_END:])
+    return (tensor, blob), kind

@@ -1,0 +1,234 @@
+"""Sorting what a source stored into the model's body, its heads and its LoRA factors."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from unshard.arch import Spec, UnshardError
+from unshard.arch.errors import listing
+from unshard.arch.language import linking
+from unshard.arch.megatron.modules import MTP
+from unshard.arch.megatron.settings import PARALLEL_SIZES
+from unshard.arch.names import adapters, torchtitan, transformers
+from unshard.arch.names.adapters import factor_of
+from unshard.converters.configs.hf_config import Config, class_of, language_config, with_language
+from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.gather.dist_keys import from_keys
+from unshard.converters.gather.find_heads import Heads, take_heads
+from unshard.converters.gather.hf_names import HubNames
+from unshard.converters.gather.producer_spec import Layout
+from unshard.converters.gather.producers import detect
+from unshard.converters.gather.ranks import join_ranks
+from unshard.converters.sources.catalogue import Catalogue, Replica
+from unshard.converters.tensors.lazy import LazyTensor
+
+Tensors = dict[str, LazyTensor]
+_IN_LAYER = re.compile(r"\.\d+\.")
+_IN_MTP = re.compile(rf"(?<![^.]){re.escape(MTP)}\.(\d{{1,3}})\.")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A catalogue, and what is known of the run that made it."""
+
+    catalogue: Catalogue
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    producer: str | None = None
+    exported: bool = False
+    """A library wrote it for others to load; it is not a dump of a model's memory."""
+
+
+@dataclass(kw_only=True)
+class Contents:
+    catalogue: Catalogue
+    """With each tensor whole."""
+    settings: Mapping[str, Any]
+    hub: HubNames
+    layout: Layout | None = None
+    """For a Megatron model, whose names the body then has. Any other has the Hub's."""
+    body: Tensors = field(default_factory=dict)
+    heads: Heads = field(default_factory=Heads)
+    factors: dict[str, Tensors] = field(default_factory=dict)
+    """Each adapted module's LoRA tensors."""
+    saved: set[str] = field(default_factory=set)
+    """Tensors that PEFT trained whole, as `modules_to_save`."""
+    left_out: Tensors = field(default_factory=dict)
+    """Tensors that the Hub's model has no place for."""
+    adapter_only: bool = False
+    """It holds adapters without the weights that they adapt."""
+
+
+def sort_contents(
+    stored: Stored,
+    spec: Spec | None,
+    config: Config,
+    findings: Findings,
+    producer: str | None = None,
+    hub_names: bool = True,
+) -> Contents:
+    catalogue, layout = stored.catalogue, None
+    if catalogue.naming == "megatron":
+        assert spec is not None
+        sized = with_language(config, spec, **{spec.language.mtp_count: mtp_in(catalogue)})
+        layout = detect(catalogue, spec, sized, stored.producer, producer)
+        if catalogue.in_rank_order:
+            _check_sections_apart(stored, layout)
+        catalogue = whole_tensors(catalogue, layout, findings)
+    contents = Contents(
+        catalogue=catalogue, settings=stored.settings, hub=HubNames(), layout=layout
+    )
+    _unwrap(contents)
+    contents.adapter_only = bool(contents.factors) and _lacks_adapted_weights(contents)
+    if layout:
+        contents.hub = HubNames.of(spec, config)
+    elif hub_names and not is_quantised(contents.body):
+        contents.hub = hub = HubNames.of(spec, config, list(contents.body))
+        contents.body = _with_base_prefix(contents.body, spec, config)
+        if hub.foreign:
+            _check_torchtitan(config, findings)
+        recent = not str(config.get("transformers_version")).startswith("4.")
+        in_memory = recent and not stored.exported
+        contents.body = hub.tensors(contents.body, in_memory, contents.left_out, findings.notes)
+        contents.saved = set(map(hub.on_hub, contents.saved))
+    contents.heads = take_heads(contents.body, _names(contents, spec, config), config, bool(spec))
+    return contents
+
+
+def whole_tensors(stored: Catalogue, layout: Layout, findings: Findings) -> Catalogue:
+    catalogue = (join_ranks if stored.chunks else from_keys)(stored, layout, findings)
+    if stored.adapters:
+        beside = whole_tensors(stored.adapters, layout, findings)
+        catalogue.tensors |= beside.tensors
+        catalogue.replicas += beside.replicas
+    return catalogue
+
+
+def _check_sections_apart(stored: Stored, layout: Layout) -> None:
+    tp = stored.settings.get(PARALLEL_SIZES["tp"])
+    for name in stored.catalogue.tensors if tp != 1 else ():
+        factor = factor_of(name, megatron=True)
+        link = layout.link(f"{factor.module}.weight" if factor else name)
+        fused = not factor or (factor.side == "B" and not factor.part)
+        if fused and link and link.cut and link.cut.sections:
+            raise UnshardError(
+                f"{name} is stored with its sections under one key, and with TP "
+                f"{tp or 'not recorded'}: unshard does not read that variant of fsdp_dtensor. "
+                "Save it again with `--ckpt-format torch_dist`."
+            )
+
+
+def _check_torchtitan(config: Config, findings: Findings) -> None:
+    for name, value in torchtitan.CONFIG.items():
+        if config.get(name, value) != value:
+            text = f"torchtitan's model has {name} = {value}, but the config has {config[name]}"
+            findings.mismatches.append(Mismatch(text, moves_rows=True))
+    findings.unproven.append(
+        "That the config's RoPE and epsilon are the run's: torchtitan keeps them in its code."
+    )
+
+
+def mtp_in(catalogue: Catalogue) -> int:
+    """How many multi-token-prediction layers a Megatron model holds."""
+    stages = {chunk.stage: chunk.tensors for chunk in catalogue.chunks} or {
+        (0, 0): catalogue.tensors
+    }
+    numbers = ({int(f[1]) for f in map(_IN_MTP.search, names) if f} for names in stages.values())
+    return sum(max(held) + 1 - min(held) for held in numbers if held)
+
+
+def is_quantised(tensors: Tensors) -> bool:
+    narrow = (t for t in tensors.values() if len(t.shape) > 1 and not t.dtype.castable)
+    return any(t.dtype.floating or t.dtype.name in ("int8", "uint8", "int32") for t in narrow)
+
+
+def _with_base_prefix(body: Tensors, spec: Spec | None, config: Config) -> Tensors:
+    """Some models were published without their head, and so without the prefix of their body."""
+    facts = transformers.facts(
+        spec.hf_class() if spec else class_of(config), config.get("model_type")
+    )
+    prefix, _, rest = (facts.embedding or "").partition(".") if facts else ("", "", "")
+    if not (facts and rest in body) or any(name.startswith(f"{prefix}.") for name in body):
+        return body
+    heads = tuple(f"{module}." for module in (*transformers.HEADS, *adapters.VALUE_HEADS))
+    return {name if name.startswith(heads) else f"{prefix}.{name}": t for name, t in body.items()}
+
+
+def _lacks_adapted_weights(contents: Contents) -> bool:
+    held = {name.rpartition(".")[0] for name in contents.body if not name.endswith(".bias")}
+    # PEFT saves an adapted embedding or head with its adapter, so only the layers tell.
+    layers = {adapters.BASE_LAYER.sub("", m) for m in contents.factors if _IN_LAYER.search(m)}
+    return not held.issuperset(layers) if layers else not any(map(_IN_LAYER.search, held))
+
+
+def _names(contents: Contents, spec: Spec | None, config: Config) -> dict[str, str]:
+    """What this source calls the embedding and the language head, where that is known."""
+    if contents.layout:
+        return contents.layout.roles
+    if spec:
+        return {role: link.hf for role, link in linking.roles(spec, config, "lm").items()}
+    facts = transformers.facts(class_of(config), config.get("model_type"))
+    if not (facts and facts.embedding and contents.hub.known):
+        return {}
+    embedding = contents.hub.on_hub(facts.embedding)
+    partial = contents.catalogue.only_trained and any(
+        name.startswith(embedding.partition(".")[0]) for name in contents.body
+    )
+    if embedding in contents.body or contents.adapter_only or partial:
+        return {"embedding": embedding, "lm_head": contents.hub.on_hub(facts.head or "")}
+    if "auto_map" in config or "auto_map" in language_config(config, None):
+        return {}  # The model's own code may name its tensors otherwise.
+    raise UnshardError(
+        f"the checkpoint has no {embedding}, so its names ({listing(contents.body, 2)}) are not "
+        f"those of transformers' {class_of(config) or config.get('model_type')}. Check the config, "
+        "or export the model with the trainer's own tool."
+    )
+
+
+def _unwrap(contents: Contents) -> None:
+    """Takes off what wrappers add to the names, and sets the adapters' factors aside."""
+    kinds, wrapped, megatron = set(), set(), contents.layout is not None
+    for stored, tensor in contents.catalogue.tensors.items():
+        name = adapters.OUTER_WRAPPERS.sub("", adapters.WRAPPERS.sub("", stored))
+        if name.rpartition(".")[2].startswith("_flat_param"):
+            raise UnshardError(
+                f"{stored} is one of FSDP's flat parameters, which record no names or shapes. "
+                "Save with StateDictType.SHARDED_STATE_DICT."
+            )
+        if adapters.UNTRAINED_COPY in name:
+            continue
+        if factor := factor_of(name, megatron):
+            kinds.add(factor.adapter)
+            key = f"{factor.part}.{factor.side}" if factor.part else factor.side
+            contents.factors.setdefault(factor.module, {})[key] = tensor
+            continue
+        if torchtitan.LORA.search(name):
+            raise UnshardError(
+                f"{stored} is a LoRA factor under torchtitan's names, which unshard does not "
+                "apply. Add alpha / rank * lora_b @ lora_a to each weight, and save without them."
+            )
+        if adapters.OTHER_ADAPTER.search(name):
+            raise UnshardError(
+                f"{stored} belongs to a kind of adapter that unshard does not apply, such as "
+                "lora_bias or trainable tokens. Merge it with PEFT."
+            )
+        plain = adapters.BASE_LAYER.sub("", adapters.TRAINED_COPY.sub("", name))
+        if ".base_layer." in name:
+            wrapped.add(plain.rpartition(".")[0])
+        if ".modules_to_save." in name:
+            contents.saved.add(plain)
+        if (kept := contents.body.setdefault(plain, tensor)) != tensor:
+            if plain not in contents.saved and ".modules_to_save." not in name:
+                raise UnshardError(f"two tensors would both be {plain}. Save only one of them.")
+            # After a resize, PEFT saves a trained embedding under both of its names.
+            contents.catalogue.replicas.append(Replica(plain, kept, tensor, inferred=True))
+    if len(kinds) > 1:
+        raise UnshardError(
+            f"the checkpoint holds several adapters ({listing(sorted(map(str, kinds)))}), and "
+            "does not say which are active. Save one of them with PEFT's save_pretrained."
+        )
+    if bare := sorted(wrapped - contents.factors.keys()):
+        raise UnshardError(
+            f"PEFT wraps {listing(bare, 2)}, but the checkpoint has no LoRA factors there: the "
+            "adapter is of another kind, or was left out of the save. Merge it with PEFT."
+        )

@@ -1,0 +1,143 @@
+"""A running model's plan: made once by all ranks, and kept for as long as the model lives."""
+
+import json
+import warnings
+import zlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from unshard.arch import UnshardError
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.build_model import make_plan
+from unshard.converters.configs.compare_with_run import compare_with_run
+from unshard.converters.findings import Findings
+from unshard.converters.gc_pause import gc_paused
+from unshard.converters.live import modules
+from unshard.converters.live.describe_ranks import Local, Place, share, survey
+from unshard.converters.live.exchange import view
+from unshard.converters.live.replica_groups import Holders
+from unshard.converters.live.schedule import Bucket
+from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.lora import LoraSettings
+from unshard.converters.plan import Plan
+from unshard.converters.request import Request, unread
+from unshard.converters.tensors.lazy import LazyTensor, Piece
+
+_MOST_PLANS = 8
+_NOT_IN_KEY = "config", "lora_settings", "stored_as", "example"
+
+
+@dataclass
+class Prepared:
+    """What lasts from one call to the next."""
+
+    request: Request
+    plan: Plan
+    findings: Findings
+    holders: Holders
+    fingerprint: int
+    schedules: dict[Hashable, list[Bucket]] = field(default_factory=dict)
+
+
+_prepared: WeakKeyDictionary[Any, dict[Hashable, Prepared]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    team: TorchTeam
+    local: Local
+    prepared: Prepared
+
+    @property
+    def plan(self) -> Plan:
+        return self.prepared.plan
+
+    @property
+    def device(self) -> torch.device:
+        return self.local.device or self.team.device
+
+    def views(self, piece: Piece) -> list[torch.Tensor]:
+        """Wherever this rank holds the piece."""
+        numbers = self.prepared.holders.on(self.team.rank, piece)
+        return [view(self.local.tensors[number], piece) for number in numbers]
+
+    def agree_on(self, choices: object) -> None:
+        """Ranks that were asked for different things would wait for messages that never come."""
+        least, greatest = self.team.bounds(zlib.crc32(repr(choices).encode()))
+        if least != greatest:
+            raise UnshardError(
+                "the ranks were given different arguments, paths or configs. Give all the same."
+            )
+
+
+@gc_paused()
+def open_model(
+    models: Any,
+    make_request: Callable[[], Request],
+    read_example: Callable[[], Mapping[str, LazyTensor]] = dict,
+) -> LiveModel:
+    """Collective. The functions run where their errors reach every rank."""
+    team = TorchTeam()
+    with team.together():
+        request = make_request()
+        local = Local.of(models, request.lora)
+        fields = modules.run_fields(local.chunks[0])
+        config = json.dumps([request.config, fields], sort_keys=True)
+        options = tuple(v for k, v in vars(request).items() if k not in _NOT_IN_KEY)
+        key = local.description, local.place, config, options
+        known = _prepared.setdefault(local.chunks[0], {})
+        modules.check_param_gather(models)
+    modules.finish_param_gather(models)
+    least, greatest = team.bounds(known[key].fingerprint if key in known else -1)
+    if least == greatest != -1:
+        return LiveModel(team, local, known[key])
+    ranks = share(team, local)
+    with team.together():
+        prepared = prepare(ranks, fields, replace(request, example=read_example()))
+    model = LiveModel(team, local, prepared)
+    model.agree_on(prepared.fingerprint)
+    if len(known) >= _MOST_PLANS:
+        known.clear()
+    known[key] = prepared
+    say(team, [] if request.any_head else prepared.findings.remarks)
+    return model
+
+
+def say(team: TorchTeam, notes: list[str]) -> None:
+    """Warns on rank 0, where a filter may turn the warning into an error for all."""
+    with team.together():
+        for note in notes if team.rank == 0 else ():
+            warnings.warn(note, stacklevel=2)
+
+
+def prepare(
+    ranks: Sequence[tuple[Place, bytes]], fields: dict[str, Any], request: Request
+) -> Prepared:
+    assert request.spec is not None
+    found, findings = survey(ranks, fields), Findings()
+    compare_with_run(request.spec, request.config, found.stored.settings, findings, but=TIED)
+    findings.settle("live")
+    findings.problems.refuse()
+    lora = LoraSettings(alphas=found.alphas, base_name=request.lora_settings.base_name)
+    request = replace(request, lora_settings=lora)
+    plan = make_plan(found.stored, None, request, unread, findings)
+    findings.settle("live")
+    findings.problems.refuse()
+    if request.lora == "adapter" and not plan.adapter:
+        raise UnshardError("lora='adapter' was asked for, but the model has no LoRA adapters.")
+    tensors = [(name, t.shape, t.dtype.name, len(t.pieces)) for name, t in plan.tensors]
+    config = json.dumps(_without_dtypes(plan.model and plan.model.config), sort_keys=True)
+    texts = sorted({zlib.crc32(text) for text in {text for _, text in ranks}})
+    fingerprint = zlib.crc32(repr((tensors, config, texts, plan.producers)).encode())
+    return Prepared(request, plan, findings, Holders(found.groups, plan.replicas), fingerprint)
+
+
+def _without_dtypes(config: Any) -> Any:
+    """Building a tower writes its dtype into the caller's config, but only on the first stage."""
+    if not isinstance(config, Mapping):
+        return config
+    return {k: _without_dtypes(v) for k, v in config.items() if not str(k).endswith("dtype")}

@@ -1,0 +1,59 @@
+"""Casting a model, but for the tensors that must stay exact."""
+
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+
+from unshard.arch.names.transformers import ATTENTION_SCALES, EXPERT_COUNTS, ROUTER_BIASES
+from unshard.converters.configs.hf_config import levels
+from unshard.converters.findings import Findings
+from unshard.converters.hf_model import Model
+from unshard.converters.tensors.computed import cast
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import LazyTensor
+
+Tensors = Mapping[str, LazyTensor]
+
+
+def cast_all(tensors: Tensors, model: Model, dtype: DType | None, findings: Findings) -> Tensors:
+    if dtype is None:
+        return tensors
+    exact = exact_tensors(tensors, model)
+    changing = {n: t for n, t in tensors.items() if t.dtype.castable and n not in exact}
+    if not all(dtype.holds(tensor.dtype) for tensor in changing.values()):
+        findings.lose(f"It is cast to {dtype}.", asked=True)
+    return {n: cast(n, t, dtype) if n in changing else t for n, t in tensors.items()}
+
+
+def exact_tensors(tensors: Tensors, model: Model) -> set[str]:
+    """Routers choose experts by tiny differences in a bias, and scales multiply whole blocks."""
+    counts = {
+        level.get(name)
+        for level in levels(model.config)
+        for name in EXPERT_COUNTS
+        if type(level.get(name)) is int
+    }
+    codes = (name for name, t in tensors.items() if len(t.shape) > 1 and not t.dtype.castable)
+    modules = {name.rpartition(".")[0] for name in codes}
+    # bitsandbytes keeps its scales one level further down.
+    quantised = modules | {f"{module}.weight" for module in modules}
+
+    def is_exact(name: str, tensor: LazyTensor) -> bool:
+        module, _, parameter = name.rpartition(".")
+        if module in quantised:
+            return not parameter.endswith("bias")
+        if link := model.link(name):
+            return link.keep_dtype
+        is_vector = prod(tensor.shape) == max(tensor.shape, default=0)
+        per_expert = is_vector and prod(tensor.shape) in counts and parameter != "weight"
+        return per_expert or parameter in (*ROUTER_BIASES, *ATTENTION_SCALES)
+
+    return {name for name, tensor in tensors.items() if is_exact(name, tensor)}
+
+
+def main_dtype(tensors: Tensors) -> DType | None:
+    elements: Counter[DType] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype.castable:
+            elements[tensor.dtype] += prod(tensor.shape)
+    return max(+elements, key=elements.__getitem__, default=None)

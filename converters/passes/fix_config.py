@@ -1,0 +1,168 @@
+"""Making the config describe the weights that are there: vocabulary, MTP layers, quantisation."""
+
+import fnmatch
+from copy import deepcopy
+from itertools import count
+
+from unshard.arch import Spec, UnshardError
+from unshard.arch.errors import listing
+from unshard.arch.language import linking
+from unshard.arch.megatron.modules import MTP, MTP_LAYER
+from unshard.arch.names.transformers import MTP_COUNTS, MTP_NAME
+from unshard.converters.configs.hf_config import Config, language_config, levels, with_language
+from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.gather.gatherer import Contents, is_quantised
+from unshard.converters.passes.with_base import Headed
+from unshard.converters.request import Request
+
+_MOST_PADDING = 8192  # Megatron pads to a multiple of 128 x TP.
+
+
+def described(config: Config, headed: Headed, request: Request, findings: Findings) -> Config:
+    sources, config = [source for source, _ in headed], deepcopy(config)
+    _correct_mtp(config, request.spec, sources, findings)
+    packed = any(is_quantised(source.body) for source in sources)
+    for level in levels(config):
+        if not packed and level.pop("quantization_config", None) and request.quantize == "keep":
+            findings.notes.append(
+                "The config promised quantised weights and their scales (FP8 or other), which the "
+                "output does not hold: quantization_config is removed. `--quantize config` would "
+                "write them."
+            )
+    if request.spec:
+        _switch_off_absent_parts(config, request.spec, sources, findings)
+    return _with_vocabulary(config, headed, request, findings)
+
+
+def _switch_off_absent_parts(
+    config: Config, spec: Spec, sources: list[Contents], findings: Findings
+) -> None:
+    """transformers would give random weights to a part that only its model has."""
+    switch, names = spec.hf_only_switch, [name for source in sources for name in source.body]
+    held = any(fnmatch.filter(names, glob) for glob in spec.hf_only)
+    if switch and not held and spec.own_scope(config)[switch]:
+        config[switch] = False
+        findings.notes.append(
+            f"The checkpoint has no {listing(spec.hf_only)}, so {switch} is now false. To keep "
+            "them, give the original model with --base."
+        )
+
+
+def _correct_mtp(
+    config: Config, spec: Spec | None, sources: list[Contents], findings: Findings
+) -> None:
+    counts = {name: level for level in levels(config) for name in MTP_COUNTS if level.get(name)}
+    names = {name for source in sources for name in source.body}
+    if spec and spec.language.mtp:
+        held = max(_mtp_layers(spec, config, source) for source in sources)
+        counts = {spec.language.mtp_count: language_config(config, spec)} | counts
+    elif any(map(MTP_NAME.search, names)):
+        return
+    else:
+        held = 0
+    for field, level in counts.items():
+        if (promised := level.get(field) or 0) != held:
+            for each in (level, *(other for other in levels(config) if other.get(field))):
+                each[field] = held
+            findings.notes.append(
+                f"The config promised {promised} MTP layers and the checkpoint holds {held}: "
+                f"{field} is now {held}."
+            )
+
+
+def _mtp_layers(spec: Spec, config: Config, source: Contents) -> int:
+    if source.layout:
+        return source.layout.spec.mtp_layers(source.layout.config)
+    seen: set[str] = set()
+    for depth in count():
+        try:
+            links = linking.sample(
+                spec, with_language(config, spec, **{spec.language.mtp_count: depth + 1})
+            )
+        except UnshardError:  # The config lacks what such layers are built from.
+            break
+        own = {
+            k.hf
+            for k in links
+            if k.layer and k.layer.stack.endswith(MTP) and MTP_LAYER not in k.megatron
+        }
+        if (own - seen).isdisjoint(source.body):
+            break
+        seen |= own
+    return depth
+
+
+def _with_vocabulary(
+    config: Config, headed: Headed, request: Request, findings: Findings
+) -> Config:
+    kept = language_config(config, request.spec).get("vocab_size")
+    for source, heads in headed:
+        embedding = source.body.get(source.heads.names.get("embedding", ""))
+        if type(kept) is not int or not embedding or len(embedding.shape) != 2:
+            continue
+        rows, head = embedding.shape[0], heads.get("lm_head", embedding)
+        if source.layout:
+            kept = _unpadded(rows, kept, source, request, findings)
+        elif rows > kept and head.shape[:1] == (rows,):
+            findings.notes.append(
+                f"The config's vocab_size was {kept}, but the embedding has {rows} rows, as after "
+                f"adding tokens: vocab_size is now {rows}."
+            )
+            kept = rows
+        elif rows < kept and head.shape[:1] == (rows,):
+            kept = _shrunk(rows, kept, source, request, findings)
+        if (request.tokens or 0) > max(kept, rows) and request.tokens != kept + 1:
+            findings.notes.append(
+                f"The tokenizer has {request.tokens} ids, but the model's vocabulary only {kept}."
+            )
+        return with_language(config, request.spec, vocab_size=kept)
+    return config
+
+
+def _shrunk(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:
+    """Resizing to a tokenizer's length drops the padding that some models are published with."""
+    if rows >= request.tokens if request.tokens else source.adapter_only:
+        findings.notes.append(
+            f"The config's vocab_size was {kept}, but the embedding has {rows} rows, as after "
+            f"resizing it to the tokenizer: vocab_size is now {rows}."
+        )
+        return rows
+    if not request.spec and source.hub.known:  # A spec refuses it by its shape.
+        text = f"the config's vocab_size is {kept}, but the embedding has only {rows} rows"
+        findings.mismatches.append(Mismatch(text, "vocab_size", moves_rows=True))
+    return kept
+
+
+def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:
+    """How many of a Megatron embedding's rows are tokens."""
+    tokens, run = request.tokens or 0, source.settings
+    if not request.vocab_known:
+        known = f" Its tokenizer has {tokens} ids." if tokens else ""
+        findings.notes.append(
+            f"The run has no vocab_size, so the vocabulary stays padded to {rows}.{known}"
+        )
+        return rows
+    if kept < tokens <= rows:
+        findings.notes.append(
+            f"The config's vocab_size was {kept}, but the tokenizer has {tokens} ids, and the "
+            f"embedding has rows for them: vocab_size is now {tokens}."
+        )
+        kept = tokens
+    text = f"the config's vocab_size is {kept}, but the embedding has {rows} rows"
+    if rows - kept >= _MOST_PADDING:
+        findings.mismatches.append(Mismatch(text, "vocab_size", moves_rows=True))
+    trained = run.get("vocab_size")
+    is_padding = trained <= kept if type(trained) is int else _pads_to(kept, rows, source)
+    if rows > kept and not is_padding:
+        findings.lose(
+            f"Rows {kept} to {rows - 1} of the embedding are left out: {text}, which is more "
+            "than the run's padding explains. If it added tokens, give their vocab_size."
+        )
+    return kept
+
+
+def _pads_to(tokens: int, rows: int, source: Contents) -> bool:
+    tp = source.settings.get("tensor_model_parallel_size") or source.catalogue.layout.get("tp", 1)
+    # Without a record, any power of two may have been the multiple.
+    multiple = source.settings.get("make_vocab_size_divisible_by") or rows & -rows
+    return type(multiple) is type(tp) is int and rows - tokens < multiple * tp

@@ -1,0 +1,1 @@
+"""Read lazy tensors from files into numpy arrays, on threads and in small buffers."""

@@ -1,0 +1,245 @@
+"""Reading lazy tensors from files into numpy arrays, through small buffers that are reused.
+
+Values travel as unsigned integers of their width, since numpy has no bfloat16 of its own.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, lru_cache
+from itertools import chain
+from math import prod
+from types import TracebackType
+from typing import TypeVar
+
+import numpy as np
+
+from unshard.converters.reading.direct_reads import Rows, copies
+from unshard.converters.reading.open_files import MATRIX_ROOM, OpenFiles
+from unshard.converters.reading.range_cache import Fetched, joined, overlap, reach, spans_of
+from unshard.converters.tensors.computed import Computed, blocks_of, stored_pieces, window
+from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, is_row_major
+from unshard.converters.tensors.numpy_math import Array, NumpyMath
+
+R = TypeVar("R", bound="Reader")
+BLOCK = 2 << 20
+"""Bytes handled at a time: enough to hide Python's overhead, few enough to stay in cache."""
+TASK = 4 * BLOCK
+"""Bytes that a thread takes on at a time."""
+_MOST_FETCHED = TASK + BLOCK
+_MOST_BLOCKS = 256
+_WORTH_SKIPPING = 16 << 10
+
+
+def boxes(tensor: LazyTensor) -> Iterator[Box]:
+    """The blocks to read a tensor in, in the order of its bytes."""
+    # A transposed block draws on every row of its source, so small ones would read it many times.
+    return _boxes(tensor, BLOCK * (8 if _is_turned(tensor) else 1))
+
+
+def batches(tensors: Iterable[LazyTensor]) -> Iterator[list[tuple[LazyTensor, Box]]]:
+    """The tensors' blocks in order, in runs for `Reader.expecting`.
+
+    Blocks that are transposed from one matrix stay together, if that matrix fits in memory.
+    """
+    batch: list[tuple[LazyTensor, Box]] = []
+    filled, matrix = 0, None
+    for tensor in tensors:
+        shared, cost = _is_turned(tensor) and _matrix_fits(tensor), _cost(tensor)
+        for box in _boxes(tensor, BLOCK) if shared else boxes(tensor):
+            size = prod(map(len, box)) * cost
+            span = next(spans_of(tensor.crop(box)), None) if shared else None
+            # A small block, such as a chunk's header, may lie between a matrix's two halves.
+            stays = matrix and (overlap(span, matrix) if span else size < _WORTH_SKIPPING)
+            full = filled + max(size, span[2] if span else 0) > TASK
+            if batch and (len(batch) >= _MOST_BLOCKS or (full and not stays)):
+                yield batch
+                batch, filled = [], 0
+            batch.append((tensor, box))
+            filled, matrix = filled + size, span or (matrix if stays else None)
+    yield batch
+
+
+def _boxes(tensor: LazyTensor, size: int) -> Iterator[Box]:
+    computed = any(isinstance(piece.store, Computed) for piece in tensor.pieces)
+    return blocks_of(tensor, size // (max(4, tensor.dtype.size) if computed else tensor.dtype.size))
+
+
+def _cost(tensor: LazyTensor) -> int:
+    """The most bytes that one of its elements is likely to be made from."""
+    store = tensor.pieces[0].store if tensor.pieces else None
+    return 4 * store.density if isinstance(store, Computed) else tensor.dtype.size
+
+
+def _is_turned(tensor: LazyTensor) -> bool:
+    if not tensor.pieces:
+        return False
+    first = tensor.pieces[0]
+    stored = None if isinstance(first.store, Blob) else next(stored_pieces(tensor), None)
+    return _by_columns(first) or (stored is not None and _by_columns(stored))
+
+
+def _by_columns(piece: Piece) -> bool:
+    return len(piece.strides) > 1 and piece.strides[-1] > piece.strides[-2] > 0
+
+
+def _matrix_fits(tensor: LazyTensor) -> bool:
+    first = tensor.crop([range(1)] * (len(tensor.shape) - 2))
+    return sum(size for _, _, size in joined(spans_of(first), 0)) <= MATRIX_ROOM
+
+
+class Reader:
+    """One thread's buffers."""
+
+    def __init__(self, files: OpenFiles | None = None) -> None:
+        self._files, self._shared = files or OpenFiles(), files is not None
+        self._fetched: Fetched | None = None
+        self._ahead = False
+        self.math = NumpyMath()
+        # Every block of a merged matrix needs the adapter's same right-hand factor.
+        self._operand = lru_cache(maxsize=3)(self._read_operand)
+        # Blocks of one kind lie in the same places of the buffer.
+        self._views = lru_cache(maxsize=16)(self._views_of)
+
+    def __enter__(self: R) -> R:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if not self._shared:
+            self._files.close()
+
+    @contextmanager
+    def expecting(self, tensors: Sequence[LazyTensor]) -> Iterator[None]:
+        """Names the blocks that come next: about `TASK` bytes, or a run from `batches`.
+
+        Slow storage is asked for all of them at once, and a transposed matrix is read only once.
+        """
+        with ExitStack() as stack:
+            if any(map(_is_turned, tensors)):
+                spans = joined(chain.from_iterable(map(spans_of, tensors)), 0)
+                large = sum(size for _, _, size in spans) > _MOST_FETCHED
+                room = stack.enter_context(self._files.matrix_room()) if large else self._room()
+                self._fetched = Fetched(self._files, spans, room)
+            else:
+                self._fetch_if_slow(tensors)
+            self._ahead = True
+            try:
+                yield
+            finally:
+                self._ahead, self._fetched = False, None
+
+    def _fetch_if_slow(self, tensors: Iterable[LazyTensor]) -> None:
+        self._fetched, spans = None, chain.from_iterable(map(spans_of, tensors))
+        if (first := next(spans, None)) and self._files.is_slow(first[0]):
+            self._fetched = Fetched(self._files, chain([first], spans), self._room())
+
+    def _room(self) -> Array:
+        return self.math.scratch("fetched", _MOST_FETCHED)
+
+    def read(self, tensor: LazyTensor) -> Array:
+        """The tensor's bits, in a new array."""
+        return self.block(tensor).copy()
+
+    def block(self, tensor: LazyTensor) -> Array:
+        """The tensor's bits, which are not to be changed, and are valid until the next call."""
+        self.math.release(0)
+        if not self._ahead:
+            self._fetch_if_slow([tensor])
+        return self._as_fetched(tensor)
+
+    def in_turn(self, blocks: Sequence[LazyTensor]) -> Iterator[memoryview]:
+        """The bytes of each block that `expecting` was told of, valid until the next comes."""
+        # All at once, since Python is far slower after a copy has emptied the CPU's caches.
+        plain = [None if self._fetched or b.nbytes > BLOCK else copies(b) for b in blocks]
+        for block, reads in zip(blocks, plain):
+            if reads is None:
+                yield self.block(block).reshape(-1).view(np.uint8).data
+                continue
+            for path, start, rows in reads:
+                # Single stretches come in many sizes, and would push the long lists out.
+                views = self._views(rows) if len(rows.starts) > 1 else self._views_of(rows)
+                self._files.scatter(path, start, views)
+            yield self._buffer[: block.nbytes]
+
+    @cached_property
+    def _buffer(self) -> memoryview:
+        return self.math.scratch("copied", BLOCK).data
+
+    def _views_of(self, rows: Rows) -> list[memoryview]:
+        return [self._buffer[start : start + rows.width] for start in rows.starts]
+
+    def pair(self, first: LazyTensor, second: LazyTensor) -> tuple[Array, Array]:
+        """Two blocks that are valid together, and that slow storage is asked for at once."""
+        self.math.release(0)
+        self._fetch_if_slow([first, second])
+        return self._as_fetched(first), self._as_fetched(second)
+
+    def _as_fetched(self, tensor: LazyTensor) -> Array:
+        """Bytes that were fetched in the right order need no second copy."""
+        if self._fetched and len(tensor.pieces) == 1:
+            _, store, offset, strides = tensor.pieces[0]
+            if isinstance(store, Blob) and is_row_major(tensor.shape, strides):
+                start, size = store.start + offset * tensor.dtype.size, tensor.nbytes
+                if (data := self._fetched.get(store.path, start, size)) is not None:
+                    return data[:size].view(tensor.dtype.bits).reshape(tensor.shape)
+        return self._assembled(tensor)
+
+    def _assembled(self, tensor: LazyTensor) -> Array:
+        if len(tensor.pieces) == 1 and isinstance(tensor.pieces[0].store, Computed):
+            return np.ascontiguousarray(self._computed(tensor.pieces[0], tensor.dtype))
+        out = self.math.empty(tensor.shape, tensor.dtype.bits)
+        in_use = self.math.in_use
+        for piece in tensor.pieces:
+            target = out[piece.slices] if out.ndim else out
+            if isinstance(piece.store, Blob):
+                start = piece.store.start + piece.offset * out.itemsize
+                self._fill(target, piece.store.path, start, piece.strides)
+            else:
+                target[...] = self._computed(piece, tensor.dtype) if piece.store else 0
+            self.math.release(in_use)
+        return out
+
+    def _computed(self, piece: Piece, dtype: DType) -> Array:
+        assert isinstance(piece.store, Computed)
+        box, view = window(piece)
+        main, *others = piece.store.inputs(box)
+        blocks = [self._assembled(main), *map(self._operand, others)]
+        with np.errstate(all="ignore"):
+            made = np.ascontiguousarray(piece.store.compute(self.math, blocks, box, dtype))
+        steps = [stride * made.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, made.dtype, made.data, view.offset * made.itemsize, steps)
+
+    def _read_operand(self, tensor: LazyTensor) -> Array:
+        return self._assembled(tensor).copy()
+
+    def read_into(self, out: Array, path: str, start: int) -> None:
+        self._files.is_slow(path)  # More threads may join if it is.
+        self._files.read_into(path, start, out)
+
+    def _fill(self, out: Array, path: str, start: int, strides: Shape) -> None:
+        steps = tuple([stride * out.itemsize for stride in strides])
+        span = reach(out.shape, strides) * out.itemsize
+        data = self._fetched.get(path, start, span) if self._fetched else None
+        # Transposing is four times as fast in tiles that stay in cache.
+        if data is not None and (span <= BLOCK or steps[-1] == out.itemsize):
+            out[...] = np.ndarray(out.shape, out.dtype, data.data, strides=steps)
+            return None
+        if out.flags.c_contiguous and is_row_major(out.shape, strides):
+            return self.read_into(out, path, start)
+        axis = max(range(out.ndim), key=lambda axis: steps[axis] * (out.shape[axis] > 1))
+        count, step = out.shape[axis], steps[axis]
+        gap = BLOCK if self._files.slow or data is not None else _WORTH_SKIPPING
+        sparse = count > 1 and step - (span - (count - 1) * step) >= gap
+        if span <= BLOCK and not sparse:
+            raw = self.math.scratch("span", span)
+            self.read_into(raw, path, start)
+            out[...] = np.ndarray(out.shape, out.dtype, raw.data, strides=steps)
+            return None
+        # Too long a stretch of the file, or mostly gaps: cut it along its slowest axis.
+        batch = 1 if sparse else max(1, min(BLOCK // step, count // 2))
+        for first in range(0, count, batch):
+            part = out[(*(slice(None),) * axis, slice(first, first + batch))]
+            self._fill(part, path, start + first * step, strides)
+        return None

@@ -1,0 +1,102 @@
+"""Running queues of tasks on threads. File I/O and numpy release the interpreter's lock."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from typing import TypeVar
+
+from unshard.arch import UnshardError
+from unshard.converters.reading.open_files import OpenFiles
+from unshard.converters.reading.reader import Reader
+
+T = TypeVar("T")
+Progress = Callable[[int, int], None]
+"""Called with the bytes done so far, and the total."""
+MOST_WORKERS = 256
+_WAITING_WORKERS = 8  # Enough to hide slow storage, and few enough for their buffers to be small.
+
+
+def worker_count(asked: int | None) -> int:
+    if asked is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(max(cores or 1, 2), 16)
+    if not 0 < asked <= MOST_WORKERS:
+        raise UnshardError(f"--workers is {asked}; give a number from 1 to {MOST_WORKERS}.")
+    return asked
+
+
+class Meter:
+    """Adds up the work of several threads for one progress callback."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._total, self._progress, self._done = total, progress, 0
+        self._lock = threading.Lock()
+
+    def add(self, amount: int) -> None:
+        if self._progress:
+            with self._lock:
+                self._done += amount
+                self._progress(self._done, self._total)
+
+
+def run_queues(
+    queues: Sequence[Iterator[T]],
+    do: Callable[[Reader, T], None],
+    workers: int | None,
+    *,
+    small: bool = False,
+    waiting: bool = False,
+) -> None:
+    """Each thread drains a queue of its own while there are any, then helps with the others.
+
+    With a queue for each output file, threads seldom wait for one file's inode lock. Unless
+    `workers` is given, there is a thread for each core, or a fixed few if the sources prove slow or
+    the tasks are `waiting` for something else. Only then are `small` tasks worth a second thread.
+    """
+    lock, stop = threading.Lock(), threading.Event()
+    helpers = dict.fromkeys(range(len(queues)), 0)
+
+    def tasks() -> Iterator[T]:
+        home = None
+        while not stop.is_set():
+            with lock:
+                if not helpers:
+                    return
+                if home not in helpers:
+                    home = min(helpers, key=helpers.__getitem__)
+                    helpers[home] += 1
+                assert home is not None
+                if (task := next(queues[home], None)) is None:
+                    del helpers[home]
+                    continue
+            yield task
+
+    def work() -> None:
+        try:
+            with Reader(files) as reader:
+                for task in tasks():
+                    do(reader, task)
+        except BaseException:
+            stop.set()
+            raise
+
+    def wanted() -> int:
+        if workers is None and (waiting or files.slow):
+            return _WAITING_WORKERS
+        if small and not files.slow:
+            return 1
+        return min(count, _WAITING_WORKERS) if workers is None and files.slow is None else count
+
+    files, count = OpenFiles(), worker_count(workers)
+    most = workers or max(count, _WAITING_WORKERS)
+    with closing(files), ThreadPoolExecutor(most, "unshard") as pool:
+        try:
+            threads = [pool.submit(work) for _ in range(wanted())]
+            while len(threads) < most and wait(threads, 0.02).not_done:
+                threads += [pool.submit(work) for _ in range(wanted() - len(threads))]
+            for thread in threads:
+                thread.result()
+        finally:
+            stop.set()

@@ -1,0 +1,240 @@
+"""Finding the checkpoint in the folder that the user named."""
+
+import re
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.arch.errors import listing
+from unshard.converters.runs.folder_names import (
+    EXPORTS,
+    NO_WEIGHTS,
+    SAVE,
+    SIGNPOSTS,
+    UNFINISHED,
+    WEIGHT_PARTS,
+    in_step_order,
+    unread_format,
+)
+from unshard.converters.runs.pointers import latest_save
+from unshard.converters.runs.save import Source
+from unshard.converters.sources.accelerate import AccelerateFiles
+from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
+from unshard.converters.sources.plain_dcp import PlainDcp
+from unshard.converters.sources.rank_files import AdapterFiles
+from unshard.converters.storage.hf_files import RECORD
+from unshard.converters.storage.inputs import names_in, reason
+from unshard.converters.storage.paths import absolute, is_folder, real
+
+Formats = Sequence[type[Checkpoint]]
+DEPTH = 4
+MOST_FOLDERS = 5000
+
+
+def locate(given: Path, formats: Formats) -> Source:
+    root = _folder_of(given, formats)
+    named = "" if root == given else given.name
+    if export := _export_named(root, named):
+        return Source(export, root)
+    search = _Search(formats)
+    search.visit(root, DEPTH)
+    found = search.candidates()
+    if len(paths := search.choices()) > 1 and (found or len(search.refused) > 2):
+        raise UnshardError(_several(given, paths))
+    if search.refused:
+        raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
+    if not found:
+        raise UnshardError(search.unread or _nothing(given, search.empty))
+    (main,) = found
+    if isinstance(main, PlainDcp):
+        main = main.reader()
+    elif isinstance(main, AccelerateFiles):
+        main = AccelerateFiles(main.path, named)
+    around = absolute(main.path).parent
+    if isinstance(main, AdapterFiles):
+        # Named on their own, adapters may still have their base beside them.
+        beside = _Search(formats)
+        beside.visit(around / "dist_ckpt", 0)
+        return Source(beside.found[0], root, main) if beside.found else Source(main, root)
+    sibling = around / "adapter_checkpoint"
+    adapted = not main.exported and AdapterFiles.detect(sibling, names_in(sibling))
+    return Source(main, root, AdapterFiles(sibling) if adapted else None)
+
+
+def choices(folder: Path, formats: Formats) -> list[Path]:
+    """The checkpoints in a folder, sound or not, that a user would have to choose among."""
+    search = _Search(formats)
+    search.visit(folder, DEPTH)
+    return search.choices()
+
+
+def _several(given: Path, paths: list[Path]) -> str:
+    """Of a long run, the latest saves are the ones that are wanted."""
+    shown = ("... " if len(paths) > 20 else "") + listing(paths[-20:], 20)
+    steps = {next(filter(SAVE.fullmatch, reversed(path.parts)), None) for path in paths}
+    every = ", or convert them all with `convert --all`" if len(steps) > 1 else ""
+    return f"{given} holds several checkpoints. Name one{every}: {shown}"
+
+
+def _export_named(folder: Path, name: str) -> Checkpoint | None:
+    """Naming a file of an exported model picks it over the shards that may lie with it."""
+    kinds = (kind for kind in (PeftFolder, HfFolder) if kind.detect(folder, [name]))
+    return next((kind(folder) for kind in kinds), None)
+
+
+def _folder_of(given: Path, formats: Formats) -> Path:
+    """Where the search starts. One file or rank folder stands for the checkpoint it is part of."""
+    try:
+        is_file = not stat.S_ISDIR(given.stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        raise UnshardError(f"{given} does not exist. Give the folder of a checkpoint.") from None
+    except (OSError, ValueError) as error:
+        raise UnshardError(f"{given} cannot be opened ({reason(error)}).") from None
+    folder = given.parent if is_file else given
+    for path in (absolute(folder), folder.resolve()):
+        if re.fullmatch(r"mp_rank_[\d_]+", path.name):
+            return path.parent
+    if is_file and unread_format(given.name):
+        raise UnshardError(_unread(given))
+    if is_file and given.name not in SIGNPOSTS and not format_of(folder, formats):
+        raise UnshardError(
+            f"{given} is a file, and no part of a checkpoint. Give a checkpoint's folder; "
+            "unpack an archive first."
+        )
+    return folder
+
+
+def format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
+    names = names_in(folder)
+    return next((kind for kind in formats if kind.detect(folder, names)), None)
+
+
+def is_stub(save: Path) -> bool:
+    """Where Megatron-SWIFT saves the weights as an HF model, its iteration has only arguments."""
+    if names_in(save) != ["common.pt"]:
+        return False
+    return format_of(save.parent, (HfFolder, PeftFolder)) is not None
+
+
+def _save_of(path: Path) -> Path:
+    """The folder of the save, such as `actor`, that `path` is a part of."""
+    path = absolute(path)
+    return next(folder for folder in (path, *path.parents) if folder.name not in WEIGHT_PARTS)
+
+
+@dataclass
+class _Search:
+    formats: Formats
+    found: list[Checkpoint] = field(default_factory=list)
+    empty: list[Path] = field(default_factory=list)
+    refused: dict[Path, UnshardError] = field(default_factory=dict)
+    seen: set[Path] = field(default_factory=set)
+    unread: str = ""
+    """What to say of the first file that is in a format with no reader."""
+
+    def visit(self, folder: Path, depth: int) -> None:
+        if real(folder) in self.seen:
+            return
+        self.seen.add(real(folder))
+        if len(self.seen) > MOST_FOLDERS:
+            raise UnshardError(
+                f"there are over {MOST_FOLDERS:,} folders to search. Name the checkpoint's own."
+            )
+        try:
+            names = names_in(folder)
+            if UNFINISHED in names:
+                raise UnshardError(
+                    f"{folder} is marked {UNFINISHED}: the save never finished. Use an earlier one."
+                )
+            kind = format_of(folder, self.formats)
+            if kind and self._note(kind(folder)):
+                return
+            latest = latest_save(folder, names)
+        except UnshardError as error:
+            self.refused[folder] = error
+            return
+        if latest:
+            if not is_stub(latest):
+                self.visit(latest, DEPTH)
+            return
+        if not self.unread and (odd := next(filter(unread_format, names), None)):
+            self.unread = _unread(folder / odd)
+        for name in names:
+            wanted = name in WEIGHT_PARTS or (
+                depth > 0 and name[0] != "." and not NO_WEIGHTS.fullmatch(name)
+            )
+            if wanted and is_folder(folder / name):
+                self.visit(folder / name, depth - 1)
+
+    def _note(self, checkpoint: Checkpoint) -> bool:
+        """Whether the search ends in this folder."""
+        # Once the user has to choose, reading each further save's metadata only makes them wait.
+        several = len(self._shards()) > 1
+        if not several and not checkpoint.holds_weights():
+            self.empty.append(checkpoint.path)
+            return False
+        self.found.append(checkpoint)
+        return not checkpoint.exported
+
+    def _shards(self) -> list[Checkpoint]:
+        return [c for c in self.found if not c.exported and not isinstance(c, AdapterFiles)]
+
+    def candidates(self) -> list[Checkpoint]:
+        """Shards before what was exported from them; adapters go with the base beside them."""
+        shards = self._shards()
+        homes = {path.parent for path in (*(c.path for c in shards), *self.refused)}
+        shards += (
+            c for c in self.found if isinstance(c, AdapterFiles) and c.path.parent not in homes
+        )
+        if shards or self.refused:
+            return shards
+        models = [c for c in self.found if not isinstance(c, PeftFolder)]
+        adapters = [c for c in self.found if c not in models]
+        return models if models and self.found[0] is models[0] else adapters or models
+
+    def choices(self) -> list[Path]:
+        paths = {*(c.path for c in self.candidates()), *self.refused}
+        known = set(map(absolute, paths))
+        rivals = (path for path in self._rivals() if path not in known)
+        return in_step_order({*paths, *rivals} if paths else ())
+
+    def _rivals(self) -> set[Path]:
+        """Saves without shards. An actor or a step that was only exported yields to no other."""
+        chosen = [absolute(p) for p in (*(c.path for c in self.candidates()), *self.refused)]
+        others = (*self.empty, *(c.path for c in self.found if c.exported))
+        saves = {_save_of(path) for path in others if path.name in WEIGHT_PARTS}
+        # An earlier output may be named for its step too.
+        exports = (c.path for c in self.found if c.exported and not (c.path / RECORD).exists())
+        saves |= {absolute(path) for path in exports if SAVE.fullmatch(path.name)}
+        return {save for save in saves if not any(path.is_relative_to(save) for path in chosen)}
+
+
+def _unread(path: Path) -> str:
+    return (
+        f"{path} belongs to {unread_format(path.name)}, which unshard does not read. Export it in "
+        "Hugging Face's format with the tool that wrote it."
+    )
+
+
+def _nothing(given: Path, empty: list[Path]) -> str:
+    if not empty:
+        return (
+            f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "
+            "checkpoints, mp_rank_* folders, model_world_size_*_rank_*.pt shards, DeepSpeed ZeRO, "
+            "sharded safetensors, Accelerate's .bin files, and Hugging Face and PEFT folders."
+        )
+    for home in absolute(empty[0]).parents[:2]:
+        for other in EXPORTS:
+            for folder in (home / other, home / other / "adapter"):
+                names = names_in(folder)
+                exported = HfFolder.detect(folder, names) or PeftFolder.detect(folder, names)
+                shards = "huggingface" not in other and names and folder != absolute(empty[0])
+                if exported or shards:
+                    return f"{empty[0]} holds no model weights. They are in {folder}."
+    return (
+        f"{empty[0]} holds no model weights, only the trainer's state. The run saved them "
+        "elsewhere (verl: in huggingface/), or its save contents left out `model`."
+    )

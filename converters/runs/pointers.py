@@ -1,0 +1,39 @@
+"""The files and links by which a run names its latest save."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from unshard.arch import UnshardError
+from unshard.arch.errors import listing
+from unshard.converters.runs.folder_names import POINTERS, SAVE, TRACKER, in_step_order
+
+
+def latest_save(folder: Path, names: Sequence[str]) -> Path | None:
+    """`None` if there is no pointer, or no save is left for it to name."""
+    pointer = next((folder / name for name in POINTERS if name in names), None)
+    if pointer is None:
+        return None
+    from unshard.converters.files.yaml_files import read_word
+
+    saves = list(filter(None, map(SAVE.fullmatch, names)))
+    if pointer.name == TRACKER:
+        word = read_word(pointer)
+        by_step = {_number(save[1] or save[0]): save[0] for save in saves}
+        name, said = by_step.get(_number(word)), f"iteration {word!r}"
+    elif pointer.is_dir() and not pointer.is_symlink():
+        return None  # A save of its own, whatever it is called.
+    else:
+        # A run that was moved may still name its save by the old path.
+        linked = pointer.is_symlink() and not pointer.is_file()
+        word = PurePosixPath(pointer.readlink() if linked else read_word(pointer)).name
+        name, said = word if word in names and word != pointer.name else None, repr(word)
+    if name is None and saves:
+        paths = in_step_order(folder / save[0] for save in saves)
+        raise UnshardError(
+            f"{pointer} names {said}, which is not there. Name one of: {listing(paths[-20:], 20)}"
+        )
+    return folder / name if name else None
+
+
+def _number(step: str) -> str:
+    return step.lstrip("0") or "0"

@@ -1,0 +1,53 @@
+"""The optimizer and RNG state that trainers keep apart from a save's weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.converters.runs import folder_names
+from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.deepspeed import DeepSpeedZero
+from unshard.converters.sources.fsdp import FsdpShards
+from unshard.converters.sources.plain_dcp import PlainDcp
+from unshard.converters.sources.torch_dist import TorchDist
+from unshard.converters.storage.inputs import names_in
+
+
+def state_files(checkpoint: Checkpoint, homes: Sequence[Path]) -> Iterator[Path]:
+    """`homes` are the checkpoint's folder and those around it. The first few are its save."""
+    if isinstance(checkpoint, FsdpShards):
+        return  # verl keeps all beside those shards.
+    if isinstance(checkpoint, DeepSpeedZero):
+        # The optimizer is in its own files. HF's Trainer puts the rest in the folder above.
+        if homes[1:] and folder_names.SAVE.fullmatch(homes[1].name):
+            yield from _of_accelerate(homes[1])
+        return
+    for home in homes:
+        if not any(map(folder_names.FURTHER_MODEL.fullmatch, names_in(home))):
+            yield from _in_folders(home)
+            yield from _of_accelerate(home)
+        if not folder_names.INNER.fullmatch(home.name):
+            break
+
+
+def _of_accelerate(home: Path) -> Iterator[Path]:
+    names = names_in(home)
+    if any(map(folder_names.ACCELERATE_SIGNS.fullmatch, names)):
+        yield from (home / name for name in names if folder_names.ACCELERATE_STATE.fullmatch(name))
+
+
+def _in_folders(home: Path) -> Iterator[Path]:
+    def own(folder: str) -> list[str]:
+        """What a link leads to may be another save's."""
+        linked = (home / folder).resolve() != home.resolve() / folder
+        return [] if linked else names_in(home / folder)
+
+    for folder in folder_names.STATE_CHECKPOINTS:
+        with suppress(UnshardError):  # What cannot be read is not known to hold no weights.
+            kinds = (k for k in (TorchDist, PlainDcp) if k.detect(home / folder, own(folder)))
+            state = next((kind(home / folder) for kind in kinds), None)
+            if state and not state.holds_weights():
+                yield from state.files()
+    for folder, pattern in folder_names.STATE_FILES.items():
+        yield from (home / folder / name for name in own(folder) if pattern.fullmatch(name))

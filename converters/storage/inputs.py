@@ -1,0 +1,139 @@
+"""Opening input files: only regular ones, and with errors that name them."""
+
+import json
+import os
+import stat
+import time
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from unshard.arch import UnshardError
+from unshard.converters.findings import about
+from unshard.converters.storage.paths import as_url
+from unshard.converters.storage.ranges import (
+    SLOW,
+    SLOW_GAP,
+    Handle,
+    Range,
+    at_once,
+    merged,
+    read_some,
+)
+from unshard.converters.storage.url import Url
+
+MOST_TEXT_BYTES = 128 << 20
+MOST_JSON_NESTING = 100
+_PAGE = 4096
+_LFS = b"version https://git-lfs"
+
+
+@contextmanager
+def opened(path: Path | str) -> Iterator[tuple[Handle, int]]:
+    """The open file and its size. Refusals inside the block name the file."""
+    with about(path):
+        try:
+            url = as_url(path)
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            fd = url or os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            status = fd.stat() if isinstance(fd, Url) else os.fstat(fd)
+        except FileNotFoundError:
+            raise UnshardError("the file is missing. Copy the whole checkpoint again.") from None
+        except UnshardError:
+            raise
+        except (OSError, ValueError) as error:
+            raise UnshardError(f"cannot be opened ({reason(error)}).") from None
+        try:
+            if not stat.S_ISREG(status.st_mode):
+                raise UnshardError("this is not a regular file.")
+            if len(_LFS) <= status.st_size < 1024 and read_some(fd, 0, len(_LFS)) == _LFS:
+                raise UnshardError("this is a Git LFS pointer, not the file. Run `git lfs pull`.")
+            yield fd, status.st_size
+        except OSError as error:
+            raise UnshardError(f"cannot be read ({reason(error)}).") from None
+        finally:
+            if isinstance(fd, int):
+                os.close(fd)
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def read_at(fd: Handle, start: int, size: int) -> bytes:
+    if len(data := read_some(fd, start, size)) != size:
+        raise UnshardError("the file is truncated. Copy it again, or use another save.")
+    return data
+
+
+def read_ranges(fd: Handle, ranges: Sequence[Range]) -> list[bytes]:
+    """Many small ranges: in turn while reads are quick, and the rest at once when they are not."""
+    spans = list(merged(ranges, _PAGE if isinstance(fd, int) else SLOW_GAP))
+    parts: list[bytes] = []
+    slow = 0 if isinstance(fd, int) else 2
+    while slow < 2 and len(parts) < len(spans):
+        began = time.perf_counter()
+        parts.append(read_at(fd, *spans[len(parts)]))
+        slow += time.perf_counter() - began > SLOW
+    parts += at_once(lambda span: read_at(fd, *span), spans[len(parts) :])
+    starts, found = [start for start, _ in spans], []
+    for start, size in ranges:
+        index = bisect_right(starts, start) - 1
+        found.append(parts[index][start - starts[index] : start - starts[index] + size])
+    return found
+
+
+def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
+    """Of a text file. The JSON and YAML libraries work out its encoding."""
+    with opened(path) as (fd, size):
+        if size > most:
+            raise UnshardError(f"it has {size:,} bytes; the limit for such a file is {most:,}.")
+        return read_at(fd, 0, size)
+
+
+def parse_json(text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UnshardError(f"this is not valid JSON ({error}). Repair or replace it.") from None
+    if not isinstance(value, dict):
+        raise UnshardError("this is not a JSON object. Repair or replace it.")
+    # What parses may still be too deep to copy, compare or print.
+    level: list[Any] = [value]
+    for _ in range(MOST_JSON_NESTING):
+        items = (item for each in level for item in (each.values() if type(each) is dict else each))
+        level = [item for item in items if type(item) in (dict, list)]
+    if level:
+        raise UnshardError(f"it nests deeper than {MOST_JSON_NESTING} levels, the limit.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_bytes(path)
+    with about(path):
+        return parse_json(text)
+
+
+def inside(folder: Path, name: object) -> Path:
+    """The file that metadata names, which must lie in the checkpoint's folder."""
+    usable = isinstance(name, str) and "\0" not in name and len(name) < 256
+    parts = PurePosixPath(str(name)).parts if usable else ()
+    path = folder.joinpath(*parts)
+    # The file itself may be a link, as in Hugging Face's cache; a folder on the way may not.
+    on_the_way = () if as_url(folder) else path.parents[: max(len(parts) - 1, 0)]
+    linked = any(map(os.path.islink, on_the_way))
+    if not parts or parts[0].startswith("/") or ".." in parts or linked:
+        shown = repr(name[:200]) if isinstance(name, str) else "a file name"
+        raise UnshardError(f"{shown} points outside the checkpoint, so it is not read.")
+    return path
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(url.listing() if (url := as_url(folder)) else os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UnshardError(f"{folder}: cannot be listed ({reason(error)}).") from None

@@ -1,0 +1,153 @@
+"""Arithmetic on blocks in numpy, rounding as torch does, in buffers that are reused."""
+
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unshard.converters.tensors.computed import overflow
+from unshard.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from unshard.converters.tensors.lazy import Shape
+from unshard.converters.tensors.numpy_fp8 import to_float8
+
+Array = NDArray[Any]
+STEP = 1 << 17
+"""Elements that stay in cache through several passes."""
+_INFINITY = {BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
+_BYTE, _U32, _F32 = np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.float32)
+
+
+class NumpyMath:
+    """One thread's buffers. A block is the bits of its values, as unsigned integers."""
+
+    xp: Any = np
+
+    def __init__(self) -> None:
+        self._buffers: dict[int | str, Array] = {}
+        self.in_use = 0
+
+    def scratch(self, purpose: int | str, size: int) -> Array:
+        """Bytes that are valid until the next call with this purpose."""
+        if purpose not in self._buffers or len(self._buffers[purpose]) < size:
+            self._buffers[purpose] = np.empty(size, _BYTE)
+        return self._buffers[purpose][:size]
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """An array that is valid until `release` frees it."""
+        self.in_use += 1
+        return self.scratch(self.in_use, prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def release(self, in_use: int) -> None:
+        self.in_use = in_use
+
+    def floats(self, block: Array, dtype: DType) -> Array:
+        if dtype == FLOAT32:
+            return block.view(_F32)
+        out = self.empty(block.shape, _F32)
+        if dtype == BFLOAT16:
+            np.left_shift(block, 16, out=out.view(_U32), dtype=_U32)
+        elif dtype.size <= 2:
+            self.look_up(_values_of(dtype), block, out)
+        else:
+            out[...] = block.view(dtype.numpy)  # torch takes doubles through fp32 too.
+        return out
+
+    def rounded(self, values: Array, dtype: DType, name: str) -> Array:
+        if dtype == FLOAT32:
+            return values.view(_U32)
+        out = self.empty(values.shape, dtype.bits)
+        if dtype.size == 8:
+            out.view(dtype.numpy)[...] = values
+            return out
+        source, target = np.ascontiguousarray(values).reshape(-1).view(_U32), out.reshape(-1)
+        narrow = {BFLOAT16: self._to_bfloat16, FLOAT16: self._to_float16}.get(dtype)
+        narrow = narrow or partial(to_float8, dtype, self.scratch)
+        for start in range(0, len(source), STEP):
+            narrow(source[start : start + STEP], target[start : start + STEP])
+        if dtype.size > 1 and not all_finite(out, dtype):
+            self._check_range(np.isfinite(values), out, dtype, name)
+        return out
+
+    def cast(self, block: Array, source: DType, target: DType, name: str) -> Array:
+        if (source, target) == (BFLOAT16, FLOAT16):
+            out = self.look_up(_bfloat16_as_float16(), block, self.empty(block.shape, target.bits))
+        else:
+            out = self.rounded(self.floats(block, source), target, name)
+        if source != FLOAT32 and not all_finite(out, target):
+            wide = block.view(np.float64) if source.size == 8 else self.floats(block, source)
+            self._check_range(np.isfinite(wide), out, target, name)
+        return out
+
+    def product(self, left: Array, right: Array) -> Array:
+        return np.matmul(left, right, out=self.empty((len(left), right.shape[1]), _F32))
+
+    def look_up(self, table: Array, indexes: Array, out: Array) -> Array:
+        source, target = np.ascontiguousarray(indexes).reshape(-1), out.reshape(-1)
+        wide = self.scratch("indexes", STEP * np.dtype(np.intp).itemsize).view(np.intp)
+        for start in range(0, len(source), STEP // 4):
+            part = source[start : start + STEP // 4]
+            wide[: len(part)] = part
+            table.take(wide[: len(part)], out=target[start : start + len(part)], mode="wrap")
+        return out
+
+    def _check_range(self, finite: Array, out: Array, dtype: DType, name: str) -> None:
+        if (finite & ~np.isfinite(self.floats(out, dtype))).any():
+            raise overflow(name, dtype)
+
+    def _to_bfloat16(self, bits: Array, out: Array) -> None:
+        """Rounds to nearest even in integer arithmetic, which is twice as fast as ml_dtypes."""
+        scratch = self.scratch("rounding", 4 * STEP + 4)
+        work = scratch.view(_U32)[: len(bits)]
+        np.right_shift(bits, 16, out=work)
+        work &= 1
+        work += bits
+        work += 0x7FFF
+        # Seen two bytes later, each number has its upper half where a narrowing copy keeps it.
+        out[...] = scratch[2:-2].view(_U32)[: len(bits)]
+        if np.isnan(bits.view(_F32).max()):
+            out[np.isnan(bits.view(_F32))] = 0x7FC0
+
+    def _to_float16(self, bits: Array, out: Array) -> None:
+        """numpy's own cast branches on each value, and is ten times slower on tiny ones.
+
+        Adding a power of two that is 2^13 times a value leaves its 10 leading bits, rounded, at
+        the low end of the sum. Small values share one such power, which makes them subnormal.
+        """
+        size, power = (self.scratch(n, 4 * STEP).view(_U32)[: len(bits)] for n in ("size", "power"))
+        np.bitwise_and(bits, 0x7FFFFFFF, out=size)
+        if size.max() >= 0x477FF000:  # Some value rounds to inf, or is NaN.
+            out.view(np.float16)[...] = bits.view(_F32)
+            return
+        np.bitwise_and(size, 0x7F800000, out=power)
+        power.clip(np.uint32(113 << 23), np.uint32(255 << 23), out=power)
+        power += 13 << 23
+        np.add(size.view(_F32), power.view(_F32), out=size.view(_F32))
+        power >>= 13
+        size += power
+        size -= 126 << 10
+        np.right_shift(bits, 16, out=power)
+        power &= 0x8000
+        size += power
+        out[...] = size
+
+
+def all_finite(values: Array, dtype: DType) -> bool:
+    """`values` may be typed, or bits."""
+    if dtype not in _INFINITY:
+        return bool(np.isfinite(values.view(dtype.numpy)).all())
+    # For 16-bit floats, one integer maximum for each sign is much quicker.
+    limit, bits = _INFINITY[dtype], values.view(np.uint16)
+    return bool(bits.max() < 0x8000 + limit and bits.view(np.int16).max() < limit)
+
+
+@cache
+def _values_of(dtype: DType) -> Array:
+    """Each bit pattern of a narrow type, in fp32."""
+    return np.arange(1 << 8 * dtype.size).astype(dtype.bits).view(dtype.numpy).astype(_F32)
+
+
+@cache
+def _bfloat16_as_float16() -> Array:
+    return (np.arange(1 << 16, dtype=_U32) << 16).view(_F32).astype(np.float16).view(np.uint16)

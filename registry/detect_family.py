@@ -1,0 +1,75 @@
+"""Which registered families could be that of a Megatron run that saved no config."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from unshard.arch import Spec, UnshardError
+from unshard.arch.errors import listing
+from unshard.arch.families.llama import LLAMA
+from unshard.arch.megatron.settings import ZERO_CENTERED
+from unshard.arch.names import transformers
+from unshard.converters.configs.derive import derive_config
+from unshard.converters.findings import Findings
+from unshard.converters.gather.gatherer import Stored, mtp_in, whole_tensors
+from unshard.converters.gather.producer_spec import kind_of
+from unshard.converters.gather.producers import detect
+from unshard.converters.runs.save import Source
+from unshard.converters.sources.catalogue import Hints
+from unshard.registry.lookup import all_specs
+
+
+class Guess(NamedTuple):
+    spec: Spec
+    peculiarities: tuple[int, int]
+    """The plainest family that fits is the likeliest."""
+
+
+def fitting_families(source: Source) -> list[Spec]:
+    """Those whose config follows from the run's settings, and has just its kinds of tensor."""
+    if not (source.checkpoint.needs_spec and source.settings):
+        return []
+    stored = Stored(source.read(Hints(None, {})), source.settings, source.producer)
+    guesses = []
+    for spec in (provided.spec for provided in all_specs()):
+        with suppress(UnshardError):
+            guesses += _guesses(spec, stored)
+    return [guess.spec for guess in sorted(guesses, key=lambda guess: guess.peculiarities)]
+
+
+def _guesses(spec: Spec, stored: Stored) -> list[Guess]:
+    config, catalogue = derive_config(spec, stored.settings, Findings()), stored.catalogue
+    config[spec.mtp_count] = mtp_in(catalogue)
+    layout = detect(catalogue, spec, config, stored.producer, None)
+    kinds = set(map(kind_of, catalogue.names))
+    if any(layout.misfit(kinds, catalogue.keyed)) or spec.unmet_needs(config):
+        return []
+    findings = Findings()
+    tensors = whole_tensors(catalogue, layout, findings).tensors
+    links = (link for name, link in layout.links.items() if name in tensors and not link.role)
+    if findings.problems or any(tensors[k.megatron].shape != k.megatron_shape for k in links):
+        return []
+    conventions = {ZERO_CENTERED: spec.zero_centered, "rotary_interleaved": spec.rotary_interleaved}
+    unusual = spec.shares_classes or not transformers.has_class(spec.hf_class())
+    unlike = unusual + sum(bool(stored.settings.get(n)) != v for n, v in conventions.items())
+    return [Guess(spec, (unlike, _distance(spec)))]
+
+
+def _distance(spec: Spec) -> int:
+    """How much it differs from the family that the others derive from."""
+    tables = "defaults", "values", "expects", "from_run"
+    pairs = ((getattr(spec, table), getattr(LLAMA, table)) for table in tables)
+    entries = sum(item != plain.get(key, ()) for own, plain in pairs for key, item in own.items())
+    return entries + 3 * sum(rule not in LLAMA.layer for rule in spec.layer)
+
+
+def suggestion(source: Source) -> str:
+    """How to get a config for it."""
+    named = f" (the run names {source.base_model} as its base)" if source.base_model else ""
+    text = f"Give the model's config with --hf-config{named}"
+    if not source.settings:
+        return f"{text}. For a LoRA adapter, --base also has it."
+    with suppress(UnshardError):
+        if specs := fitting_families(source):
+            names = listing(spec.name for spec in specs)
+            return f"{text}, or derive it from the run's arguments with --arch. These fit: {names}."
+    return f"{text}. No family that --arch can derive a config for fits the run's arguments."

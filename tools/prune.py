@@ -1,0 +1,158 @@
+"""`prune`: deleting a checkpoint's files once a model is proven to hold its weights."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.converters.checks.compare import Tolerance
+from unshard.converters.checks.folders import stored_tensors
+from unshard.converters.reading.workers import Progress
+from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, INDEX
+from unshard.converters.storage.inputs import names_in, read_json, reason
+from unshard.converters.storage.paths import (
+    Location,
+    as_url,
+    files_under,
+    is_folder,
+    is_there,
+    path_of,
+    place,
+    real,
+    versions,
+)
+from unshard.converters.tensors.computed import blobs_of
+from unshard.converters.writers.new_files import writing
+from unshard.converters.writers.publish.switch import sync
+from unshard.registry.api.open import Options, open_source
+from unshard.registry.api.verify import Verification, against_source
+
+JOURNAL = ".unshard_prune.json"
+"""Lists the verified files while they are being deleted, so that a second run can finish."""
+_DEPTH = 5
+
+
+@dataclass(frozen=True)
+class Prunable:
+    checkpoint: Path
+    files: dict[Path, int]
+    """With the bytes that deleting each would free."""
+    model_files: list[Path]
+    begun: bool = False
+    """An earlier run verified the model, and was stopped while it deleted these."""
+
+
+def prunable(checkpoint: Location, model: Path) -> Prunable:
+    stored = {path_of(blob.path) for blob in blobs_of(stored_tensors(model).values())}
+    verified = sorted({*stored, *(model / n for n in (CONFIG, ADAPTER_CONFIG, INDEX))})
+    given = place(checkpoint)
+    # A file that stood for its checkpoint may be among those that are gone.
+    for journal in _journals(given, _DEPTH) if is_folder(given) else _journals(given.parent, 0):
+        if found := _resumed(journal, verified):
+            return found
+    source = open_source(checkpoint)
+    files = {path: path.lstat().st_size for path in source.files() if is_there(path)}
+    if not files:
+        raise UnshardError(
+            f"{source.checkpoint.path} holds no shards to delete. Give the training checkpoint."
+        )
+    return Prunable(source.checkpoint.path, files, verified)
+
+
+def _journals(folder: Path, depth: int) -> Iterator[Path]:
+    for name in names_in(folder) if as_url(folder) or os.access(folder, os.R_OK) else ():
+        if name == JOURNAL:
+            yield folder / name
+        elif depth and name[0] != "." and is_folder(folder / name):
+            yield from _journals(folder / name, depth - 1)
+
+
+def _resumed(journal: Path, verified: list[Path]) -> Prunable | None:
+    """Only if the model and the remaining files are the very ones that were verified."""
+    noted = read_json(journal)
+    if noted.get("model") != list(_versions(verified).values()) or not isinstance(
+        noted.get("files"), dict
+    ):
+        return None
+    files = {journal.parent / name: version for name, version in noted["files"].items()}
+    left = _versions(files)
+    if any(files[path] != version for path, version in left.items()):
+        return None
+    return Prunable(
+        journal.parent, {path: version[1] for path, version in left.items()}, verified, True
+    )
+
+
+def prove(
+    found: Prunable,
+    checkpoint: Location,
+    model: Path,
+    options: Options,
+    workers: int | None,
+    progress: Progress | None,
+) -> Verification:
+    """Puts the model on the disk for good, and then verifies every byte of it."""
+    before = _versions(found.files)
+    if not as_url(model):
+        _put_on_disk(model, {real(path.parent) / path.name for path in found.files})
+    result, job = against_source(model, checkpoint, options, Tolerance(), workers, progress)
+    if job.source.checkpoint.path != found.checkpoint:
+        raise UnshardError(
+            f"{checkpoint} gained a newer save meanwhile. Name the save's own folder."
+        )
+    if _versions(found.files) != before:
+        raise UnshardError(
+            f"{found.checkpoint} changed while it was verified, so nothing is deleted. "
+            "Wait for the run that is saving there."
+        )
+    return result
+
+
+def _put_on_disk(model: Path, doomed: set[Path]) -> None:
+    with writing(model):
+        files = list(files_under(model))
+        for path in files:
+            if path.is_symlink() and real(path) in doomed:
+                raise UnshardError(f"{path} is a link into the checkpoint. Copy the file.")
+        folders = {path.parent for path in files} | {real(model).parent}
+        for path in (*filter(Path.is_file, files), *folders):
+            sync(path)
+
+
+def _versions(files: Iterable[Path]) -> dict[Path, list[int]]:
+    """A link that leads nowhere has none, and is deleted all the same."""
+    found = versions(files := list(files))
+    return {p: list(found.get(p, (0, 0, 0))) for p in files if p in found or p.is_symlink()}
+
+
+def _note_verified(found: Prunable, journal: Path) -> None:
+    home = str(real(found.checkpoint))
+    files = {
+        os.path.relpath(str(real(path.parent) / path.name), home): version
+        for path, version in _versions(found.files).items()
+    }
+    text = json.dumps({"model": list(_versions(found.model_files).values()), "files": files})
+    with writing(journal):
+        if as_url(journal):
+            journal.write_text(text)
+            return
+        draft = journal.with_suffix(".draft")
+        draft.write_text(text)
+        sync(draft)
+        draft.rename(journal)
+
+
+def delete(found: Prunable) -> None:
+    journal = found.checkpoint / JOURNAL
+    if not found.begun:
+        _note_verified(found, journal)
+    for done, path in enumerate((*found.files, journal)):
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise UnshardError(
+                f"{path}: cannot be deleted ({reason(error)}); {done} of {len(found.files)} files "
+                "are gone. The model is verified: run this again, or delete the rest by hand."
+            ) from None
