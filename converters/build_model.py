@@ -9,7 +9,7 @@ from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters import lora
 from unshard.converters.configs.hf_config import class_of, finished
 from unshard.converters.findings import Findings
-from unshard.converters.gather.gatherer import Contents, Stored, is_quantised, sort_contents
+from unshard.converters.gather.gatherer import Contents, Stored, gather, is_quantised
 from unshard.converters.hf_model import Model
 from unshard.converters.passes.cast import cast_all, main_dtype
 from unshard.converters.passes.choose_head import with_one_head
@@ -44,9 +44,7 @@ def make_plan(
         base = decoded(base, request.stored_as[1], reading_notes)
     findings.notes += reading_notes
     sources = [
-        sort_contents(
-            s, request.spec, request.config, findings, request.producer, request.hub_names
-        )
+        gather(s, request.spec, request.config, findings, request.producer, request.hub_names)
         for s in filter(None, (own, base))
     ]
     model = _read(sources, request, equal, findings)
@@ -131,14 +129,14 @@ def _read(sources: list[Contents], request: Request, equal: Equal, findings: Fin
             f"{name} is not a registered architecture: its tensors {kept}, and nothing proves that "
             "all are there."
         )
-    if own.layout and model.routes:
+    if own.layout and model.link_table:
         _report_conventions(model, equal, findings)
     return model
 
 
 def _report_conventions(model: Model, equal: Equal, findings: Findings) -> None:
-    assert model.routes is not None
-    if model.routes.reorders_rotary:
+    assert model.link_table is not None
+    if model.link_table.reorders_rotary:
         findings.notes.append(
             "The run's rotary_interleaved is not HF's, so Q and K rows are put in HF's order."
         )

@@ -7,7 +7,7 @@ from unshard.arch import Link, Spec
 from unshard.arch.language.spec import HeadKind
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.gather.gatherer import Contents
-from unshard.converters.gather.link_table import Routes
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.tensors.lazy import LazyTensor
 
 
@@ -21,7 +21,7 @@ class Model:
     roles: Mapping[str, str]
     """The names of the embedding and the heads."""
     own: Contents
-    routes: Routes | None = None
+    link_table: LinkTable | None = None
     from_own: Mapping[str, LazyTensor] = field(default_factory=dict)
     from_base: Mapping[str, LazyTensor] | None = None
     present: frozenset[str] = frozenset()
@@ -34,7 +34,7 @@ class Model:
         return self.own.adapter_only and self.from_base is None
 
     def link(self, name: str) -> Link | None:
-        links = self.routes.by_hf.get(name) if self.routes else None
+        links = self.link_table.by_hf.get(name) if self.link_table else None
         return links[0] if links else None
 
     def on_hub(self, name: str) -> str:

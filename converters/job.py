@@ -13,11 +13,11 @@ from unshard.converters.configs.compare_with_run import compare_with_run
 from unshard.converters.findings import Findings, Strictness
 from unshard.converters.gather.gatherer import Stored
 from unshard.converters.gc_pause import gc_paused
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.plan import Plan
 from unshard.converters.reading.workers import Progress
 from unshard.converters.request import Equal, Request, unread
-from unshard.converters.runs.save import Source
+from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Version, path_of, versions
@@ -27,13 +27,13 @@ from unshard.converters.tensors.packed_pieces import files_of
 from unshard.converters.writers.executor import write_missing
 from unshard.converters.writers.folder import Folder, check_shared, staging
 from unshard.converters.writers.publish.destination import Destination
-from unshard.converters.writers.publish.resume import Recipes
+from unshard.converters.writers.publish.resume import PlanDigest
 
 
 @dataclass(kw_only=True)
 class Job:
-    source: Source
-    base: Source | None
+    source: Save
+    base: Save | None
     request: Request
     strictness: Strictness = "strict"
     derived: bool = False
@@ -73,10 +73,10 @@ class Job:
         return self.plan
 
     @property
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[Save]:
         return [source for source in (self.source, self.base) if source]
 
-    def _read(self, source: Source) -> Stored:
+    def _read(self, source: Save) -> Stored:
         folder = source.checkpoint.path
         self._note_versions((*source.checkpoint.files(), *(folder / n for n in names_in(folder))))
         catalogue = source.read(Hints(self.request.spec, self.request.config))
@@ -126,23 +126,23 @@ class Job:
         self,
         folder: Folder,
         destination: Destination,
-        team: Team,
+        group: Group,
         workers: int | None,
         progress: Progress | None,
     ) -> None:
-        if len(set(team.gather((folder.fingerprint, destination.name)))) > 1:
+        if len(set(group.gather((folder.fingerprint, destination.name)))) > 1:
             raise UnshardError(
                 "the ranks see different checkpoints, options or destinations. Give all the same."
             )
-        owners = folder.owners(team.size)
-        own = [shard for shard, owner in zip(folder.shards, owners) if owner == team.rank]
-        with staging(folder, destination, team) as stage:
-            with team.patiently():
+        owners = folder.owners(group.size)
+        own = [shard for shard, owner in zip(folder.shards, owners) if owner == group.rank]
+        with staging(folder, destination, group) as stage:
+            with group.sync_errors_slow():
                 check_shared(stage.folder)
-                recipes = Recipes(versions(self._files_read(), strict=True))
-                kept = write_missing(stage, own, recipes, destination, workers, progress)
+                digests = PlanDigest(versions(self._files_read(), strict=True))
+                kept = write_missing(stage, own, digests, destination, workers, progress)
                 self.require_unchanged()
-            if kept := sum(team.gather(kept)):
+            if kept := sum(group.gather(kept)):
                 note = f"{kept} of {len(folder.shards)} files were kept from an earlier run."
                 if self.request.quantize not in ("keep", "none"):
                     note += " Their error of quantising is not measured again."

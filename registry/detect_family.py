@@ -13,7 +13,7 @@ from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Stored, mtp_in, whole_tensors
 from unshard.converters.gather.producer_spec import kind_of
 from unshard.converters.gather.producers import detect
-from unshard.converters.runs.save import Source
+from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Hints
 from unshard.registry.lookup import all_specs
 
@@ -24,7 +24,7 @@ class Guess(NamedTuple):
     """The plainest family that fits is the likeliest."""
 
 
-def fitting_families(source: Source) -> list[Spec]:
+def fitting_families(source: Save) -> list[Spec]:
     """Those whose config follows from the run's settings, and has just its kinds of tensor."""
     if not (source.checkpoint.needs_spec and source.settings):
         return []
@@ -62,7 +62,7 @@ def _distance(spec: Spec) -> int:
     return entries + 3 * sum(rule not in LLAMA.layer for rule in spec.layer)
 
 
-def suggestion(source: Source) -> str:
+def suggestion(source: Save) -> str:
     """How to get a config for it."""
     named = f" (the run names {source.base_model} as its base)" if source.base_model else ""
     text = f"Give the model's config with --hf-config{named}"

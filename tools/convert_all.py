@@ -20,7 +20,7 @@ from unshard.converters.storage.paths import Location, path_of, place
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.report import Report
 from unshard.registry.api.convert import convert
-from unshard.registry.api.open import Options, open_job, open_source, strictness
+from unshard.registry.api.open import Options, open_job, open_save, strictness
 from unshard.registry.plugins import registry
 
 
@@ -47,7 +47,7 @@ def _convert(run: Path, save: Path, output: Path, **keywords: Any) -> Report | s
     made = hf_files.RECORD in names_in(output)
     if made and _was_pruned(save, output):
         return "its shards are gone"
-    source = open_source(save)
+    source = open_save(save)
     if keywords.get("hf_config") is None and not source.config_folder:
         keywords["hf_config"] = replace(source, given=run).config_folder
     if made:
@@ -70,7 +70,7 @@ def _was_pruned(save: Path, output: Path) -> bool:
     """Then the output may be the only copy, and what is left in the save must not replace it."""
     if not choices(save, registry().formats):
         return True
-    left = open_source(save).checkpoint
+    left = open_save(save).checkpoint
     if isinstance(left, DeepSpeedZero):
         return left.lost_masters
     return left.exported and read_json(output / hf_files.RECORD).get("source_format") != left.format

@@ -26,7 +26,7 @@ from unshard.converters.storage.paths import (
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.new_files import writing
 from unshard.converters.writers.publish.switch import sync
-from unshard.registry.api.open import Options, open_source
+from unshard.registry.api.open import Options, open_save
 from unshard.registry.api.verify import Verification, against_source
 
 JOURNAL = ".unshard_prune.json"
@@ -52,7 +52,7 @@ def prunable(checkpoint: Location, model: Path) -> Prunable:
     for journal in _journals(given, _DEPTH) if is_folder(given) else _journals(given.parent, 0):
         if found := _resumed(journal, verified):
             return found
-    source = open_source(checkpoint)
+    source = open_save(checkpoint)
     files = {path: path.lstat().st_size for path in source.files() if is_there(path)}
     if not files:
         raise UnshardError(

@@ -56,7 +56,7 @@ LEGACY_EXPERTS = re.compile(r"(.*mlp\.experts)\.weight([12])", re.DOTALL)
 LEGACY_EXPERT = "{module}.{expert}.linear_fc{which}.weight"
 HEAD_MODULES = "output_layer", "lm_head"
 ROUTER = ".router.weight"
-WITNESS = re.compile(r"(^|\.)decoder\.layers\..*\.linear_(qkv|proj|fc[12])\.")
+MARKER_NAME = re.compile(r"(^|\.)decoder\.layers\..*\.linear_(qkv|proj|fc[12])\.")
 """Only a Megatron model has a tensor with such a name."""
 JOINED_MODULES = {
     "linear_qkv_down_proj": {

@@ -6,17 +6,17 @@ from unshard.arch.language.fused import Fused, Module
 from unshard.arch.language.parts import Naming
 
 
-class Host(NamedTuple):
+class ModelClass(NamedTuple):
     """A model class other than `GPTModel`."""
 
     name: str
-    witness: str
+    marker: str
     """A piece of a name that only this class has."""
     naming: Naming
 
 
 _KV_ROWS = "num_key_value_heads * head_dim"
-HYBRID = Host(
+HYBRID = ModelClass(
     "hybrid",
     "decoder.final_norm",
     Naming(
@@ -24,7 +24,7 @@ HYBRID = Host(
         sublayers=(("input_layernorm", "self_attention"), ("pre_mlp_layernorm", "mlp")),
     ),
 )
-VERL_MODULES = Host(
+VERL_MODULES = ModelClass(
     "verl",
     "model.layers",
     Naming(
@@ -50,7 +50,7 @@ VERL_MODULES = Host(
         ),
     ),
 )
-HOSTS = HYBRID, VERL_MODULES
+MODEL_CLASSES = HYBRID, VERL_MODULES
 
 SPELLINGS = {
     "megatronbridge": "bridge",

@@ -4,7 +4,7 @@ import re
 
 from unshard.arch.names.rewrites import Rewrite, Rewrites
 
-WITNESS = re.compile(r"tok_embeddings\.weight|layers\.\d+\.attention_norm\.weight")
+MARKER_NAME = re.compile(r"tok_embeddings\.weight|layers\.\d+\.attention_norm\.weight")
 LORA = re.compile(r"\.lora_[ab]\.weight$")
 
 

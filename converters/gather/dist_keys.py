@@ -17,7 +17,7 @@ from unshard.arch.megatron.modules import EXPERT, GROUPED_EXPERT_KEY, GROUPED_EX
 from unshard.arch.names.adapters import Factor, factor_of
 from unshard.converters.findings import Findings, Mismatch, about
 from unshard.converters.gather.cuts import Joiner
-from unshard.converters.gather.producer_spec import Layout
+from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.split_experts import one_by_one
 from unshard.converters.sources.catalogue import MOST_TENSORS, Catalogue
 from unshard.converters.tensors.lazy import LazyTensor, Shape, concat, rows
@@ -27,7 +27,7 @@ Tensors = dict[str, LazyTensor]
 _SECTION = re.compile(r"(.+\.(?:weight|bias))(\.\w+|_\w)", re.DOTALL)
 
 
-def from_keys(stored: Catalogue, layout: Layout, findings: Findings) -> Catalogue:
+def from_keys(stored: Catalogue, layout: ProducerSpec, findings: Findings) -> Catalogue:
     """Each tensor whole, under the name that it has in the model."""
     _check_count(stored.tensors, layout)
     whole = replace(stored, tensors={}, replicas=list(stored.replicas))
@@ -45,7 +45,7 @@ def from_keys(stored: Catalogue, layout: Layout, findings: Findings) -> Catalogu
     return whole
 
 
-def _check_count(stored: Tensors, layout: Layout) -> None:
+def _check_count(stored: Tensors, layout: ProducerSpec) -> None:
     """A few bytes of metadata can claim millions of layers and experts."""
     count = 0
     for key, tensor in stored.items():
@@ -56,7 +56,7 @@ def _check_count(stored: Tensors, layout: Layout) -> None:
             raise UnshardError(f"with {key}, it holds over {MOST_TENSORS:,} tensors, the limit.")
 
 
-def _renamed_modules(layout: Layout) -> dict[tuple[str, str], dict[int, str]]:
+def _renamed_modules(layout: ProducerSpec) -> dict[tuple[str, str], dict[int, str]]:
     """A stack and a module's unusual key -> the layers that have it, and its name in each."""
     found: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for layer in {link.layer for link in layout.sample if link.layer}:
@@ -66,7 +66,10 @@ def _renamed_modules(layout: Layout) -> dict[tuple[str, str], dict[int, str]]:
 
 
 def _per_layer(
-    key: str, tensor: LazyTensor, layout: Layout, renamed: Mapping[tuple[str, str], dict[int, str]]
+    key: str,
+    tensor: LazyTensor,
+    layout: ProducerSpec,
+    renamed: Mapping[tuple[str, str], dict[int, str]],
 ) -> Iterator[tuple[str, LazyTensor]]:
     place = layout.in_stack(key)
     if not place or not tensor.shape:
@@ -83,14 +86,14 @@ def _per_layer(
         yield canonical(f"{stack}.{layer}.{names.get(layer, module)}{dot}{inner}"), part
 
 
-def _cut_of(name: str, layout: Layout) -> Cut | None:
+def _cut_of(name: str, layout: ProducerSpec) -> Cut | None:
     """An adapter's B has the rows of the weight that it adapts."""
     factor = factor_of(name, megatron=True)
     link = layout.link(f"{factor.module}.weight" if factor else name)
     return link.cut if link else None
 
 
-def _join_sections(tensors: Tensors, layout: Layout) -> set[str]:
+def _join_sections(tensors: Tensors, layout: ProducerSpec) -> set[str]:
     joined = set()
     for name in dict.fromkeys(found[1] for found in map(_SECTION.fullmatch, tensors) if found):
         cut = _cut_of(name, layout)
@@ -105,7 +108,7 @@ def _row_chunks(tensor: LazyTensor) -> int:
     return len({piece.box[:1] for piece in tensor.pieces})
 
 
-def _put_adapters_in_order(tensors: Tensors, joined: set[str], layout: Layout) -> None:
+def _put_adapters_in_order(tensors: Tensors, joined: set[str], layout: ProducerSpec) -> None:
     """Savers treat some B matrices unlike their base. The chunks show the TP size that saved."""
     factors = {factor: name for name in tensors if (factor := factor_of(name, megatron=True))}
     for factor, name in factors.items():
@@ -134,7 +137,7 @@ def _in_row_order(
 
 
 def _check_sections_were_apart(
-    tensors: Tensors, joined: set[str], layout: Layout, findings: Findings
+    tensors: Tensors, joined: set[str], layout: ProducerSpec, findings: Findings
 ) -> None:
     """Under one key, the rows of several TP ranks would be in rank order."""
     for name, link in layout.links.items():
@@ -147,7 +150,7 @@ def _check_sections_were_apart(
             return
 
 
-def _check_not_fully_sharded(tensors: Tensors, layout: Layout, findings: Findings) -> None:
+def _check_not_fully_sharded(tensors: Tensors, layout: ProducerSpec, findings: Findings) -> None:
     """Only torch's FSDP2 cuts a vector that every TP rank holds whole."""
     links = [link for name, link in layout.links.items() if name in tensors and link.cut]
     norms = (link for link in links if link.norm_offset is not None and not link.layer)
@@ -165,7 +168,7 @@ def _check_not_fully_sharded(tensors: Tensors, layout: Layout, findings: Finding
         )
 
 
-def _sizes_in_chunks(tensors: Tensors, layout: Layout) -> dict[str, int]:
+def _sizes_in_chunks(tensors: Tensors, layout: ProducerSpec) -> dict[str, int]:
     """Only the TP sizes show there."""
     sizes = {}
     for name, tensor in tensors.items():

@@ -6,7 +6,7 @@ from unshard.arch import Link
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
 from unshard.converters.findings import Findings
-from unshard.converters.gather.link_table import Routes
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.passes.cast import main_dtype
 from unshard.converters.plan import Output
 from unshard.converters.request import Equal
@@ -16,11 +16,11 @@ from unshard.converters.tensors.lazy import LazyTensor
 
 
 def megatron_tensors(
-    model: Output, routes: Routes, equal: Equal, findings: Findings
+    model: Output, link_table: LinkTable, equal: Equal, findings: Findings
 ) -> dict[str, LazyTensor]:
-    """Says which of the model's tensors `routes` have no place for."""
-    tensors, spec = model.tensors, routes.spec
-    misfits = [_misfit(name, links[0], tensors) for name, links in routes.by_hf.items()]
+    """Says which of the model's tensors `link_table` have no place for."""
+    tensors, spec = model.tensors, link_table.spec
+    misfits = [_misfit(name, links[0], tensors) for name, links in link_table.by_hf.items()]
     findings.problems += list(filter(None, misfits))[:8]
     findings.problems.refuse()
     # Megatron's MTP layers use the model's own embedding and head.
@@ -33,11 +33,11 @@ def megatron_tensors(
             and equal(tensors[name], original) is False
         ):
             findings.lose(f"{name} is left out, though it is not a plain copy.")
-    placed = {*routes.by_hf, *copies, roles.get("lm_head")}
+    placed = {*link_table.by_hf, *copies, roles.get("lm_head")}
     stored = (name for name, tensor in tensors.items() if any(p.store for p in tensor.pieces))
     if unused := [name for name in stored if name not in placed]:
         findings.lose(f"The model has no place for the source's {listing(unused, 4)}.")
-    return routes.backward(tensors, main_dtype(tensors) or FLOAT32)
+    return link_table.to_megatron(tensors, main_dtype(tensors) or FLOAT32)
 
 
 def _misfit(name: str, link: Link, tensors: Mapping[str, LazyTensor]) -> str | None:

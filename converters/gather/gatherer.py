@@ -16,8 +16,8 @@ from unshard.converters.configs.hf_config import Config, class_of, language_conf
 from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.gather.dist_keys import from_keys
 from unshard.converters.gather.find_heads import Heads, take_heads
-from unshard.converters.gather.hf_names import HubNames
-from unshard.converters.gather.producer_spec import Layout
+from unshard.converters.gather.hf_names import HfNames
+from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.producers import detect
 from unshard.converters.gather.ranks import join_ranks
 from unshard.converters.sources.catalogue import Catalogue, Replica
@@ -44,8 +44,8 @@ class Contents:
     catalogue: Catalogue
     """With each tensor whole."""
     settings: Mapping[str, Any]
-    hub: HubNames
-    layout: Layout | None = None
+    hub: HfNames
+    layout: ProducerSpec | None = None
     """For a Megatron model, whose names the body then has. Any other has the Hub's."""
     body: Tensors = field(default_factory=dict)
     heads: Heads = field(default_factory=Heads)
@@ -59,7 +59,7 @@ class Contents:
     """It holds adapters without the weights that they adapt."""
 
 
-def sort_contents(
+def gather(
     stored: Stored,
     spec: Spec | None,
     config: Config,
@@ -75,15 +75,13 @@ def sort_contents(
         if catalogue.in_rank_order:
             _check_sections_apart(stored, layout)
         catalogue = whole_tensors(catalogue, layout, findings)
-    contents = Contents(
-        catalogue=catalogue, settings=stored.settings, hub=HubNames(), layout=layout
-    )
+    contents = Contents(catalogue=catalogue, settings=stored.settings, hub=HfNames(), layout=layout)
     _unwrap(contents)
     contents.adapter_only = bool(contents.factors) and _lacks_adapted_weights(contents)
     if layout:
-        contents.hub = HubNames.of(spec, config)
+        contents.hub = HfNames.of(spec, config)
     elif hub_names and not is_quantised(contents.body):
-        contents.hub = hub = HubNames.of(spec, config, list(contents.body))
+        contents.hub = hub = HfNames.of(spec, config, list(contents.body))
         contents.body = _with_base_prefix(contents.body, spec, config)
         if hub.foreign:
             _check_torchtitan(config, findings)
@@ -95,7 +93,7 @@ def sort_contents(
     return contents
 
 
-def whole_tensors(stored: Catalogue, layout: Layout, findings: Findings) -> Catalogue:
+def whole_tensors(stored: Catalogue, layout: ProducerSpec, findings: Findings) -> Catalogue:
     catalogue = (join_ranks if stored.chunks else from_keys)(stored, layout, findings)
     if stored.adapters:
         beside = whole_tensors(stored.adapters, layout, findings)
@@ -104,7 +102,7 @@ def whole_tensors(stored: Catalogue, layout: Layout, findings: Findings) -> Cata
     return catalogue
 
 
-def _check_sections_apart(stored: Stored, layout: Layout) -> None:
+def _check_sections_apart(stored: Stored, layout: ProducerSpec) -> None:
     tp = stored.settings.get(PARALLEL_SIZES["tp"])
     for name in stored.catalogue.tensors if tp != 1 else ():
         factor = factor_of(name, megatron=True)

@@ -10,7 +10,7 @@ from typing import Any
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
-from unshard.arch.megatron.modules import WITNESS
+from unshard.arch.megatron.modules import MARKER_NAME
 from unshard.arch.names import torchtitan, transformers
 from unshard.arch.names.rewrites import Rewrite, Rewrites, renamed
 from unshard.converters.configs.hf_config import Config, class_of
@@ -22,7 +22,7 @@ Tensors = dict[str, LazyTensor]
 
 
 @dataclass(frozen=True)
-class HubNames:
+class HfNames:
     rewrites: Rewrites = field(default_factory=Rewrites)
     known: bool = False
     """If not, the tensors keep their names."""
@@ -32,11 +32,11 @@ class HubNames:
     """The names are another library's, not transformers'."""
 
     @classmethod
-    def of(cls, spec: Spec | None, config: Config, names: Sequence[str] = ()) -> "HubNames":
+    def of(cls, spec: Spec | None, config: Config, names: Sequence[str] = ()) -> "HfNames":
         """`names` are the stored ones, which may show that they are not transformers' at all."""
         name = spec.hf_class() if spec else class_of(config)
         found = transformers.rewrites(name, config)
-        if any(map(torchtitan.WITNESS.fullmatch, names)) and not _is_hubs(name, config, names):
+        if any(map(torchtitan.MARKER_NAME.fullmatch, names)) and not _is_hubs(name, config, names):
             if not spec or spec.classes not in torchtitan.BY_CLASSES:
                 raise UnshardError(
                     "the tensors have torchtitan's names, which unshard knows only for "
@@ -44,7 +44,7 @@ class HubNames:
                     "with torchtitan's own convert_to_hf."
                 )
             return cls(torchtitan.BY_CLASSES[spec.classes], True, spec, config, foreign=True)
-        if odd := next(filter(WITNESS.search, names), None):
+        if odd := next(filter(MARKER_NAME.search, names), None):
             raise UnshardError(
                 f"{odd} is a tensor of a Megatron model, but this format does not record how "
                 "Megatron cut it. Save the model with `--ckpt-format torch_dist`."

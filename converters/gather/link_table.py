@@ -21,7 +21,7 @@ Tensors = Mapping[str, LazyTensor]
 
 
 @dataclass(frozen=True)
-class Routes:
+class LinkTable:
     """A model's links, and the run's settings that change what its bytes mean."""
 
     spec: Spec
@@ -96,7 +96,7 @@ class Routes:
             else []
         )
 
-    def forward(self, tensors: Tensors, problems: Problems) -> dict[str, LazyTensor]:
+    def to_hf(self, tensors: Tensors, problems: Problems) -> dict[str, LazyTensor]:
         """The HF tensors whose Megatron tensors, which have the right shapes, are all there."""
         made = {}
         for name, links in self.by_hf.items():
@@ -126,7 +126,7 @@ class Routes:
                 found.append(Replica(link.megatron, kept, copy, statistic=True))
         return found
 
-    def backward(self, tensors: Tensors, dtype: DType) -> dict[str, LazyTensor]:
+    def to_megatron(self, tensors: Tensors, dtype: DType) -> dict[str, LazyTensor]:
         """The Megatron tensors whose HF tensors, which have the right shapes, are all there.
 
         `dtype` is for those that HF lacks altogether.

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"\.\d+(?=\.)")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ProducerSpec:
     spec: Spec
     """With the producer's naming applied."""
     config: Mapping[str, Any]
@@ -85,7 +85,7 @@ class Layout:
         absent = sum(form.isdisjoint(kinds) for form in forms)
         return unknown, absent + len(self.whole_parts) - len(held)
 
-    def agrees_with(self, other: "Layout", kinds: Collection[str]) -> bool:
+    def agrees_with(self, other: "ProducerSpec", kinds: Collection[str]) -> bool:
         """Whether both give the same meaning to the stored tensors that both have a name for."""
         ours, theirs = self._meanings, other._meanings
         return all(ours[n] == theirs[n] for n in ours.keys() & theirs.keys() if kind_of(n) in kinds)

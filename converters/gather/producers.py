@@ -10,8 +10,8 @@ from unshard.arch.errors import listing
 from unshard.arch.language.variants import PRODUCERS, Variant, named, variants, with_language
 from unshard.arch.megatron.modules import DECODER
 from unshard.arch.names.adapters import factor_of, producer_of
-from unshard.arch.names.megatron import HOSTS, HYBRID, SPELLINGS, Host
-from unshard.converters.gather.producer_spec import Layout, kind_of
+from unshard.arch.names.megatron import HYBRID, MODEL_CLASSES, SPELLINGS, ModelClass
+from unshard.converters.gather.producer_spec import ProducerSpec, kind_of
 from unshard.converters.sources.catalogue import Catalogue
 
 CHOICES = *PRODUCERS, HYBRID.name
@@ -24,15 +24,15 @@ def producer_named(name: str | None) -> str | None:
     return name
 
 
-def layout_for(spec: Spec, config: Mapping[str, Any], producer: str | None) -> Layout:
+def producer_spec_for(spec: Spec, config: Mapping[str, Any], producer: str | None) -> ProducerSpec:
     """What that producer builds; with none, the spec's own form."""
     if producer == HYBRID.name:
         first = variants(spec)[0].spec
-        hybrid = _has(Layout(first, config), HYBRID)
-        return Layout(first if hybrid else _hosted(first, HYBRID), config, (producer,))
+        hybrid = _has(ProducerSpec(first, config), HYBRID)
+        return ProducerSpec(first if hybrid else _hosted(first, HYBRID), config, (producer,))
     for variant in variants(spec):
         if producer is None or producer in variant.producers:
-            return Layout(variant.spec, config, variant.producers)
+            return ProducerSpec(variant.spec, config, variant.producers)
     raise UnshardError(
         f"unshard does not know how {producer} builds {spec.name}. Choose from "
         f"{listing(dict.fromkeys(p for variant in variants(spec) for p in variant.producers))}."
@@ -45,7 +45,7 @@ def detect(
     config: Mapping[str, Any],
     recorded: str | None,
     asked: str | None,
-) -> Layout:
+) -> ProducerSpec:
     """The names decide first, and then what the run `recorded` of its producer."""
     kinds = {kind_of(name) for name in catalogue.names}
     candidates = list(_candidates(spec, config, kinds))
@@ -79,17 +79,17 @@ def detect(
     )
 
 
-def _candidates(spec: Spec, config: Mapping[str, Any], kinds: set[str]) -> Iterator[Layout]:
+def _candidates(spec: Spec, config: Mapping[str, Any], kinds: set[str]) -> Iterator[ProducerSpec]:
     for producers, whole in variants(spec):
         variant = _as_held(whole, kinds)
-        layout = Layout(variant, config, producers)
+        layout = ProducerSpec(variant, config, producers)
         yield layout
-        for host in HOSTS:
+        for host in MODEL_CLASSES:
             if any(_bears(kind, host) for kind in kinds) and not _has(layout, host):
                 # A family may lack the values that a host's rules need.
                 with suppress(UnshardError):
                     hosted = Variant((host.name, *producers), _hosted(variant, host))
-                    layout = Layout(hosted.spec, config, hosted.producers)
+                    layout = ProducerSpec(hosted.spec, config, hosted.producers)
                     if layout.sample:
                         yield layout
 
@@ -101,13 +101,13 @@ def _as_held(spec: Spec, kinds: set[str]) -> Spec:
     return spec.model_copy(update={"text": spec.text.model_copy(update={"megatron": ""})})
 
 
-def _hosted(spec: Spec, host: Host) -> Spec:
+def _hosted(spec: Spec, host: ModelClass) -> Spec:
     return with_language(spec, named(spec.language, host.naming))
 
 
-def _has(layout: Layout, host: Host) -> bool:
+def _has(layout: ProducerSpec, host: ModelClass) -> bool:
     return any(_bears(name, host) for name in layout.links)
 
 
-def _bears(name: str, host: Host) -> bool:
-    return f".{host.witness}." in f".{name}"
+def _bears(name: str, host: ModelClass) -> bool:
+    return f".{host.marker}." in f".{name}"

@@ -10,7 +10,7 @@ from unshard.arch.megatron.modules import EXPERT, MTP, first_expert
 from unshard.arch.names.adapters import factor_of
 from unshard.converters.findings import Findings, about
 from unshard.converters.gather.cuts import Joiner, is_value_head
-from unshard.converters.gather.producer_spec import Layout
+from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.split_experts import one_by_one
 from unshard.converters.sources.catalogue import Catalogue, ModelChunk, Replica
 from unshard.converters.tensors.lazy import LazyTensor
@@ -19,7 +19,7 @@ Stage = tuple[int, int]
 Held = dict[tuple[str, Stage], list[tuple[ModelChunk, LazyTensor]]]
 
 
-def join_ranks(stored: Catalogue, layout: Layout, findings: Findings) -> Catalogue:
+def join_ranks(stored: Catalogue, layout: ProducerSpec, findings: Findings) -> Catalogue:
     """The catalogue's `layout` holds the parallel sizes that are known; chunks show the rest."""
     chunks, stated = _with_axes_told_apart(stored, layout), stored.layout
     sizes = {
@@ -50,7 +50,7 @@ def join_ranks(stored: Catalogue, layout: Layout, findings: Findings) -> Catalog
 
 
 def _join(
-    held: Held, whole: Catalogue, layout: Layout, etp_known: bool, findings: Findings
+    held: Held, whole: Catalogue, layout: ProducerSpec, etp_known: bool, findings: Findings
 ) -> None:
     joiner, sizes = Joiner(whole.replicas), whole.layout
     uses = Counter(link.megatron for link in layout.sample)
@@ -87,14 +87,16 @@ def _join(
         )
 
 
-def _is_value_head(shards: list[LazyTensor], firsts: dict[str, LazyTensor], layout: Layout) -> bool:
+def _is_value_head(
+    shards: list[LazyTensor], firsts: dict[str, LazyTensor], layout: ProducerSpec
+) -> bool:
     embedding = firsts.get(layout.roles.get("embedding", ""))
     vocab = layout.links[layout.roles["lm_head"]].megatron_shape[0]
     share = embedding.shape[0] if embedding and embedding.shape else vocab // len(shards)
     return is_value_head((shards[0].shape or (0,))[0], share, len(shards))
 
 
-def _with_axes_told_apart(stored: Catalogue, layout: Layout) -> list[ModelChunk]:
+def _with_axes_told_apart(stored: Catalogue, layout: ProducerSpec) -> list[ModelChunk]:
     """`mp_rank_00_001` names a pipeline stage, or an expert rank if one stage has every layer."""
     if stored.pp_may_be_ep and layout.experts:
         first = _layers([chunk for chunk in stored.chunks if not chunk.pp], layout)
@@ -117,7 +119,7 @@ def _check_grid(chunks: Sequence[ModelChunk], sizes: dict[str, int]) -> None:
         raise UnshardError(f"rank files are missing: {listing(absent)}. Copy every mp_rank folder.")
 
 
-def _layers(chunks: Sequence[ModelChunk], layout: Layout) -> dict[str, dict[Stage, set[int]]]:
+def _layers(chunks: Sequence[ModelChunk], layout: ProducerSpec) -> dict[str, dict[Stage, set[int]]]:
     """The numbers of the layers that each stage holds of each stack."""
     names: dict[Stage, set[str]] = defaultdict(set)
     for chunk in chunks:
@@ -131,7 +133,7 @@ def _layers(chunks: Sequence[ModelChunk], layout: Layout) -> dict[str, dict[Stag
 
 
 def _check_order(
-    chunks: Sequence[ModelChunk], layers: dict[str, dict[Stage, set[int]]], layout: Layout
+    chunks: Sequence[ModelChunk], layers: dict[str, dict[Stage, set[int]]], layout: ProducerSpec
 ) -> None:
     norms = [
         n for n, link in layout.links.items() if link.norm_offset is not None and not link.layer
@@ -147,7 +149,9 @@ def _check_order(
         )
 
 
-def _shifts(stack: str, held: dict[Stage, set[int]], layout: Layout, pp: int) -> dict[Stage, int]:
+def _shifts(
+    stack: str, held: dict[Stage, set[int]], layout: ProducerSpec, pp: int
+) -> dict[Stage, int]:
     """What to add to each stage's layer numbers."""
     shifts, total, wanted = {}, 0, layout.stacks[stack]
     for stage, layers in held.items():
@@ -165,7 +169,7 @@ def _shifts(stack: str, held: dict[Stage, set[int]], layout: Layout, pp: int) ->
 
 
 def _global_names(
-    chunk: ModelChunk, shifts: dict[str, int], layout: Layout, ep_size: int
+    chunk: ModelChunk, shifts: dict[str, int], layout: ProducerSpec, ep_size: int
 ) -> Iterator[tuple[str, LazyTensor]]:
     parts: list[tuple[str, LazyTensor]] = []
     for raw, tensor in chunk.tensors.items():
@@ -182,7 +186,7 @@ def _global_names(
         yield name, tensor
 
 
-def _ranks_by_shape(held: Held, layout: Layout, experts: bool) -> int:
+def _ranks_by_shape(held: Held, layout: ProducerSpec, experts: bool) -> int:
     """How many ranks share a matrix, judged by its shard's size; 0 if none tells."""
     for (name, _), found in held.items():
         factor, shape = factor_of(name, megatron=True), found[0][1].shape

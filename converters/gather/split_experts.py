@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import GROUPED_EXPERTS, LEGACY_EXPERT, LEGACY_EXPERTS
 from unshard.arch.names.adapters import factor_of
-from unshard.converters.gather.producer_spec import Layout
+from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.tensors.lazy import LazyTensor
 
 
 def one_by_one(
-    name: str, tensor: LazyTensor, layout: Layout, count: int
+    name: str, tensor: LazyTensor, layout: ProducerSpec, count: int
 ) -> Iterator[tuple[str, LazyTensor]]:
     """Splits a tensor that serves `count` experts; any other tensor passes through."""
     if legacy := LEGACY_EXPERTS.fullmatch(name):
@@ -37,7 +37,7 @@ def _grouped(name: str, tensor: LazyTensor, count: int) -> list[LazyTensor]:
 
 
 def _legacy(
-    module: str, which: str, tensor: LazyTensor, layout: Layout, count: int
+    module: str, which: str, tensor: LazyTensor, layout: ProducerSpec, count: int
 ) -> Iterator[tuple[str, LazyTensor]]:
     hidden = layout.spec.scope(layout.config).size("hidden_size")
     size = tensor.nbytes // tensor.dtype.size

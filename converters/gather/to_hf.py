@@ -15,26 +15,26 @@ from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.findings import Problems
 from unshard.converters.gather.gatherer import Contents, Tensors, is_quantised
-from unshard.converters.gather.link_table import Routes
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.tensors.lazy import LazyTensor, Shape, concat, stack
 
 PADDED = "embedding", "lm_head"
 _SHOWN = 6
 
 
-def routes_of(source: Contents, spec: Spec, config: Config, head: HeadKind) -> Routes:
+def link_table_of(source: Contents, spec: Spec, config: Config, head: HeadKind) -> LinkTable:
     spec = source.layout.spec if source.layout else spec
     links = spec.links(config | {"num_labels": len(config.get("id2label") or ())}, head)
     if not source.layout:
         shapes = {name: tensor.shape for name, tensor in source.body.items()}
-        return Routes(spec, [*links, *whole_links(spec, config, shapes)], {})
+        return LinkTable(spec, [*links, *whole_links(spec, config, shapes)], {})
     shapes = {f"{m}.weight": (*f["B"].shape[:1], *f["A"].shape[1:]) for m, f in _plain(source)}
     shapes |= {name: tensor.shape for name, tensor in source.body.items()}
     for name, shape in shapes.items():
         if name not in source.layout.links and (part := source.layout.part_of(name)):
             hf = source.hub.on_hub(part.hf + name.removeprefix(part.megatron))
             links.append(Link.whole(name, hf, shape, cut=REPLICATED))
-    return Routes(spec, links, source.settings)
+    return LinkTable(spec, links, source.settings)
 
 
 def _plain(source: Contents) -> Iterator[tuple[str, Tensors]]:
@@ -54,13 +54,13 @@ def _in_part(part: Part, names: Collection[str]) -> list[str]:
 
 
 def hf_tensors(
-    source: Contents, heads: Tensors, routes: Routes, config: Config, problems: Problems
+    source: Contents, heads: Tensors, link_table: LinkTable, config: Config, problems: Problems
 ) -> tuple[Tensors, set[str]]:
     """The HF tensors that can be made, and the names of all that are there, even if faulty."""
-    megatron, spec = source.layout is not None, routes.spec
-    side = routes.by_megatron if megatron else routes.by_hf
-    tensors = dict(source.body) if megatron else _as_linked(source.body, routes)
-    for role, link in routes.roles.items():
+    megatron, spec = source.layout is not None, link_table.spec
+    side = link_table.by_megatron if megatron else link_table.by_hf
+    tensors = dict(source.body) if megatron else _as_linked(source.body, link_table)
+    for role, link in link_table.roles.items():
         if role in heads:
             tensors[link.megatron if megatron else link.hf] = heads[role]
     copies, globs = linking.mtp_copies(spec, config), spec.hf_only + spec.language.hf_only
@@ -93,9 +93,9 @@ def hf_tensors(
         problems.append(f"{len(faults) - _SHOWN} more tensors do not fit the config.")
     if not megatron:
         return fitting | beside, set(tensors)
-    source.catalogue.replicas += routes.repeats(fitting)
+    source.catalogue.replicas += link_table.repeats(fitting)
     present = {link.hf for name in tensors for link in side.get(name, ())}
-    return routes.forward(fitting, problems), present
+    return link_table.to_hf(fitting, problems), present
 
 
 def _fault(name: str, tensor: LazyTensor, shape: Shape) -> str | None:
@@ -109,11 +109,11 @@ def _fault(name: str, tensor: LazyTensor, shape: Shape) -> str | None:
     return None
 
 
-def _as_linked(stored: Tensors, routes: Routes) -> Tensors:
+def _as_linked(stored: Tensors, link_table: LinkTable) -> Tensors:
     """Experts may be stacked where the spec has them one by one, or the other way round."""
-    tensors = {n: t for n, t in stored.items() if n in routes.by_hf or not is_bookkeeping(n)}
+    tensors = {n: t for n, t in stored.items() if n in link_table.by_hf or not is_bookkeeping(n)}
     fused: dict[str, list[Link]] = defaultdict(list)
-    for link in routes.links:
+    for link in link_table.links:
         if link.loaded_as and link.loaded_as[0] in tensors:
             fused[link.loaded_as[0]].append(link)
     for name, links in fused.items():
@@ -124,7 +124,7 @@ def _as_linked(stored: Tensors, routes: Routes) -> Tensors:
             for link in links:
                 start = link.loaded_as[1] * rows if link.loaded_as else 0
                 tensors[link.hf] = experts[link.expert or 0].take(0, range(start, start + rows))
-    for name, links in routes.by_hf.items():
+    for name, links in link_table.by_hf.items():
         if name not in tensors and links[0].expert is not None and links[0].slot is not None:
             _stack_experts(tensors, name, links)
     return tensors

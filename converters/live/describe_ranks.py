@@ -16,7 +16,7 @@ from unshard.arch.names.adapters import factor_of
 from unshard.converters.configs import run_args
 from unshard.converters.gather.gatherer import Stored
 from unshard.converters.live import modules
-from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.lora import LoraMode
 from unshard.converters.sources.catalogue import Catalogue, ModelChunk
 from unshard.converters.tensors.dtypes import DTYPES
@@ -82,13 +82,13 @@ def describe(sizes: dict[str, int], stages: int, packages: list[str], entries: l
     return zlib.compress(json.dumps([sizes, stages, packages, entries]).encode(), 1)
 
 
-def share(team: TorchTeam, local: Local) -> list[tuple[Place, bytes]]:
+def share(group: TorchGroup, local: Local) -> list[tuple[Place, bytes]]:
     """Every rank's place and description. Each distinct description travels once."""
     digest = int.from_bytes(sha256(local.description).digest()[:7], "little")
-    rows, found = team.table([digest, *local.place]), {}
+    rows, found = group.table([digest, *local.place]), {}
     for rank, (digest, *_) in enumerate(rows):
         if digest not in found:
-            found[digest] = team.first(local.description, rank)
+            found[digest] = group.first(local.description, rank)
     return [(tuple(place), found[digest]) for digest, *place in rows]
 
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from unshard.converters.live.modules import torch_dtype
-from unshard.converters.live.replica_groups import Holders
+from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.live.schedule import ALIGNMENT, EVERYONE, Bucket, Message, Move
-from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.live.torch_math import TorchMath
 from unshard.converters.tensors.computed import Computed, window
 from unshard.converters.tensors.dtypes import DType
@@ -55,8 +55,8 @@ def view(tensor: torch.Tensor, piece: Piece) -> torch.Tensor:
 
 @dataclass
 class Exchange:
-    team: TorchTeam
-    holders: Holders
+    group: TorchGroup
+    replica_groups: ReplicaGroups
     tensors: Tensors
     """What this rank sends from."""
     device: torch.device
@@ -75,7 +75,7 @@ class Exchange:
         """
         flight = None
         for bucket in (*buckets, None):
-            with self.team.together(_EXCHANGING):
+            with self.group.sync_errors(_EXCHANGING):
                 if flight:
                     self._deliver(flight, sink)
                 flight = None  # Its memory is free before the next one's is taken.
@@ -116,13 +116,13 @@ class Exchange:
         data, arrivals = [], []
         for message, own, room in zip(messages, direct, self._rooms(sizes)):
             data.append(room[: message.nbytes] if own is None else own)
-            sending = message.sender == self.team.rank
+            sending = message.sender == self.group.rank
             for move, start in message.moves if own is None or sending else ():
                 packed = data[-1][start : start + move.nbytes]
                 packed = packed.view(torch_dtype(move.dtype)).view(move.piece.shape)
                 if sending and own is None:
                     packed.copy_(self._local(move.piece, move.dtype))
-                if move.item is not None and message.receiver in (EVERYONE, self.team.rank):
+                if move.item is not None and message.receiver in (EVERYONE, self.group.rank):
                     arrivals.append((_part(items, move), packed))
         return _Flight(bucket, items, data, arrivals)
 
@@ -131,11 +131,11 @@ class Exchange:
         (move, _), *others = message.moves
         if others or isinstance(move.piece.store, Computed):
             return None
-        if message.sender != self.team.rank:
+        if message.sender != self.group.rank:
             own = None if move.item is None else _part(items, move)
         else:
             own = self._local(move.piece, move.dtype)
-        if own is None or not own.is_contiguous() or own.device != self.team.device:
+        if own is None or not own.is_contiguous() or own.device != self.group.device:
             return None
         return own.as_strided((own.numel(),), (1,)).view(torch.uint8)
 
@@ -143,7 +143,7 @@ class Exchange:
         """Stretches of the one buffer that serves every bucket."""
         if self._scratch is None or len(self._scratch) < sum(sizes):
             self._scratch = None  # Freed first, so that the two never coexist.
-            self._scratch = torch.empty(sum(sizes), dtype=torch.uint8, device=self.team.device)
+            self._scratch = torch.empty(sum(sizes), dtype=torch.uint8, device=self.group.device)
         return self._scratch[: sum(sizes)].split_with_sizes(sizes)
 
     def _send(self, flight: _Flight) -> list[Any]:
@@ -152,7 +152,7 @@ class Exchange:
             sender, receiver = message.sender, message.receiver
             if receiver == EVERYONE:
                 requests.append(dist.broadcast(own, sender, async_op=True))
-            elif sender == self.team.rank:
+            elif sender == self.group.rank:
                 by_way[sender, receiver].append(dist.P2POp(dist.isend, own, receiver))
             else:
                 by_way[sender, receiver].append(dist.P2POp(dist.irecv, own, sender))
@@ -166,7 +166,7 @@ class Exchange:
         if piece.store is None:
             return torch.zeros((), dtype=torch_dtype(dtype), device=self.device)
         if not isinstance(piece.store, Computed):
-            return view(self.tensors[self.holders.on(self.team.rank, piece)[0]], piece)
+            return view(self.tensors[self.replica_groups.on(self.group.rank, piece)[0]], piece)
         blocks = []
         for tensor in piece.store.inputs(window(piece)[0]):
             blocks.append(self._empty(tensor))

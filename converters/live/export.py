@@ -17,7 +17,7 @@ from unshard.converters.live.live_model import LiveModel, Prepared
 from unshard.converters.live.modules import torch_dtype
 from unshard.converters.live.replica_groups import Ranks
 from unshard.converters.live.schedule import Bucket, Delivery, schedule
-from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.tensors.lazy import Box, offset_of, slices
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
@@ -30,8 +30,8 @@ def stream(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Collective: every rank must run the iterator to its end, whether it receives or not."""
     model.agree_on((to, bucket_size))
-    buckets = stream_schedule(model.prepared, to, model.team.rank, bucket_size)
-    exchange = Exchange(model.team, model.prepared.holders, model.local, model.device)
+    buckets = stream_schedule(model.prepared, to, model.group.rank, bucket_size)
+    exchange = Exchange(model.group, model.prepared.replica_groups, model.local, model.device)
     weights = _drained(exchange, buckets, _Tensors(model.plan.tensors, device or model.device))
     next(weights)  # A generator that has not started would not notice being dropped.
     return cast(Iterator[tuple[str, torch.Tensor]], weights)
@@ -45,32 +45,34 @@ def stream_schedule(
         deliveries = (Delivery(tensor, ranks) for _, tensor in prepared.plan.tensors)
         # A rank holds what it hands over, what is on its way, and the messages that bring that.
         # A fourth share is for what its allocator keeps of tensors that were freed.
-        prepared.schedules[key] = schedule(deliveries, prepared.holders, rank, bucket_size // 2)
+        prepared.schedules[key] = schedule(
+            deliveries, prepared.replica_groups, rank, bucket_size // 2
+        )
     return prepared.schedules[key]
 
 
 def _drained(
     exchange: Exchange, buckets: list[Bucket], sink: "_Tensors"
 ) -> Iterator[tuple[str, torch.Tensor] | None]:
-    with _awaited(exchange.team, True):
+    with _awaited(exchange.group, True):
         yield None
     with closing(exchange.rounds(buckets, sink)) as rounds:
         for more in rounds:
-            with _awaited(exchange.team, more):
+            with _awaited(exchange.group, more):
                 while sink.whole:
                     yield sink.whole.popleft()
 
 
 @contextmanager
-def _awaited(team: TorchTeam, more: bool) -> Iterator[None]:
+def _awaited(group: TorchGroup, more: bool) -> Iterator[None]:
     """If the reader leaves here, tells the ranks that wait for it at the next bucket."""
-    rounds = team.rounds
+    rounds = group.rounds
     try:
         yield
     except BaseException:
         # After a later call nobody waits, and a message would be taken for part of another.
-        if more and rounds == team.rounds and dist.is_initialized() and not sys.is_finalizing():
-            team.report("it stopped reading the weights before their end.")
+        if more and rounds == group.rounds and dist.is_initialized() and not sys.is_finalizing():
+            group.report("it stopped reading the weights before their end.")
         raise
 
 
@@ -106,7 +108,11 @@ def save(
     model: LiveModel, folder: Folder, destination: Destination, writers: int, bucket_size: int
 ) -> None:
     """Collective. Each file is written by one of the first `writers` ranks, a block at a time."""
-    team, owners, holders = model.team, folder.owners(writers), model.prepared.holders
+    group, owners, replica_groups = (
+        model.group,
+        folder.owners(writers),
+        model.prepared.replica_groups,
+    )
     model.agree_on((folder.fingerprint, owners, bucket_size, destination.name))
     queues: dict[int, list[tuple[Delivery, str, int]]] = {owner: [] for owner in owners}
     ranks = {owner: Ranks([owner]) for owner in owners}
@@ -117,20 +123,22 @@ def save(
     # In turns, so that all writers are busy in every bucket.
     work = [entry for turn in zip_longest(*queues.values()) for entry in turn if entry]
     # A writer holds its blocks, the messages that bring them, and its messages to other writers.
-    buckets = schedule((entry[0] for entry in work), holders, team.rank, bucket_size * 2 // 3)
-    exchange = Exchange(team, holders, model.local, model.device)
-    with publishing(folder, destination, team) as stage, ExitStack() as files:
+    buckets = schedule(
+        (entry[0] for entry in work), replica_groups, group.rank, bucket_size * 2 // 3
+    )
+    exchange = Exchange(group, replica_groups, model.local, model.device)
+    with publishing(folder, destination, group) as stage, ExitStack() as files:
         fds = {}
-        with team.together():
+        with group.sync_errors():
             for shard, owner in zip(folder.shards, owners):
-                if owner == team.rank:
+                if owner == group.rank:
                     check_shared(stage)
                     fds[shard.name] = files.enter_context(begun(stage, shard, destination.fsync))
         model.plan.errors.sums.clear()
         exchange.run(buckets, _Files(work, fds, stage))
-        with team.patiently():
+        with group.sync_errors_slow():
             files.close()
-    model.plan.errors.pool(team.gather(dict(model.plan.errors.sums)))
+    model.plan.errors.pool(group.gather(dict(model.plan.errors.sums)))
 
 
 class _Files:

@@ -19,9 +19,9 @@ from unshard.converters.gc_pause import gc_paused
 from unshard.converters.live import modules
 from unshard.converters.live.describe_ranks import Local, Place, share, survey
 from unshard.converters.live.exchange import view
-from unshard.converters.live.replica_groups import Holders
+from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.live.schedule import Bucket
-from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.lora import LoraSettings
 from unshard.converters.plan import Plan
 from unshard.converters.request import Request, unread
@@ -38,7 +38,7 @@ class Prepared:
     request: Request
     plan: Plan
     findings: Findings
-    holders: Holders
+    replica_groups: ReplicaGroups
     fingerprint: int
     schedules: dict[Hashable, list[Bucket]] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ _prepared: WeakKeyDictionary[Any, dict[Hashable, Prepared]] = WeakKeyDictionary(
 
 @dataclass(frozen=True)
 class LiveModel:
-    team: TorchTeam
+    group: TorchGroup
     local: Local
     prepared: Prepared
 
@@ -58,16 +58,16 @@ class LiveModel:
 
     @property
     def device(self) -> torch.device:
-        return self.local.device or self.team.device
+        return self.local.device or self.group.device
 
     def views(self, piece: Piece) -> list[torch.Tensor]:
         """Wherever this rank holds the piece."""
-        numbers = self.prepared.holders.on(self.team.rank, piece)
+        numbers = self.prepared.replica_groups.on(self.group.rank, piece)
         return [view(self.local.tensors[number], piece) for number in numbers]
 
     def agree_on(self, choices: object) -> None:
         """Ranks that were asked for different things would wait for messages that never come."""
-        least, greatest = self.team.bounds(zlib.crc32(repr(choices).encode()))
+        least, greatest = self.group.bounds(zlib.crc32(repr(choices).encode()))
         if least != greatest:
             raise UnshardError(
                 "the ranks were given different arguments, paths or configs. Give all the same."
@@ -81,8 +81,8 @@ def open_model(
     read_example: Callable[[], Mapping[str, LazyTensor]] = dict,
 ) -> LiveModel:
     """Collective. The functions run where their errors reach every rank."""
-    team = TorchTeam()
-    with team.together():
+    group = TorchGroup()
+    with group.sync_errors():
         request = make_request()
         local = Local.of(models, request.lora)
         fields = modules.run_fields(local.chunks[0])
@@ -92,25 +92,25 @@ def open_model(
         known = _prepared.setdefault(local.chunks[0], {})
         modules.check_param_gather(models)
     modules.finish_param_gather(models)
-    least, greatest = team.bounds(known[key].fingerprint if key in known else -1)
+    least, greatest = group.bounds(known[key].fingerprint if key in known else -1)
     if least == greatest != -1:
-        return LiveModel(team, local, known[key])
-    ranks = share(team, local)
-    with team.together():
+        return LiveModel(group, local, known[key])
+    ranks = share(group, local)
+    with group.sync_errors():
         prepared = prepare(ranks, fields, replace(request, example=read_example()))
-    model = LiveModel(team, local, prepared)
+    model = LiveModel(group, local, prepared)
     model.agree_on(prepared.fingerprint)
     if len(known) >= _MOST_PLANS:
         known.clear()
     known[key] = prepared
-    say(team, [] if request.any_head else prepared.findings.remarks)
+    say(group, [] if request.any_head else prepared.findings.remarks)
     return model
 
 
-def say(team: TorchTeam, notes: list[str]) -> None:
+def say(group: TorchGroup, notes: list[str]) -> None:
     """Warns on rank 0, where a filter may turn the warning into an error for all."""
-    with team.together():
-        for note in notes if team.rank == 0 else ():
+    with group.sync_errors():
+        for note in notes if group.rank == 0 else ():
             warnings.warn(note, stacklevel=2)
 
 
@@ -133,7 +133,9 @@ def prepare(
     config = json.dumps(_without_dtypes(plan.model and plan.model.config), sort_keys=True)
     texts = sorted({zlib.crc32(text) for text in {text for _, text in ranks}})
     fingerprint = zlib.crc32(repr((tensors, config, texts, plan.producers)).encode())
-    return Prepared(request, plan, findings, Holders(found.groups, plan.replicas), fingerprint)
+    return Prepared(
+        request, plan, findings, ReplicaGroups(found.groups, plan.replicas), fingerprint
+    )
 
 
 def _without_dtypes(config: Any) -> Any:

@@ -16,7 +16,7 @@ from unshard.converters.live.exchange import Exchange
 from unshard.converters.live.live_model import LiveModel, say
 from unshard.converters.live.load_plan import apart, find_fills, head_of_its_own, tied_pair
 from unshard.converters.live.read_parameters import read_parameters
-from unshard.converters.live.replica_groups import Holders
+from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.live.schedule import Delivery, schedule
 from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
@@ -24,51 +24,53 @@ from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
 
 def from_files(model: LiveModel, job: Job) -> None:
     """Collective. Each rank reads its share."""
-    team, live, findings = model.team, model.plan.source, Findings()
-    with team.patiently():
+    group, live, findings = model.group, model.plan.source, Findings()
+    with group.sync_errors_slow():
         _check_writable(model)
         source = job.checked()
         # Comparing the source's copies reads whole tensors, so one rank does it for all.
-        if team.rank == 0:
+        if group.rank == 0:
             job.check_copies(None)
             if (pair := tied_pair(live, source)) and not equal(*pair):
                 raise head_of_its_own()
         fills = find_fills(live, source, findings)
     model.agree_on([(name, values.dtype, len(values.pieces)) for name, values, _ in fills])
-    with team.patiently():
+    with group.sync_errors_slow():
         read_parameters(model, fills)
         job.require_unchanged()
-    say(team, [*source.reading_notes, *findings.remarks])
+    say(group, [*source.reading_notes, *findings.remarks])
 
 
 def from_rank_zero(
     model: LiveModel, state: Mapping[str, torch.Tensor] | None, bucket_size: int
 ) -> None:
     """Collective. Rank 0 sends each rank the pieces that it holds."""
-    team, live, findings = model.team, model.plan.source, Findings()
+    group, live, findings = model.group, model.plan.source, Findings()
     views, tensors = {}, []
-    with team.together():
+    with group.sync_errors():
         _check_writable(model)
-        if team.rank == 0:
+        if group.rank == 0:
             if not state:
                 raise UnshardError("the state dict is empty on rank 0, which must hold all of it.")
             views, tensors = _views(state), [tensor.detach() for tensor in state.values()]
-    stored = Stored(Catalogue(naming="hf", tensors=team.first(views)), exported=True)
-    with team.together():
+    stored = Stored(Catalogue(naming="hf", tensors=group.first(views)), exported=True)
+    with group.sync_errors():
         request = replace(model.prepared.request, head=None, any_head=True, lora="merge")
         source = make_plan(stored, None, request, apart, Findings())
-        if team.rank == 0 and (pair := tied_pair(live, source)):
+        if group.rank == 0 and (pair := tied_pair(live, source)):
             by_view = dict(zip(views.values(), tensors))
             if not torch.equal(by_view[pair[0]], by_view[pair[1]]):
                 raise head_of_its_own()
         fills = find_fills(live, source, findings)
     parts = [(f.values, piece) for f in fills for piece in f.target.pieces if piece.store]
-    deliveries = [Delivery(values.crop(p.box), model.prepared.holders(p)) for values, p in parts]
-    holders = Holders([[0]])
-    exchange = Exchange(team, holders, tensors, model.device)
+    deliveries = [
+        Delivery(values.crop(p.box), model.prepared.replica_groups(p)) for values, p in parts
+    ]
+    replica_groups = ReplicaGroups([[0]])
+    exchange = Exchange(group, replica_groups, tensors, model.device)
     sink = _Parameters(model, [piece for _, piece in parts])
-    exchange.run(schedule(deliveries, holders, team.rank, bucket_size), sink)
-    say(team, findings.remarks)
+    exchange.run(schedule(deliveries, replica_groups, group.rank, bucket_size), sink)
+    say(group, findings.remarks)
 
 
 def _check_writable(model: LiveModel) -> None:

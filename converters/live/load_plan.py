@@ -45,7 +45,7 @@ def head_of_its_own() -> UnshardError:
 
 def find_fills(live: Model, source: Plan, findings: Findings) -> list[Fill]:
     """Refuses before any parameter changes."""
-    assert live.routes and source.model
+    assert live.link_table and source.model
     heads = _heads(live, source, findings)
     # A model with both kinds of head exports one, but can load either.
     spare = (
@@ -54,9 +54,9 @@ def find_fills(live: Model, source: Plan, findings: Findings) -> list[Fill]:
         else ()
     )
     body = {n: t for n, t in source.model.tensors.items() if n not in spare}
-    values = megatron_tensors(Output(body, source.model.config), live.routes, unread, findings)
+    values = megatron_tensors(Output(body, source.model.config), live.link_table, unread, findings)
     if absent := [name for name in live.own.body if name not in values]:
-        wanted = dict.fromkeys(k.hf for n in absent for k in live.routes.by_megatron[n] if k.hf)
+        wanted = dict.fromkeys(k.hf for n in absent for k in live.link_table.by_megatron[n] if k.hf)
         raise UnshardError(
             f"the model has {listing(wanted, 4)}, but the source lacks it. Check the path."
         )

@@ -22,7 +22,7 @@ from unshard.converters.tensors.lazy import LazyTensor
 class _Read(NamedTuple):
     values: LazyTensor
     target: LazyTensor
-    group: Any = None
+    tp_group: Any = None
     """With a group, `target` takes its members' values in turn, `rows` rows from each."""
     rows: int = 0
 
@@ -39,8 +39,8 @@ def read_parameters(model: LiveModel, fills: Iterable[Fill]) -> None:
                 blocks, failure = [], error
             for number, read in enumerate(batch):
                 block = blocks[number] if blocks else None
-                if read.group:
-                    block = _gathered(read, block, model.team.device)
+                if read.tp_group:
+                    block = _gathered(read, block, model.group.device)
                 if block is None or failure:
                     continue
                 for piece in read.target.pieces:
@@ -52,32 +52,34 @@ def read_parameters(model: LiveModel, fills: Iterable[Fill]) -> None:
 
 def _reads(model: LiveModel, fill: Fill, groups: dict[str, Any]) -> Iterator[_Read]:
     name, values, target = fill
-    group = groups.get("etp" if EXPERT.fullmatch(name) else "tp")
-    if group and len(values.shape) == 2 and _is_cut_over(group, target, model):
+    tp_group = groups.get("etp" if EXPERT.fullmatch(name) else "tp")
+    if tp_group and len(values.shape) == 2 and _is_cut_over(tp_group, target, model):
         strides = values.pieces[0].strides
         turned = [t.transposed() if strides[0] < strides[1] else t for t in (values, target)]
         if turned[1].pieces[0].shape[1] < turned[0].pieces[0].shape[1]:
-            yield from _bands(turned[0], turned[1], group)
+            yield from _bands(turned[0], turned[1], tp_group)
             return
     for piece in filter(model.views, target.pieces):
         own, place = values.crop(piece.box), target.crop(piece.box)
         yield from (_Read(own.crop(box), place.crop(box)) for box in boxes(own))
 
 
-def _is_cut_over(group: Any, target: LazyTensor, model: LiveModel) -> bool:
+def _is_cut_over(tp_group: Any, target: LazyTensor, model: LiveModel) -> bool:
     """Whether each member holds some of it, and none all. They come to the same answer."""
-    holders = [model.prepared.holders(piece) for piece in target.pieces]
-    members = dist.get_process_group_ranks(group)
-    return all(0 < sum(rank in held for held in holders) < len(holders) for rank in members)
+    replica_groups = [model.prepared.replica_groups(piece) for piece in target.pieces]
+    members = dist.get_process_group_ranks(tp_group)
+    return all(
+        0 < sum(rank in held for held in replica_groups) < len(replica_groups) for rank in members
+    )
 
 
-def _bands(values: LazyTensor, target: LazyTensor, group: Any) -> Iterator[_Read]:
-    every, members, own = range(values.shape[0]), group.size(), group.rank()
+def _bands(values: LazyTensor, target: LazyTensor, tp_group: Any) -> Iterator[_Read]:
+    every, members, own = range(values.shape[0]), tp_group.size(), tp_group.rank()
     rows = min(len(next(boxes(values))[0]), -(-len(every) // members))
     for start in every[:: rows * members]:
         shared = every[start : start + rows * members]
         band = values.take(0, shared[own * rows : (own + 1) * rows])
-        yield _Read(band, target.take(0, shared), group, rows)
+        yield _Read(band, target.take(0, shared), tp_group, rows)
 
 
 def _batches(reads: Iterable[_Read]) -> Iterator[list[_Read]]:
@@ -102,10 +104,10 @@ def _typed(data: torch.Tensor, like: LazyTensor) -> torch.Tensor:
 
 
 def _gathered(read: _Read, band: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    shape = read.group.size(), read.rows, read.values.shape[1]
+    shape = read.tp_group.size(), read.rows, read.values.shape[1]
     bands = torch.empty(shape, dtype=modules.torch_dtype(read.values.dtype), device=device)
     own = torch.zeros_like(bands[0])
     if band is not None:
         own[: len(band)] = band
-    dist.all_gather(list(bands.view(torch.uint8)), own.view(torch.uint8), group=read.group)
+    dist.all_gather(list(bands.view(torch.uint8)), own.view(torch.uint8), group=read.tp_group)
     return bands.flatten(0, 1)

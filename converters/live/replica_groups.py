@@ -23,7 +23,7 @@ class Ranks:
         return len(self.ordered)
 
 
-class Holders:
+class ReplicaGroups:
     def __init__(self, groups: Sequence[Sequence[int]], replicas: Iterable[Replica] = ()) -> None:
         self._groups = groups
         self._group_of = {rank: group for group, ranks in enumerate(groups) for rank in ranks}

@@ -12,7 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from unshard.converters.gc_pause import gc_paused
-from unshard.converters.live.replica_groups import Holders, Ranks
+from unshard.converters.live.replica_groups import Ranks, ReplicaGroups
 from unshard.converters.tensors.computed import Computed, blocks_of, window
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Box, LazyTensor, Piece
@@ -83,10 +83,10 @@ class Bucket:
 
 @gc_paused()
 def schedule(
-    deliveries: Iterable[Delivery], holders: Holders, rank: int, bucket_size: int
+    deliveries: Iterable[Delivery], replica_groups: ReplicaGroups, rank: int, bucket_size: int
 ) -> list[Bucket]:
     """Every rank gets the same number of buckets, and matching messages in each."""
-    router = _Router(holders, rank)
+    router = _Router(replica_groups, rank)
     loads: Counter[Hashable] = Counter()
     for number, (tensor, to) in enumerate(deliveries):
         for box in _boxes(tensor, bucket_size):
@@ -109,8 +109,8 @@ def _boxes(tensor: LazyTensor, bucket_size: int) -> Iterable[Box]:
 
 
 class _Router:
-    def __init__(self, holders: Holders, rank: int) -> None:
-        self._holders, self._rank = holders, rank
+    def __init__(self, replica_groups: ReplicaGroups, rank: int) -> None:
+        self._holders, self._rank = replica_groups, rank
         self.buckets = [Bucket()]
         self._senders: list[int] = []
 

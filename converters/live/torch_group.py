@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from unshard.arch import UnshardError
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 
 T = TypeVar("T")
 _FAILED = -1
@@ -31,7 +31,7 @@ def _backend_device() -> torch.device:
     return torch.device("cpu")
 
 
-class TorchTeam(Team):
+class TorchGroup(Group):
     rounds = 0
     """How often this process has told the others how it fared."""
 
@@ -66,7 +66,7 @@ class TorchTeam(Team):
         return -least, greatest
 
     @contextmanager
-    def together(self, step: int = 0) -> Iterator[None]:
+    def sync_errors(self, step: int = 0) -> Iterator[None]:
         """Ranks that meet here with different `step`s have lost each other, and all raise."""
         try:
             yield
@@ -78,20 +78,20 @@ class TorchTeam(Team):
             raise UnshardError(*failures)
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def sync_errors_slow(self) -> Iterator[None]:
         """`together`, for a block that may take one rank longer than the group's timeout.
 
         NCCL's watchdog ends a process that waits in a collective, so these wait at the store.
         """
-        store, own = dist.distributed_c10d._get_default_store(), TorchTeam.rounds
+        store, own = dist.distributed_c10d._get_default_store(), TorchGroup.rounds
         try:
             store.add("unshard/probe", 1)
         except RuntimeError:  # A store in a file, on a full disk. Nobody may wait there for us.
             own = _FAILED
         least, greatest = self.bounds(own)
-        TorchTeam.rounds = max(TorchTeam.rounds, greatest)
+        TorchGroup.rounds = max(TorchGroup.rounds, greatest)
         key = f"unshard/{greatest}"
-        with self.together():
+        with self.sync_errors():
             try:
                 yield
             finally:
@@ -102,7 +102,7 @@ class TorchTeam(Team):
 
     def report(self, failure: str | None, step: int = 0) -> list[str]:
         """Tells the other ranks how this one fared, and returns each distinct failure."""
-        TorchTeam.rounds += 1
+        TorchGroup.rounds += 1
         least, greatest = self.bounds(step if failure is None else _FAILED)
         if least == greatest != _FAILED:
             return []
@@ -113,17 +113,17 @@ class TorchTeam(Team):
         return [f"on rank {rank}: {text}" for text, rank in firsts.items()] or [_APART]
 
 
-class _OwnTeam(TorchTeam):
-    def patiently(self) -> Any:
+class _OwnGroup(TorchGroup):
+    def sync_errors_slow(self) -> Any:
         """Its group waits long enough, and notices at once if a rank dies."""
-        return self.together()
+        return self.sync_errors()
 
 
 @contextmanager
-def launched_team() -> Iterator[TorchTeam]:
+def launched_group() -> Iterator[TorchGroup]:
     """The job's own group, or one made from the variables that torchrun sets."""
     if dist.is_initialized():
-        yield TorchTeam()
+        yield TorchGroup()
         return
     needed = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
     if absent := [name for name in needed if name not in os.environ]:
@@ -132,7 +132,7 @@ def launched_team() -> Iterator[TorchTeam]:
         )
     try:
         dist.init_process_group("gloo", timeout=_PATIENCE)
-        yield _OwnTeam()
+        yield _OwnGroup()
     except RuntimeError as error:
         raise UnshardError(f"the ranks lost contact, so nothing was written: {error}") from None
     finally:

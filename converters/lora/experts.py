@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.converters.gather.link_table import Routes
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.settings import LoraSettings
 from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, zeros
@@ -38,9 +38,9 @@ Stacks = dict[str, list[Stack]]
 """By the module that holds them, in the order of its parameters."""
 
 
-def stacks_of(routes: Routes | None) -> Stacks:
+def stacks_of(link_table: LinkTable | None) -> Stacks:
     found: dict[str, Stack] = {}
-    for link in routes.links if routes else ():
+    for link in link_table.links if link_table else ():
         if link.expert is None or len(link.megatron_shape) != 2:
             continue
         if link.loaded_as or link.slot is not None:

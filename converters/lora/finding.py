@@ -25,7 +25,7 @@ def find(model: Model, settings: LoraSettings, mode: LoraMode) -> list[Adapter]:
         return []
     settings.refuse_variants(original_base=mode == "adapter" or model.own.adapter_only)
     adapters: list[Adapter] = []
-    problems, stacks = Problems(), {} if model.own.layout else stacks_of(model.routes)
+    problems, stacks = Problems(), {} if model.own.layout else stacks_of(model.link_table)
     for module, factors in model.own.factors.items():
         with problems.noted(f"the adapter on {module}"):
             if model.own.layout:
@@ -54,8 +54,8 @@ def find(model: Model, settings: LoraSettings, mode: LoraMode) -> list[Adapter]:
 
 def _shapes(model: Model) -> dict[str, Shape]:
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    if model.routes:
-        return {link.hf: link.hf_shape for link in model.routes.links} | shapes
+    if model.link_table:
+        return {link.hf: link.hf_shape for link in model.link_table.links} | shapes
     if model.roles.get("embedding") in shapes and model.roles["score"] not in shapes:
         shapes.setdefault(model.roles["lm_head"], shapes[model.roles["embedding"]])
     return shapes

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from unshard.arch import Link, UnshardError
 from unshard.arch.errors import listing
-from unshard.converters.gather.link_table import Routes
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.hf_model import Model
 from unshard.converters.lora.adapter import Adapter, Factors, pair
 from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, rows, zeros
@@ -13,9 +13,9 @@ from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, rows, z
 
 def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[Adapter]:
     """A fused adapter's B has its base's rows, so it follows the base's links."""
-    assert model.routes is not None
-    routes = model.routes
-    links = routes.by_megatron.get(f"{module}.weight")
+    assert model.link_table is not None
+    link_table = model.link_table
+    links = link_table.by_megatron.get(f"{module}.weight")
     if any(key.endswith("magnitude") for key in factors):
         raise UnshardError(
             "it is Megatron DoRA, whose row norms depend on the TP size it trained with, so "
@@ -32,7 +32,7 @@ def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[A
             targets[link.hf, link.slot].append(link)
     for (name, slot), shared in targets.items():
         own = sorted(parts if "" in parts else parts & {link.part for link in shared})
-        pairs = [_placed_pair(factors, part, shared, routes) for part in own]
+        pairs = [_placed_pair(factors, part, shared, link_table) for part in own]
         if len({a.shape for a, _ in pairs}) > 1:
             raise UnshardError("its parts differ in rank but share one HF matrix.")
         if pairs:
@@ -49,7 +49,7 @@ def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[A
 
 
 def _placed_pair(
-    factors: Factors, part: str, links: list[Link], routes: Routes
+    factors: Factors, part: str, links: list[Link], link_table: LinkTable
 ) -> tuple[LazyTensor, LazyTensor]:
     """One adapter's A, and its B in the rows of the HF matrix that `links` fill."""
     prefix = f"{part}." if part else ""
@@ -57,7 +57,7 @@ def _placed_pair(
     placed = []
     for link in links:
         if part and link.part != part:
-            placed.append(routes.place(link, zeros((len(link.put), a.shape[0]), b.dtype)))
+            placed.append(link_table.place(link, zeros((len(link.put), a.shape[0]), b.dtype)))
             continue
         own = [k for k in links if k.part == part]
         wanted = sum(len(k.put) for k in own) if part else link.megatron_shape[0]
@@ -65,5 +65,5 @@ def _placed_pair(
             raise UnshardError(f"its B has {b.shape[0]} rows, but the config implies {wanted}.")
         start = own.index(link) * len(link.put) if part else 0
         taken = (range(start, start + len(link.put)),) if part else link.take
-        placed.append(routes.place(link, rows(b, taken)))
+        placed.append(link_table.place(link, rows(b, taken)))
     return rows(a, links[0].columns, axis=1) if links[0].columns else a, overlay(placed)

@@ -125,7 +125,7 @@ def _targets(
     adapters: Sequence[Adapter], model: Model, settings: LoraSettings
 ) -> Iterator[_Target]:
     places = {Place(adapter.name, adapter.slot): adapter for adapter in adapters}
-    for module, stacks in stacks_of(model.routes).items():
+    for module, stacks in stacks_of(model.link_table).items():
         key = model.in_memory(f"{module}.")[:-1]
         # Each adapted parameter wraps the module once more, so the last has the shortest key.
         for stack in reversed(stacks):

@@ -14,7 +14,7 @@ from unshard.arch.names.transformers import CONTAINERS, SCORE, USUAL_HEAD, token
 from unshard.converters.configs.hf_config import Config, is_tied
 from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents, Tensors
-from unshard.converters.gather.to_hf import hf_tensors, missing, part_gaps, routes_of
+from unshard.converters.gather.to_hf import hf_tensors, link_table_of, missing, part_gaps
 from unshard.converters.hf_model import Model
 from unshard.converters.passes.completeness import stacks_in
 
@@ -36,9 +36,9 @@ def _by_spec(
     (own, own_heads), *rest = sources
     if own.layout:
         findings.problems += spec.unmet_needs(config)
-    routes = routes_of(own, spec, config, head)
-    roles = {role: link.hf for role, link in routes.roles.items()}
-    from_own, present = hf_tensors(own, own_heads, routes, config, findings.problems)
+    link_table = link_table_of(own, spec, config, head)
+    roles = {role: link.hf for role, link in link_table.roles.items()}
+    from_own, present = hf_tensors(own, own_heads, link_table, config, findings.problems)
     tensors, from_base = dict(from_own), None
     for base, heads in rest:
         # A run that resized its embedding saves that with the adapters.
@@ -50,7 +50,7 @@ def _by_spec(
         }
         base.body = {name: tensor for name, tensor in base.body.items() if name not in resized}
         heads = {role: t for role, t in heads.items() if roles.get(role) not in resized}
-        theirs = routes_of(base, spec, config, head)
+        theirs = link_table_of(base, spec, config, head)
         from_base, held = hf_tensors(base, heads, theirs, config, findings.problems)
         groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in from_base}
         tensors = _supplied(own, from_own, from_base, groups, findings) | tensors
@@ -66,7 +66,7 @@ def _by_spec(
         tensors=tensors,
         roles=roles,
         own=own,
-        routes=routes,
+        link_table=link_table,
         from_own=from_own,
         from_base=from_base,
         present=frozenset(present),
@@ -214,12 +214,12 @@ def gaps(model: Model) -> Iterator[str]:
             f"the run froze {listing(sorted(model.own.catalogue.frozen), 2)}, and did not save "
             "that. Give the model that it started from with --base."
         )
-    elif model.spec and model.routes:
+    elif model.spec and model.link_table:
         yield from part_gaps(model.spec, model.config, model.tensors)
         tied = is_tied(model.config, model.spec)
         absent = [
             link
-            for link in model.routes.links
+            for link in model.link_table.links
             if link.hf and link.hf not in model.tensors and not (tied and link.role == "lm_head")
             if link.hf not in model.present or _lacks_source(model, link.megatron)
         ]

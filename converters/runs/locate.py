@@ -19,7 +19,7 @@ from unshard.converters.runs.folder_names import (
     unread_format,
 )
 from unshard.converters.runs.pointers import latest_save
-from unshard.converters.runs.save import Source
+from unshard.converters.runs.save import Save
 from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
@@ -34,11 +34,11 @@ DEPTH = 4
 MOST_FOLDERS = 5000
 
 
-def locate(given: Path, formats: Formats) -> Source:
+def locate(given: Path, formats: Formats) -> Save:
     root = _folder_of(given, formats)
     named = "" if root == given else given.name
     if export := _export_named(root, named):
-        return Source(export, root)
+        return Save(export, root)
     search = _Search(formats)
     search.visit(root, DEPTH)
     found = search.candidates()
@@ -58,10 +58,10 @@ def locate(given: Path, formats: Formats) -> Source:
         # Named on their own, adapters may still have their base beside them.
         beside = _Search(formats)
         beside.visit(around / "dist_ckpt", 0)
-        return Source(beside.found[0], root, main) if beside.found else Source(main, root)
+        return Save(beside.found[0], root, main) if beside.found else Save(main, root)
     sibling = around / "adapter_checkpoint"
     adapted = not main.exported and AdapterFiles.detect(sibling, names_in(sibling))
-    return Source(main, root, AdapterFiles(sibling) if adapted else None)
+    return Save(main, root, AdapterFiles(sibling) if adapted else None)
 
 
 def choices(folder: Path, formats: Formats) -> list[Path]:

@@ -36,7 +36,7 @@ _SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", ASKED_RSLORA: "use_
 
 
 @dataclass(frozen=True)
-class Source:
+class Save:
     checkpoint: Checkpoint
     given: Path
     adapters: Checkpoint | None = None

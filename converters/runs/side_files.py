@@ -5,7 +5,7 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import Findings
-from unshard.converters.runs.save import Source
+from unshard.converters.runs.save import Save
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import read_bytes, read_json
 
@@ -13,7 +13,7 @@ Files = dict[str, Path]
 
 
 def side_files(
-    config_folder: Path | None, given: bool, source: Source, base: Source | None, findings: Findings
+    config_folder: Path | None, given: bool, source: Save, base: Save | None, findings: Findings
 ) -> Files:
     """The run's own win over its base's. A tokenizer `given` with the config wins over both."""
     files = hf_files.side_files(config_folder)
@@ -31,7 +31,7 @@ def side_files(
     return files
 
 
-def _runs_own(source: Source) -> Files:
+def _runs_own(source: Save) -> Files:
     """Nearer folders win."""
     files: Files = {}
     for folder in reversed(source.tokenizer_folders):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.megatron.modules import WITNESS, canonical, is_bookkeeping
+from unshard.arch.megatron.modules import MARKER_NAME, canonical, is_bookkeeping
 from unshard.arch.megatron.settings import PARALLEL_SIZES
 from unshard.converters.configs import run_args
 from unshard.converters.files.dcp import Dcp
@@ -35,7 +35,7 @@ class MegatronFsdp(Checkpoint):
 
     @staticmethod
     def holds(dcp: Dcp) -> bool:
-        return any(WITNESS.search(key) and not is_trainers(key) for key in dcp.tensor_keys)
+        return any(MARKER_NAME.search(key) and not is_trainers(key) for key in dcp.tensor_keys)
 
     @cached_property
     def _settings(self) -> Mapping[str, Any]:
@@ -49,7 +49,7 @@ class MegatronFsdp(Checkpoint):
         return self._dcp.files()
 
     def _refuse_variants(self) -> None:
-        keys = [key for key in self._dcp.tensor_keys if WITNESS.search(key)]
+        keys = [key for key in self._dcp.tensor_keys if MARKER_NAME.search(key)]
         stages = self._settings.get(PARALLEL_SIZES["pp"]) or 1
         if stages != 1 or any(map(_STAGE.match, keys)):
             raise UnshardError(

@@ -23,7 +23,7 @@ from unshard.converters.sources.catalogue import Catalogue, Replica
 from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, overlay
-from unshard.converters.tensors.packed_pieces import Pattern, Shards
+from unshard.converters.tensors.packed_pieces import PackedPieces, Pattern
 
 _MOST_JOINS = 256
 
@@ -139,7 +139,7 @@ def _whole(parts: _Parts, join: _Join) -> LazyTensor:
         starts, crcs = (array(a.typecode, [a[at] for at in join.kept]) for a in (starts, crcs))
     first = parts.like[0]
     return LazyTensor(
-        first.shape, first.dtype, Shards(join.pattern, starts, crcs) if join.pattern else ()
+        first.shape, first.dtype, PackedPieces(join.pattern, starts, crcs) if join.pattern else ()
     )
 
 

@@ -24,7 +24,7 @@ class Pattern(NamedTuple):
         return cls(*zip(*rows))
 
 
-class Shards(Sequence[Piece]):
+class PackedPieces(Sequence[Piece]):
     """Makes each piece when it is asked for."""
 
     __slots__ = ("_crcs", "_pattern", "_starts")
@@ -57,7 +57,9 @@ class Shards(Sequence[Piece]):
         return Piece(boxes[index], blob, offsets[index], strides[index])
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Shards | tuple) and tuple(self) == tuple(other))
+        return self is other or (
+            isinstance(other, PackedPieces | tuple) and tuple(self) == tuple(other)
+        )
 
     def __hash__(self) -> int:
         return hash(tuple(self))
@@ -70,7 +72,7 @@ def files_of(tensors: Iterable[LazyTensor]) -> set[str]:
     """The files that the tensors draw on, found without making their shards."""
     found: set[str] = set()
     for tensor in tensors:
-        if isinstance(tensor.pieces, Shards):
+        if isinstance(tensor.pieces, PackedPieces):
             found.update(tensor.pieces.paths)
         else:
             found.update(p.store.path for p in stored_pieces(tensor) if isinstance(p.store, Blob))

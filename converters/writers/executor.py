@@ -14,9 +14,9 @@ from unshard.converters.storage.paths import as_url, versions
 from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor
 from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
-from unshard.converters.writers.output_files import Shard
+from unshard.converters.writers.output_files import OutputFile
 from unshard.converters.writers.publish.destination import Destination
-from unshard.converters.writers.publish.resume import Recipes
+from unshard.converters.writers.publish.resume import PlanDigest
 from unshard.converters.writers.publish.stage import Staged
 
 
@@ -31,7 +31,7 @@ class _Task(NamedTuple):
 class _File:
     """Opened by the first of its tasks and closed by the last, so that a kill spares most files."""
 
-    def __init__(self, folder: Path, shard: Shard, fsync: bool) -> None:
+    def __init__(self, folder: Path, shard: OutputFile, fsync: bool) -> None:
         self.shard, self.path = shard, folder / shard.name
         self._begin = partial(begun, folder, shard, fsync)
         self._fd: NewFile | None = None
@@ -60,8 +60,8 @@ class _File:
 
 def write_missing(
     stage: Staged,
-    shards: Sequence[Shard],
-    recipes: Recipes,
+    shards: Sequence[OutputFile],
+    digests: PlanDigest,
     destination: Destination,
     workers: int | None,
     progress: Progress | None,
@@ -74,30 +74,28 @@ def write_missing(
     missing = []
     for shard in shards:
         if folder / shard.name in found:
-            if (recipe := recipes.of(shard)) and recipe == receipts.recipe(shard.name):
+            if (recipe := digests.of(shard)) and recipe == receipts.recipe(shard.name):
                 continue
             with writing(folder / shard.name):
                 receipts.withdraw(shard.name)
                 (folder / shard.name).unlink()
         missing.append(shard)
 
-    def finished(shard: Shard) -> None:
-        receipts.give(folder, shard.name, recipes.of(shard), fsync)
+    def finished(shard: OutputFile) -> None:
+        receipts.give(folder, shard.name, digests.of(shard), fsync)
 
-    write_shards(
-        folder, missing, workers=workers, fsync=fsync, progress=progress, finished=finished
-    )
+    write_files(folder, missing, workers=workers, fsync=fsync, progress=progress, finished=finished)
     return len(shards) - len(missing)
 
 
-def write_shards(
+def write_files(
     folder: Path,
-    shards: Sequence[Shard],
+    shards: Sequence[OutputFile],
     *,
     workers: int | None,
     fsync: bool,
     progress: Progress | None,
-    finished: Callable[[Shard], None] = lambda shard: None,
+    finished: Callable[[OutputFile], None] = lambda shard: None,
 ) -> None:
     meter = Meter(sum(tensor.nbytes for shard in shards for _, tensor in shard.tensors), progress)
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from unshard.arch import UnshardError
-from unshard.converters.group import Team, shared_out
+from unshard.converters.group import Group, shared_out
 from unshard.converters.plan import Plan
 from unshard.converters.request import Request
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.paths import forget
 from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
-from unshard.converters.writers.output_files import Shard, model_shards, one_shard
+from unshard.converters.writers.output_files import OutputFile, model_files, one_file
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.publishing import staged
 from unshard.converters.writers.publish.stage import Stage, Staged
@@ -33,7 +33,7 @@ FREE_FIELDS = (
 
 @dataclass
 class Folder:
-    shards: list[Shard] = field(default_factory=list)
+    shards: list[OutputFile] = field(default_factory=list)
     texts: dict[str, Mapping[str, Any] | str] = field(default_factory=dict)
     """JSON files, and plain ones."""
     copies: dict[str, Path] = field(default_factory=dict)
@@ -80,7 +80,7 @@ def hf_folder(
     folder = Folder(texts={hf_files.RECORD: made}, copies=dict(copies))
     if plan.model:
         made["config_sha256"] = config_digest(plan.model.config)
-        folder.shards += model_shards(list(plan.model.tensors.items()), max_shard_size)
+        folder.shards += model_files(list(plan.model.tensors.items()), max_shard_size)
         folder.texts[hf_files.CONFIG] = plan.model.config
         if len(folder.shards) > 1:
             folder.texts[hf_files.INDEX] = {
@@ -92,7 +92,7 @@ def hf_folder(
     if plan.adapter:
         inside = f"{hf_files.ADAPTER_FOLDER}/" if plan.model else ""
         folder.shards.append(
-            one_shard(f"{inside}adapter_model.safetensors", list(plan.adapter.tensors.items()))
+            one_file(f"{inside}adapter_model.safetensors", list(plan.adapter.tensors.items()))
         )
         folder.texts[inside + hf_files.ADAPTER_CONFIG] = plan.adapter.config
     return folder
@@ -100,7 +100,7 @@ def hf_folder(
 
 @contextmanager
 def staging(
-    folder: Folder, destination: Destination, team: Team, extra: int = 0
+    folder: Folder, destination: Destination, group: Group, extra: int = 0
 ) -> Iterator[Staged]:
     """A stage for the team to write the weights into. The first member does all else.
 
@@ -110,14 +110,14 @@ def staging(
     names = [] if extra else [shard.name for shard in folder.shards]
     with ExitStack() as stack:
         stage = None
-        with team.patiently():
-            if team.rank == 0:
+        with group.sync_errors_slow():
+            if group.rank == 0:
                 copied = sum(map(size_of, folder.copies.values()))
                 size = extra + copied + sum(shard.size for shard in folder.shards)
                 stage = stack.enter_context(staged(destination, size, names))
                 _write_small_files(folder, stage, destination)
-        yield cast(Staged, team.first(stage and Staged(stage.weights, stage.receipts)))
-        with team.patiently():
+        yield cast(Staged, group.first(stage and Staged(stage.weights, stage.receipts)))
+        with group.sync_errors_slow():
             if stage:
                 with writing(destination.path):
                     stage.commit()
@@ -127,10 +127,10 @@ def staging(
 
 @contextmanager
 def publishing(
-    folder: Folder, destination: Destination, team: Team, extra: int = 0
+    folder: Folder, destination: Destination, group: Group, extra: int = 0
 ) -> Iterator[Path]:
     """`staging`, for a writer that cannot resume."""
-    with staging(folder, replace(destination, resume=False), team, extra) as stage:
+    with staging(folder, replace(destination, resume=False), group, extra) as stage:
         yield stage.folder
 
 

@@ -11,7 +11,7 @@ from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import opened, read_at, reason
 from unshard.converters.storage.paths import as_url
 from unshard.converters.storage.uploads import PART, Upload
-from unshard.converters.writers.output_files import Shard
+from unshard.converters.writers.output_files import OutputFile
 
 NewFile = int | Upload
 
@@ -59,7 +59,7 @@ def created(path: Path, fsync: bool, size: int | None = None) -> Iterator[NewFil
 
 
 @contextmanager
-def begun(folder: Path, shard: Shard, fsync: bool) -> Iterator[NewFile]:
+def begun(folder: Path, shard: OutputFile, fsync: bool) -> Iterator[NewFile]:
     """A shard's new file, which has its header."""
     with created(folder / shard.name, fsync, shard.size) as fd:
         with writing(folder / shard.name):

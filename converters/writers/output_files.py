@@ -16,7 +16,7 @@ _HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides 
 
 
 @dataclass(frozen=True)
-class Shard:
+class OutputFile:
     name: str
     """The file's path inside the output folder."""
     tensors: Sequence[Named]
@@ -46,12 +46,12 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def one_shard(name: str, tensors: Sequence[Named]) -> Shard:
+def one_file(name: str, tensors: Sequence[Named]) -> OutputFile:
     # Wider types first, so that every tensor is aligned.
-    return Shard(name, sorted(tensors, key=lambda named: -named[1].dtype.size))
+    return OutputFile(name, sorted(tensors, key=lambda named: -named[1].dtype.size))
 
 
-def model_shards(tensors: Sequence[Named], most: int) -> list[Shard]:
+def model_files(tensors: Sequence[Named], most: int) -> list[OutputFile]:
     """As few files as `most` allows, and of even size, so that their writers finish together."""
     sizes = [t.nbytes + len(ascii(name)) + len(str(t.shape)) + _ENTRY for name, t in tensors]
     most = max(most - _HEADER, 1)
@@ -62,9 +62,9 @@ def model_shards(tensors: Sequence[Named], most: int) -> list[Shard]:
         low, high = (low, middle) if len(_starts(sizes, middle)) <= count else (middle + 1, high)
     starts = _starts(sizes, high)
     if len(starts) == 1:
-        return [one_shard("model.safetensors", tensors)]
+        return [one_file("model.safetensors", tensors)]
     return [
-        one_shard(f"model-{number:05}-of-{len(starts):05}.safetensors", tensors[start:end])
+        one_file(f"model-{number:05}-of-{len(starts):05}.safetensors", tensors[start:end])
         for number, (start, end) in enumerate(zip(starts, [*starts[1:], len(tensors)]), 1)
     ]
 

@@ -22,7 +22,7 @@ from unshard.converters.gc_pause import gc_paused
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, blocks, slices, zeros
-from unshard.converters.writers.output_files import Named, Shard
+from unshard.converters.writers.output_files import Named, OutputFile
 
 BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -37,7 +37,7 @@ _BYTE = DTYPES["uint8"]
 
 
 @dataclass(frozen=True)
-class _File(Shard):
+class _File(OutputFile):
     """The bytes `start`, and then those of the tensors."""
 
     start: bytes = b""
@@ -69,7 +69,7 @@ class _Place(NamedTuple):
 @gc_paused()
 def torch_dist_files(
     entries: Mapping[str, Entry], args: Mapping[str, Any] | None, inside: str
-) -> list[Shard]:
+) -> list[OutputFile]:
     """All but `metadata.json`, which marks the checkpoint as whole. Trainers want `args`."""
     files: list[list[Named]] = [[]]
     places, at = [], 0

@@ -12,8 +12,8 @@ from unshard.converters.checks.logits import model_class, quiet_transformers
 from unshard.converters.configs.hf_config import Config, finished, normalised, with_language
 from unshard.converters.findings import Problems
 from unshard.converters.gather.cuts import needs_a_cut
-from unshard.converters.gather.hf_names import HubNames
-from unshard.converters.gather.link_table import Routes
+from unshard.converters.gather.hf_names import HfNames
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.gather.to_hf import whole_links
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.tensors.dtypes import FLOAT32
@@ -67,11 +67,11 @@ def _lazy(state: Mapping[str, Any]) -> dict[str, LazyTensor]:
 
 
 def _check_tensors(spec: Spec, config: Config, model: Any) -> None:
-    state = HubNames.of(spec, config).tensors(_lazy(model.state_dict()), True, {}, [])
+    state = HfNames.of(spec, config).tensors(_lazy(model.state_dict()), True, {}, [])
     wanted = {name: tensor.shape for name, tensor in state.items()}
     links = spec.links(with_language(config, spec, **{spec.language.mtp_count: 0}))
     links += whole_links(spec, config, wanted)
-    made = {name: own[0].hf_shape for name, own in Routes(spec, links, {}).by_hf.items()}
+    made = {name: own[0].hf_shape for name, own in LinkTable(spec, links, {}).by_hf.items()}
     name, problems = type(model).__name__, Problems()
     if absent := [key for key in wanted if key not in made]:
         problems.append(f"{name} has {listing(absent)}, which the spec does not make.")

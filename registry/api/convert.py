@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from unshard.arch import Spec, UnshardError
 from unshard.converters.checks.copies import equal
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.job import Job
 from unshard.converters.reading.workers import Progress
 from unshard.converters.request import Quantize
@@ -18,7 +18,7 @@ from unshard.converters.writers.folder import hf_folder, record
 from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.report import Report, report_of
-from unshard.registry.api.open import HeadChoice, Options, one_of, open_job, open_source, strictness
+from unshard.registry.api.open import HeadChoice, Options, one_of, open_job, open_save, strictness
 
 
 def convert(
@@ -71,14 +71,14 @@ def convert(
         hub.check_can_push(push)
     elif public:
         raise UnshardError("--public is about an upload. Give --push REPO too, or leave it out.")
-    with _team(distributed) as team:
-        with team.together():
+    with _group(distributed) as group:
+        with group.sync_errors():
             most = parse_size(max_shard_size)
-            job = open_job(open_source(src), options, partial(equal, workers=workers))
-        report = run(job, options, destination, most, workers, progress, team)
-        with team.together():
-            url = upload(report, push, public) if push and team.rank == 0 else None
-        return replace(report, url=team.first(url))
+            job = open_job(open_save(src), options, partial(equal, workers=workers))
+        report = run(job, options, destination, most, workers, progress, group)
+        with group.sync_errors():
+            url = upload(report, push, public) if push and group.rank == 0 else None
+        return replace(report, url=group.first(url))
 
 
 def run(
@@ -88,14 +88,14 @@ def run(
     max_shard_size: int,
     workers: int | None,
     progress: Progress | None,
-    team: Team,
+    group: Group,
 ) -> Report:
-    with team.together():
+    with group.sync_errors():
         plan = job.check_copies(workers)
         folder = hf_folder(plan, job.side_files, _record(job, options), max_shard_size)
         destination = replace(destination, inputs=job.inputs(), config_folder=job.config_folder)
-    job.write(folder, destination, team, workers, progress)
-    plan.errors.pool(team.gather(dict(plan.errors.sums)))
+    job.write(folder, destination, group, workers, progress)
+    plan.errors.pool(group.gather(dict(plan.errors.sums)))
     return report_of(plan, job.findings, folder, destination, job.source.checkpoint)
 
 
@@ -114,13 +114,13 @@ def _record(job: Job, options: Options) -> dict[str, Any]:
     return record(job.checked(), job.request, chosen, **origin)
 
 
-def _team(distributed: bool) -> AbstractContextManager[Team]:
+def _group(distributed: bool) -> AbstractContextManager[Group]:
     if not distributed:
-        return nullcontext(Team())
+        return nullcontext(Group())
     try:
-        from unshard.converters.live.torch_group import launched_team
+        from unshard.converters.live.torch_group import launched_group
     except ImportError:
         raise UnshardError(
             "--distributed needs torch. Install it, or leave the flag out."
         ) from None
-    return launched_team()
+    return launched_group()

@@ -13,13 +13,13 @@ from unshard.converters.configs.hf_config import class_of
 from unshard.converters.findings import Problems
 from unshard.converters.job import Job
 from unshard.converters.request import Quantize, unread
-from unshard.converters.runs.save import Source
+from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.storage.inputs import opened
 from unshard.converters.storage.paths import Location, text_of
 from unshard.converters.tensors.computed import Computed, window
 from unshard.converters.tensors.lazy import Blob, LazyTensor
-from unshard.registry.api.open import HeadChoice, Options, open_job, open_source, strictness
+from unshard.registry.api.open import HeadChoice, Options, open_job, open_save, strictness
 from unshard.registry.detect_family import fitting_families
 
 _UNKNOWN = (
@@ -63,7 +63,7 @@ def inspect(
     facts |= {"layout": {}, "sizes": {}, "dtypes": {}, "families": [], "notes": [], "losses": []}
     problems = Problems()
     with problems.noted():
-        source = open_source(src)
+        source = open_save(src)
         facts |= {"path": str(source.checkpoint.path), "format": source.checkpoint.format}
         facts |= _of_run(source)
         job = None
@@ -82,7 +82,7 @@ def inspect(
     return facts | {"problems": list(dict.fromkeys(problems))}
 
 
-def _job(source: Source, options: Options, facts: dict[str, Any]) -> Job:
+def _job(source: Save, options: Options, facts: dict[str, Any]) -> Job:
     """A run with no config is shown as the family that fits it best."""
     if not (options.arch or options.hf_config or options.base or source.config_folder):
         fitting = fitting_families(source)
@@ -91,7 +91,7 @@ def _job(source: Source, options: Options, facts: dict[str, Any]) -> Job:
     return open_job(source, options, unread)
 
 
-def _of_run(source: Source) -> dict[str, Any]:
+def _of_run(source: Save) -> dict[str, Any]:
     run = source.settings
     sizes = {axis: run[name] for axis, name in PARALLEL_SIZES.items() if type(run.get(name)) is int}
     return {
@@ -103,7 +103,7 @@ def _of_run(source: Source) -> dict[str, Any]:
     }
 
 
-def _catalogue(source: Source, job: Job | None, problems: Problems) -> Catalogue | None:
+def _catalogue(source: Save, job: Job | None, problems: Problems) -> Catalogue | None:
     """With its tensors whole if planning got that far, and else as they are stored."""
     if job and job.plan:
         return job.plan.source.own.catalogue

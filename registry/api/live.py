@@ -29,7 +29,7 @@ from unshard.registry.api.open import (
     head_asked,
     one_of,
     open_job,
-    open_source,
+    open_save,
     quantize_asked,
 )
 from unshard.registry.lookup import get_spec, spec_for
@@ -108,7 +108,7 @@ def get_weight_loader(arch: str | Spec, *, producer: str | None = None) -> Weigh
         model = _open(
             wrapped_models, config, arch, producer, None, None, "base", tie_word_embeddings
         )
-        with model.team.together():
+        with model.group.sync_errors():
             target_dtype(params_dtype)
         _check_flags(model, is_value_model, tie_word_embeddings)
         from_rank_zero(model, state_dict, BUCKET_SIZE)
@@ -136,8 +136,8 @@ def iter_hf_weights(
     from unshard.converters.live.export import receivers, stream
 
     model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize)
-    with model.team.together():
-        to, size = receivers(ranks, model.team.size), parse_size(bucket_size)
+    with model.group.sync_errors():
+        to, size = receivers(ranks, model.group.size), parse_size(bucket_size)
     return stream(model, to, size)
 
 
@@ -163,12 +163,12 @@ def save_hf(
     from unshard.converters.live.export import save
 
     model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize)
-    team, plan, request = model.team, model.plan, model.prepared.request
+    group, plan, request = model.group, model.plan, model.prepared.request
     with ExitStack() as stack:
-        with team.together():
+        with group.sync_errors():
             origin = config_folder(config)
             copies = hf_files.side_files(origin)
-            if tokenizer is not None and team.rank == 0:
+            if tokenizer is not None and group.rank == 0:
                 saved = Path(stack.enter_context(TemporaryDirectory()))
                 save_tokenizer(tokenizer, saved)
                 copies = hf_files.without_tokenizer(copies) | hf_files.side_files(saved)
@@ -178,8 +178,8 @@ def save_hf(
                 path=place(path), overwrite=overwrite, fsync=fsync, config_folder=origin
             )
             size = parse_size(bucket_size)
-        save(model, folder, destination, 1 if rank0_only else team.size, size)
-    return team.first(report_of(plan, model.prepared.findings, folder, destination, None))
+        save(model, folder, destination, 1 if rank0_only else group.size, size)
+    return group.first(report_of(plan, model.prepared.findings, folder, destination, None))
 
 
 def load_hf(
@@ -197,7 +197,7 @@ def load_hf(
     model = _open(models, config, arch, producer, None, None, "base")
     request = model.prepared.request
     assert request.spec is not None
-    with model.team.together():
+    with model.group.sync_errors():
         options = Options(
             arch=request.spec,
             fallback_config=request.config,
@@ -205,7 +205,7 @@ def load_hf(
             strictness="live",
             quantize="none",
         )
-        job = open_job(open_source(path), options, apart)
+        job = open_job(open_save(path), options, apart)
         found = disagreements(request.spec, job.request.config, model.plan.source.own.settings)
         job.findings.problems += (
             f"{path}: {m.text}. Give this model's weights." for m in found if m.moves_rows
@@ -253,7 +253,7 @@ def _open(
 
 def _check_flags(model: "LiveModel", is_value_model: bool, tie_word_embeddings: bool) -> None:
     language = model.plan.source.head == "lm"
-    with model.team.together():
+    with model.group.sync_errors():
         if is_value_model and language:
             raise UnshardError("is_value_model is set, but the model has no value head.")
         untied = model.plan.source.own.settings.get(TIED) is False

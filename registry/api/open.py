@@ -16,7 +16,7 @@ from unshard.converters.lora.settings import LoraMode, LoraSettings, alpha_disag
 from unshard.converters.quant.dequantise import Stated, quantization_of
 from unshard.converters.request import Equal, Quantize, Request
 from unshard.converters.runs.locate import locate
-from unshard.converters.runs.save import Source
+from unshard.converters.runs.save import Save
 from unshard.converters.runs.side_files import side_files
 from unshard.converters.runs.tokenizer import Tokenizer
 from unshard.converters.sources import HfFolder
@@ -60,21 +60,21 @@ def strictness(allow_mismatch: bool) -> Strictness:
     return "allowing" if allow_mismatch else "strict"
 
 
-def open_source(path: Location) -> Source:
+def open_save(path: Location) -> Save:
     return locate(place(path), registry().formats)
 
 
-def open_job(source: Source, options: Options, equal: Equal) -> Job:
+def open_job(source: Save, options: Options, equal: Equal) -> Job:
     """Plans the conversion. Only what prevents planning at all is raised here."""
     model, findings = source.checkpoint.path, Findings()
     if type(source.checkpoint) is HfFolder and (model / hf_files.ADAPTER_FOLDER).is_dir():
         # What `merge` leaves after a LoRA run: the base weights, with the adapter among them.
-        source = open_source(model / hf_files.ADAPTER_FOLDER)
+        source = open_save(model / hf_files.ADAPTER_FOLDER)
         options = replace(options, base=options.base or model)
     base = None
     if options.base is not None:
         revision = source.revision_of(text_of(options.base))
-        base = open_source(hub.local_path(options.base, "--base", weights=True, revision=revision))
+        base = open_save(hub.local_path(options.base, "--base", weights=True, revision=revision))
     folder, config = _find_config(source, base, options)
     spec = _find_spec(config, options, any(s.checkpoint.needs_spec for s in (source, base) if s))
     given = options.hf_config is not None and folder != (base and base.config_folder)
@@ -152,7 +152,7 @@ def example_in(folder: Path | None) -> dict[str, LazyTensor]:
     return {}
 
 
-def _stored_as(source: Source | None, config: Config) -> Stated:
+def _stored_as(source: Save | None, config: Config) -> Stated:
     """Only its own config can say how a source is quantised, unless it has none."""
     folder = source and source.config_folder
     return quantization_of(read_config(folder)[1] if folder else config)
@@ -167,7 +167,7 @@ def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:
     return None if named == "lm" else named
 
 
-def _report_derived(config: Config, source: Source, findings: Findings) -> None:
+def _report_derived(config: Config, source: Save, findings: Findings) -> None:
     ids = ", and its token ids from the run's tokenizer."
     if config.get("eos_token_id") is None:
         ids = ", which hold no token ids: set eos_token_id before generating."
@@ -201,7 +201,7 @@ def _as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Co
 
 
 def _find_config(
-    source: Source, base: Source | None, options: Options
+    source: Save, base: Save | None, options: Options
 ) -> tuple[Path | None, Config | None]:
     if options.hf_config is not None:
         return read_config(hub.local_path(options.hf_config, "--hf-config", weights=False))

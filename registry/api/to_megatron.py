@@ -15,7 +15,7 @@ from unshard.converters.storage.paths import Location, place
 from unshard.converters.writers.megatron_folder import FolderLayout, write_megatron
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.report import Report
-from unshard.registry.api.open import Options, one_of, open_job, open_source
+from unshard.registry.api.open import Options, one_of, open_job, open_save
 from unshard.registry.lookup import spec_for
 
 
@@ -34,7 +34,7 @@ def to_megatron(
 ) -> Report:
     """Writes a Hugging Face model as a `torch_dist` checkpoint."""
     destination = Destination(path=place(dst), overwrite=overwrite, fsync=fsync)
-    source = open_source(hub.local_path(src, "the model", weights=True))
+    source = open_save(hub.local_path(src, "the model", weights=True))
     if type(source.checkpoint) is not HfFolder:
         raise UnshardError(f"{src} is not a Hugging Face model. Run `unshard convert` on it first.")
     options = Options(

@@ -24,7 +24,7 @@ from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Location, place
 from unshard.converters.tensors.computed import cast, operations
 from unshard.converters.writers.folder import config_digest
-from unshard.registry.api.open import Options, open_job, open_source, strictness
+from unshard.registry.api.open import Options, open_job, open_save, strictness
 from unshard.registry.record import as_made, read_record
 
 
@@ -143,7 +143,7 @@ def _tensors_of(
         notes.append(f"In {folder}, {note}")
         return tensors
     options = replace(options, fallback_config=other, any_head=True, quantize="none")
-    job = open_job(open_source(folder), options, partial(equal, workers=workers))
+    job = open_job(open_save(folder), options, partial(equal, workers=workers))
     return planned_tensors(job.check_copies(workers))
 
 
@@ -164,7 +164,7 @@ def against_source(
     progress: Progress | None,
 ) -> tuple[Verification, Job]:
     """Plans the conversion again, as the model's own files say that it was made."""
-    stored, made, origin = stored_tensors(model), read_record(model), open_source(source)
+    stored, made, origin = stored_tensors(model), read_record(model), open_save(source)
     if origin.checkpoint.exported and origin.checkpoint.path.samefile(model):
         raise UnshardError(
             f"{source} holds no weights but those of {model} itself, so there is nothing to "

@@ -111,11 +111,11 @@ def test_a_router_bias_keeps_its_bits_in_a_model_that_was_just_wrapped(live, out
 def test_no_rank_waits_in_a_collective_while_another_is_slow(live, tmp_path):
     import torch.distributed as dist
 
-    from unshard.converters.live.torch_group import TorchTeam
+    from unshard.converters.live.torch_group import TorchGroup
 
     @live.on_ranks(2)
     def _():
-        team, reduce = TorchTeam(), dist.all_reduce
+        group, reduce = TorchGroup(), dist.all_reduce
         for attempt in ("works", "fails"):
             done = tmp_path / attempt
 
@@ -124,9 +124,12 @@ def test_no_rank_waits_in_a_collective_while_another_is_slow(live, tmp_path):
                 dist.all_reduce = reduce
                 return reduce(*args)
 
-            with live.refused("slow") if attempt == "fails" else nullcontext(), team.patiently():
+            with (
+                live.refused("slow") if attempt == "fails" else nullcontext(),
+                group.sync_errors_slow(),
+            ):
                 dist.all_reduce = only_afterwards
-                if team.rank == 0:
+                if group.rank == 0:
                     time.sleep(0.3)
                     done.touch()
                     if attempt == "fails":

@@ -222,11 +222,11 @@ def test_messages_are_on_the_backends_device(live, backends, device):
     import torch
     import torch.distributed as dist
 
-    from unshard.converters.live.torch_group import TorchTeam
+    from unshard.converters.live.torch_group import TorchGroup
 
     @live.on_ranks(1)
     def found():
         dist.get_backend_config, torch.cuda.current_device = lambda: backends, lambda: 3
-        return str(TorchTeam().device)
+        return str(TorchGroup().device)
 
     assert found == [device]

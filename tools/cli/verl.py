@@ -9,7 +9,7 @@ from unshard.arch import UnshardError
 from unshard.converters.checks.compare import Tolerance, compare
 from unshard.converters.checks.copies import equal
 from unshard.converters.checks.folders import BESIDE, as_dtype, planned_tensors, stored_tensors
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.job import Job
 from unshard.converters.storage import hf_files, hub
 from unshard.converters.storage.paths import place
@@ -18,7 +18,7 @@ from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
 from unshard.registry import Verification
 from unshard.registry.api import convert
-from unshard.registry.api.open import Options, open_job, open_source
+from unshard.registry.api.open import Options, open_job, open_save
 from unshard.tools.cli.convert import summarise
 from unshard.tools.cli.options import options
 from unshard.tools.cli.terminal import progress_bar
@@ -38,7 +38,7 @@ def merge(args: Namespace) -> int:
     )
     with progress_bar("Merging") as progress:
         report = convert.run(
-            job, chosen, destination, parse_size("2GB"), args.workers, progress, Team()
+            job, chosen, destination, parse_size("2GB"), args.workers, progress, Group()
         )
     if job.plan and job.plan.adapter:
         folded = (
@@ -80,7 +80,7 @@ def test(args: Namespace) -> int:
 def _open(args: Namespace) -> tuple[Job, Options]:
     chosen = replace(options(args), dtype="bfloat16", lora="beside")
     chosen = replace(chosen, hf_config=chosen.hf_config or args.hf_model_path)
-    job = open_job(open_source(args.local_dir), chosen, partial(equal, workers=args.workers))
+    job = open_job(open_save(args.local_dir), chosen, partial(equal, workers=args.workers))
     checkpoint = job.source.checkpoint
     if checkpoint.needs_spec != (args.backend == "megatron") and not checkpoint.exported:
         other = "megatron" if checkpoint.needs_spec else "fsdp"

@@ -10,10 +10,10 @@ from megatron.core import parallel_state as mpu
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.names.adapters import factor_of
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import adapter_alpha
-from unshard.tools.manager.config import Job
+from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.failures import jointly, warn
 
 
@@ -21,18 +21,18 @@ def is_adapter(name: str) -> bool:
     return factor_of(name, megatron=True) is not None
 
 
-def settings(team: Team, job: Job, chunks: Sequence[Any]) -> dict[str, Any] | None:
+def settings(group: Group, job: ManagerConfig, chunks: Sequence[Any]) -> dict[str, Any] | None:
     """Under PEFT's names. `None` for a model with no adapter."""
-    with jointly(team, "the adapters could not be described"):
+    with jointly(group, "the adapters could not be described"):
         named = [(c, name) for c in chunks for name, _ in c.named_parameters() if is_adapter(name)]
         own = {adapter_alpha(chunk, name) for chunk, name in named}
         base = config_dict(job.hf_config).get("_name_or_path") or None
-    if not (found := set().union(*team.gather(own))):
+    if not (found := set().union(*group.gather(own))):
         return None
     alphas = sorted(filter(None, found))
     if len(alphas) > 1:
         warn(
-            team,
+            group,
             f"The adapters have several alphas ({listing(alphas)}), and the checkpoint "
             "records none. Add `hf_model` to its contents, or export the model with save_hf.",
         )
@@ -44,9 +44,9 @@ def settings(team: Team, job: Job, chunks: Sequence[Any]) -> dict[str, Any] | No
     }
 
 
-def load_rank_file(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
+def load_rank_file(group: Group, folder: Path, chunks: Sequence[Any]) -> None:
     """verl 0.7 writes a file for each rank, which holds its first virtual stage alone."""
-    with jointly(team, f"{folder} could not be loaded"):
+    with jointly(group, f"{folder} could not be loaded"):
         path = folder / f"{_rank_name()}_adapter.pt"
         saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
         saved = saved.get("adapter_state_dict", {})

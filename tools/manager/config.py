@@ -12,7 +12,7 @@ _DEFAULT = "model", "optimizer", "extra"
 
 
 @dataclass(frozen=True)
-class Job:
+class ManagerConfig:
     models: Any
     role: str | None
     arch: str | None

@@ -10,18 +10,18 @@ from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.tensors.lazy import Shape
 from unshard.tools.manager.failures import jointly, saving_jointly
 
 State = dict[str, Any]
 
 
-def write(team: Team, folder: Path, state: Callable[[], State], doing: str) -> None:
-    with jointly(team, doing):
+def write(group: Group, folder: Path, state: Callable[[], State], doing: str) -> None:
+    with jointly(group, doing):
         folder.mkdir(parents=True, exist_ok=True)
         sharded = state()
-    with saving_jointly(team, doing):
+    with saving_jointly(group, doing):
         dist_checkpointing.save(sharded, str(folder))
 
 
@@ -35,12 +35,12 @@ def shapes(folder: Path) -> dict[str, Shape]:
     return {key: tuple(e.size) for key, e in stored if isinstance(e, TensorStorageMetadata)}
 
 
-def read(team: Team, folder: Path, state: Callable[[], State]) -> State:
+def read(group: Group, folder: Path, state: Callable[[], State]) -> State:
     doing = f"{folder} could not be loaded"
-    with jointly(team, doing):
+    with jointly(group, doing):
         sharded = state()
         dist_checkpointing.load_common_state_dict(str(folder))  # `load` would fail alone on this.
-    with jointly(team, doing):
+    with jointly(group, doing):
         # Only rank 0 would validate, and fail alone. The same sharding passed when it was saved.
         loaded: State = dist_checkpointing.load(
             sharded, str(folder), validate_access_integrity=False
@@ -48,8 +48,8 @@ def read(team: Team, folder: Path, state: Callable[[], State]) -> State:
     return loaded
 
 
-def read_common(team: Team, folder: Path) -> State:
+def read_common(group: Group, folder: Path) -> State:
     """The part that is the same on every rank."""
-    with jointly(team, f"{folder} could not be loaded"):
+    with jointly(group, f"{folder} could not be loaded"):
         common: State = dist_checkpointing.load_common_state_dict(str(folder))
     return common

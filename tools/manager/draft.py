@@ -36,7 +36,7 @@ class CheckpointFolder(Destination):
     stage_suffix = ".saving"
     needs_lock = False
 
-    def lateness(self, name: str) -> int:
+    def publish_order(self, name: str) -> int:
         return {MARKER: -1, MANIFEST: 1}.get(name, 0)
 
     def to_replace(self) -> list[str]:

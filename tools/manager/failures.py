@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.checkpoint.api import CheckpointException
 
 from unshard.arch import UnshardError
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 
 Step = Callable[..., Any]
 _PACKAGE = "megatron.core.dist_checkpointing"
@@ -29,12 +29,12 @@ _ON_RANK_0 = (
 
 
 @contextmanager
-def jointly(team: Team, doing: str, slow: bool = False) -> Iterator[None]:
+def jointly(group: Group, doing: str, slow: bool = False) -> Iterator[None]:
     """`team.together()`, with other libraries' errors told as ours.
 
     A `slow` block has no collective, and may take one rank longer than the group's timeout.
     """
-    with team.patiently() if slow else team.together():
+    with group.sync_errors_slow() if slow else group.sync_errors():
         try:
             yield
         except UnshardError:
@@ -47,13 +47,13 @@ def jointly(team: Team, doing: str, slow: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def saving_jointly(team: Team, doing: str) -> Iterator[None]:
+def saving_jointly(group: Group, doing: str) -> Iterator[None]:
     """`jointly`, for a block that calls `dist_checkpointing.save`."""
     held: list[Exception] = []
 
     def shared(step: Step) -> Step:
         def run(*args: Any, **kwargs: Any) -> Any:
-            with jointly(team, doing):
+            with jointly(group, doing):
                 result = step(*args, **kwargs)
                 if isinstance(result, tuple) and isinstance(result[0], BaseException):
                     raise result[0]  # This is how the writer reports a failure.
@@ -70,7 +70,7 @@ def saving_jointly(team: Team, doing: str) -> Iterator[None]:
 
         return run
 
-    with jointly(team, doing), ExitStack() as undo:
+    with jointly(group, doing), ExitStack() as undo:
         for steps, guard in (_ON_EVERY_RANK, shared), (_ON_RANK_0, postponed):
             for module, path in steps:
                 kind, _, name = path.rpartition(".")
@@ -84,8 +84,8 @@ def saving_jointly(team: Team, doing: str) -> Iterator[None]:
             raise held[0]
 
 
-def warn(team: Team, text: str) -> None:
-    if team.rank == 0:
+def warn(group: Group, text: str) -> None:
+    if group.rank == 0:
         warnings.warn(text, stacklevel=3)
 
 

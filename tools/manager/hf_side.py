@@ -8,38 +8,38 @@ from pathlib import Path
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.configs.hf_config import class_of, language_config
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
 from unshard.converters.storage.hf_files import CONFIG, side_files, without_tokenizer
 from unshard.registry import get_spec, save_hf
-from unshard.tools.manager.config import Job
+from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.manifest import Manifest
 
 _HEADS: dict[str, HeadKind] = {"critic": "token", "reward": "sequence"}
 
 
-def write(team: Team, folder: Path, job: Job, manifest: Manifest, doing: str) -> None:
+def write(group: Group, folder: Path, job: ManagerConfig, manifest: Manifest, doing: str) -> None:
     head = _HEADS.get(manifest.role) if manifest.value_head else None
-    with jointly(team, doing):
-        if team.rank == 0:
+    with jointly(group, doing):
+        if group.rank == 0:
             _describe(folder, job, head)
     if "hf_model" in manifest.contents:
         # From the folder just written, so that it is what `unshard convert` makes of the shards.
         described = folder.with_name(".described")
-        with jointly(team, doing):
-            if team.rank == 0:
+        with jointly(group, doing):
+            if group.rank == 0:
                 folder.rename(described)
         save_hf(job.models, described, folder, arch=job.arch, fsync=True)
-        with jointly(team, doing):
-            if team.rank == 0:
+        with jointly(group, doing):
+            if group.rank == 0:
                 for path in described.iterdir():
                     if not (folder / path.name).exists():
                         path.rename(folder / path.name)
                 shutil.rmtree(described)
 
 
-def _describe(folder: Path, job: Job, head: HeadKind | None) -> None:
+def _describe(folder: Path, job: ManagerConfig, head: HeadKind | None) -> None:
     config = dict(config_dict(job.hf_config))
     folder.mkdir()
     copies = side_files(config_folder(job.hf_config))
@@ -56,7 +56,7 @@ def _describe(folder: Path, job: Job, head: HeadKind | None) -> None:
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def require_same_vocabulary(folder: Path, job: Job) -> None:
+def require_same_vocabulary(folder: Path, job: ManagerConfig) -> None:
     """Megatron takes any difference for padding, and would drop rows or fill them with zeros."""
     if (folder / CONFIG).exists():
         saved, now = (

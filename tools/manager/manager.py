@@ -9,13 +9,13 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.live.modules import check_param_gather, finish_param_gather, unwrap
-from unshard.converters.live.torch_group import TorchTeam
+from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.storage.paths import Location
 from unshard.tools.manager import foreign, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.config import Job, contents, setting, wants_resharding
+from unshard.tools.manager.config import ManagerConfig, contents, setting, wants_resharding
 from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.remote import Remote
 
@@ -77,7 +77,7 @@ class CheckpointManager:
             if hasattr(given, "async_save")
             else SimpleNamespace(save_contents=save, load_contents=load, async_save=False)
         )
-        self._job = Job(
+        self._job = ManagerConfig(
             models=model,
             role=role,
             arch=arch,
@@ -102,19 +102,19 @@ class CheckpointManager:
         max_ckpt_to_keep: int | None = None,
     ) -> None:
         """Returns once the checkpoint is whole, uploaded, and older ones have made way."""
-        team, doing = TorchTeam(), f"{local_path} could not be saved"
-        with jointly(team, doing):
+        group, doing = TorchGroup(), f"{local_path} could not be saved"
+        with jointly(group, doing):
             step, keep = operator.index(global_step), operator.index(max_ckpt_to_keep or 0)
-        path, remote, chunks = self._begin(team, local_path, hdfs_path, doing)
-        manifest = saving.describe(team, self._job, chunks, step)
-        manifest = saving.save(team, self._job, chunks, path, manifest)
+        path, remote, chunks = self._begin(group, local_path, hdfs_path, doing)
+        manifest = saving.describe(group, self._job, chunks, step)
+        manifest = saving.save(group, self._job, chunks, path, manifest)
         self._saved = [*(other for other in self._saved if other != path), path]
         if remote:
-            remote.upload(path, manifest, team)
+            remote.upload(path, manifest, group)
         with jointly(
-            team, f"{path} is saved, but older checkpoints could not be listed", slow=True
+            group, f"{path} is saved, but older checkpoints could not be listed", slow=True
         ):
-            if team.rank == 0 and keep > 0:
+            if group.rank == 0 and keep > 0:
                 retention.keep_newest(keep, path, manifest, self._saved)
 
     def load_checkpoint(
@@ -128,27 +128,27 @@ class CheckpointManager:
             if hdfs_path:
                 raise UnshardError(f"{hdfs_path} needs a local_path to be downloaded to.")
             return None
-        team, doing = TorchTeam(), f"{local_path} could not be loaded"
-        path, remote, chunks = self._begin(team, local_path, hdfs_path, doing)
-        saved = loading.find(team, path, remote)
+        group, doing = TorchGroup(), f"{local_path} could not be loaded"
+        path, remote, chunks = self._begin(group, local_path, hdfs_path, doing)
+        saved = loading.find(group, path, remote)
         if saved is None:
-            return foreign.load(team, self._job, chunks, path)
-        now = saving.describe(team, self._job, chunks, saved.global_step)
-        loading.load(team, self._job, chunks, path, saved, now)
-        with jointly(team, doing, slow=True):
-            if team.rank == 0 and del_local_after_load and remote:
+            return foreign.load(group, self._job, chunks, path)
+        now = saving.describe(group, self._job, chunks, saved.global_step)
+        loading.load(group, self._job, chunks, path, saved, now)
+        with jointly(group, doing, slow=True):
+            if group.rank == 0 and del_local_after_load and remote:
                 try:
                     if not remote.holds(saved):
                         raise UnshardError(f"{remote.url} holds no whole copy of it.")
                     manifests.delete(path, saved)
                 except Exception as error:  # The job has resumed, whatever became of the copy.
-                    warn(team, f"{path} is not deleted: {error}")
+                    warn(group, f"{path} is not deleted: {error}")
         return saved.global_step
 
     def _begin(
-        self, team: Team, local_path: Location, hdfs_path: Location | None, doing: str
+        self, group: Group, local_path: Location, hdfs_path: Location | None, doing: str
     ) -> tuple[Path, Remote | None, list[Any]]:
-        with jointly(team, doing):
+        with jointly(group, doing):
             if "://" in os.fspath(local_path):
                 raise UnshardError(f"{local_path} is a URL. Give it as hdfs_path.")
             path = Path(os.path.abspath(os.path.expanduser(local_path)))
@@ -158,11 +158,11 @@ class CheckpointManager:
             chunks = list(unwrap(self._job.models))
             weights.require_present(chunks)
             check_param_gather(self._job.models, self._job.optimizer)
-        calls = team.gather((str(path), remote and remote.url))
+        calls = group.gather((str(path), remote and remote.url))
         if len(set(calls)) > 1:
             named = listing(dict.fromkeys(name for call in calls for name in call if name))
             raise UnshardError(f"the ranks name different places: {named}. Give all the same.")
-        with jointly(team, doing):
+        with jointly(group, doing):
             finish_param_gather(self._job.models, self._job.optimizer)
         return path, remote, chunks
 

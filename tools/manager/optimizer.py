@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.tools.manager import dist_io, formats, weights
 from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.failures import jointly
@@ -52,33 +52,33 @@ def sharded(optimizer: Any, chunks: Sequence[Any], metadata: State, loading: boo
 
 
 def misfit(
-    team: Team, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
+    group: Group, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
 ) -> str:
     """Why the folder's state cannot load, if it cannot. Megatron would stop halfway."""
-    if (kind is not None) != any(team.gather(is_distributed(optimizer))):
+    if (kind is not None) != any(group.gather(is_distributed(optimizer))):
         return "use_distributed_optimizer has changed"
-    with jointly(team, f"{folder} could not be loaded"):
+    with jointly(group, f"{folder} could not be loaded"):
         stored = dist_io.shapes(folder)
         unreadable = formats.unreadable(kind, stored)
         by_bucket = kind == BY_BUCKET and not unreadable
         state = sharded(optimizer, chunks, formats.of(kind), loading=False) if by_bucket else {}
         own = {s.key: s.global_shape for s in nested_values(state) if isinstance(s, ShardedTensor)}
-    wanted = set().union(*team.gather(formats.buckets(own)))
+    wanted = set().union(*group.gather(formats.buckets(own)))
     if by_bucket and wanted != formats.buckets(stored):
         return "it follows other gradient buckets, so the layout, bucket size or model has changed"
     return unreadable
 
 
 def load(
-    team: Team, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
+    group: Group, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
 ) -> State:
     """Restores the optimizer, and returns all that the folder holds."""
 
     def wanted() -> State:
         return sharded(optimizer, chunks, formats.as_stored(kind, dist_io.shapes(folder)), True)
 
-    loaded = dist_io.read(team, folder, wanted)
-    with jointly(team, f"{folder} could not be loaded"), torch.no_grad():
+    loaded = dist_io.read(group, folder, wanted)
+    with jointly(group, f"{folder} could not be loaded"), torch.no_grad():
         before = _group_settings(optimizer)
         optimizer.load_state_dict(loaded["optimizer"])
         _match_groups(optimizer, before)
@@ -88,7 +88,10 @@ def load(
 
 def _group_settings(optimizer: Any) -> list[list[State]]:
     return [
-        [{name: value for name, value in group.items() if name != "params"} for group in groups]
+        [
+            {name: value for name, value in param_group.items() if name != "params"}
+            for param_group in groups
+        ]
         for groups in (part.optimizer.param_groups for part in _parts(optimizer))
     ]
 
@@ -98,9 +101,9 @@ def _match_groups(optimizer: Any, before: list[list[State]]) -> None:
     if RELEASE >= (0, 14):
         return
     for part, own, saved in zip(_parts(optimizer), before, _group_settings(optimizer)):
-        for group, old in zip(part.optimizer.param_groups, own):
+        for param_group, old in zip(part.optimizer.param_groups, own):
             alike = (s for s in saved if all(s.get(n) == old.get(n) for n in _GROUP_IDENTITY))
-            group.update(next(alike, {name: old[name] for name in old.keys() - {"step"}}))
+            param_group.update(next(alike, {name: old[name] for name in old.keys() - {"step"}}))
 
 
 def load_scheduler(scheduler: Any, state: State) -> None:
@@ -140,11 +143,11 @@ def _trim_padding(state: State) -> None:
 def _restore_steps(optimizer: Any) -> None:
     """Megatron leaves torch's Adam with one counter for all parameters, and with a stale value."""
     for part in _parts(optimizer):
-        for group in part.optimizer.param_groups if _is_torch_adam(part.optimizer) else ():
-            for parameter in group["params"]:
+        for param_group in part.optimizer.param_groups if _is_torch_adam(part.optimizer) else ():
+            for parameter in param_group["params"]:
                 state = part.optimizer.state[parameter]
-                step = group.get("step", state.get("step", 0))
-                device = parameter.device if group.get("fused") else "cpu"
+                step = param_group.get("step", state.get("step", 0))
+                device = parameter.device if param_group.get("fused") else "cpu"
                 state["step"] = torch.tensor(float(step), device=device)
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from unshard.arch import UnshardError
-from unshard.converters.group import Team, shared_out
+from unshard.converters.group import Group, shared_out
 from unshard.converters.storage.inputs import inside
 from unshard.converters.storage.paths import (
     Location,
@@ -45,41 +45,41 @@ class Remote:
         """Whether this very save is there, whole."""
         return self.manifest() == manifest and manifest.files.items() <= self._sizes().items()
 
-    def upload(self, folder: Path, manifest: Manifest, team: Team) -> None:
+    def upload(self, folder: Path, manifest: Manifest, group: Group) -> None:
         doing = f"{folder} is saved, but its upload to {self.url} failed"
         with ExitStack() as stack:
             stage = None
-            with team.patiently(), _told(doing):
-                if team.rank == 0:
+            with group.sync_errors_slow(), _told(doing):
+                if group.rank == 0:
                     stage = stack.enter_context(
                         staged(self._destination, 0, [MARKER, *manifest.files])
                     )
                     manifest.require_role(self.manifest(), self.url)
                     copy_file(folder / MARKER, stage.weights / MARKER, False)
                     copy_file(folder / MANIFEST, stage.folder / MANIFEST, False)
-            to = team.first(stage.weights if stage else folder)
-            _copy(team, folder, to, manifest.files, to / MARKER, doing)
-            with team.patiently(), _told(doing):
+            to = group.first(stage.weights if stage else folder)
+            _copy(group, folder, to, manifest.files, to / MARKER, doing)
+            with group.sync_errors_slow(), _told(doing):
                 if stage:
                     stage.commit()
                     stack.close()
 
-    def download(self, stage: Draft, team: Team) -> None:
+    def download(self, stage: Draft, group: Group) -> None:
         doing = f"{self.url} could not be downloaded"
         manifest, sizes = None, {}
         try:
-            with team.patiently(), _told(doing):
-                if team.rank == 0:
+            with group.sync_errors_slow(), _told(doing):
+                if group.rank == 0:
                     if not self.manifest():
                         recover(self._destination)
                     manifest = self.manifest()
                     sizes = manifest.files if manifest else self._foreign_files(stage.target)
                     stage.open()
-            manifest, sizes = team.first((manifest, sizes))
+            manifest, sizes = group.first((manifest, sizes))
             forget(self._root)
-            _copy(team, self._root, stage.folder, sizes, self._root / next(iter(sizes)), doing)
-            with team.patiently(), _told(doing):
-                if team.rank == 0:
+            _copy(group, self._root, stage.folder, sizes, self._root / next(iter(sizes)), doing)
+            with group.sync_errors_slow(), _told(doing):
+                if group.rank == 0:
                     if manifest:
                         manifest.require(stage.folder, list(sizes))
                         stage.seal(manifest)
@@ -103,19 +103,19 @@ class Remote:
 
 
 def _copy(
-    team: Team, source: Path, to: Path, sizes: Mapping[str, int], probe: Path, doing: str
+    group: Group, source: Path, to: Path, sizes: Mapping[str, int], probe: Path, doing: str
 ) -> None:
     """By the ranks that see `probe`. A store may be rank 0's alone, such as its own disk."""
-    with team.together(), _told(doing):
-        able = team.rank == 0 or probe.exists()
-    ranks = [rank for rank, sees in enumerate(team.gather(able)) if sees]
+    with group.sync_errors(), _told(doing):
+        able = group.rank == 0 or probe.exists()
+    ranks = [rank for rank, sees in enumerate(group.gather(able)) if sees]
     owners = shared_out(list(sizes.values()), len(ranks))
-    own = [name for name, owner in zip(sizes, owners) if ranks[owner] == team.rank]
+    own = [name for name, owner in zip(sizes, owners) if ranks[owner] == group.rank]
 
     def copy(name: str) -> None:
         copy_file(inside(source, name), inside(to, name), False)
 
-    with team.patiently(), _told(doing), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+    with group.sync_errors_slow(), _told(doing), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         list(threads.map(copy, own))
 
 

@@ -13,7 +13,7 @@ from megatron.core import parallel_state as mpu
 from unshard.arch import UnshardError
 from unshard.converters.configs.hf_config import language_config
 from unshard.converters.configs.run_args import producer_of
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import packages, run_fields
 from unshard.tools.manager import (
@@ -27,25 +27,25 @@ from unshard.tools.manager import (
     weights,
 )
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.config import Job
+from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.draft import Draft
 from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MARKER, SETTINGS, Manifest
 
 
-def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> Manifest:
+def describe(group: Group, job: ManagerConfig, chunks: Sequence[Any], global_step: int) -> Manifest:
     """The manifest of a save made now, without its files."""
-    with jointly(team, "the model could not be described"):
+    with jointly(group, "the model could not be described"):
         vocab = language_config(config_dict(job.hf_config), None).get("vocab_size") or 4
         own = weights.has_value_head(chunks, vocab // mpu.get_tensor_model_parallel_world_size())
-    value_head = any(team.gather(own))
+    value_head = any(group.gather(own))
     reshardable = job.reshardable and not any(
-        team.gather(optimizer.misplaces_parameters(job.optimizer))
+        group.gather(optimizer.misplaces_parameters(job.optimizer))
     )
     if job.reshardable and not reshardable:
         warn(
-            team,
+            group,
             "dist_ckpt_optim_fully_reshardable is not followed: for this model, megatron-core "
             "before 0.21 would save wrong values. The optimizer resumes only at this layout.",
         )
@@ -59,30 +59,32 @@ def describe(team: Team, job: Job, chunks: Sequence[Any], global_step: int) -> M
         optimizer_sharding=optimizer.sharding(job.optimizer, reshardable),
         versions={"megatron-core": megatron.core.__version__, "torch": str(torch.__version__)},
     )
-    return team.first(manifest)
+    return group.first(manifest)
 
 
-def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Manifest) -> Manifest:
+def save(
+    group: Group, job: ManagerConfig, chunks: Sequence[Any], path: Path, manifest: Manifest
+) -> Manifest:
     stage, doing = Draft(path), f"{path} could not be saved"
-    lora = adapters.settings(team, job, chunks)
+    lora = adapters.settings(group, job, chunks)
     try:
-        with jointly(team, doing):
-            if team.rank == 0:
+        with jointly(group, doing):
+            if group.rank == 0:
                 stage.open()
                 manifest.require_role(manifests.read(stage.target), path)
-        with jointly(team, doing):
+        with jointly(group, doing):
             if not (stage.folder / MARKER).exists():
                 raise UnshardError(
-                    f"rank {team.rank} does not see what rank 0 wrote beside {path}. "
+                    f"rank {group.rank} does not see what rank 0 wrote beside {path}. "
                     "Save on a file system that all ranks share."
                 )
             states = _states(job, chunks, manifest, adapted=lora is not None)
-        hf_side.write(team, stage.folder / FOLDERS["hf_model"], job, manifest, doing)
+        hf_side.write(group, stage.folder / FOLDERS["hf_model"], job, manifest, doing)
         for part in manifest.contents:
             if part in states:
-                dist_io.write(team, stage.folder / FOLDERS[part], states[part], doing)
-        with jointly(team, doing, slow=True):
-            if team.rank == 0:
+                dist_io.write(group, stage.folder / FOLDERS[part], states[part], doing)
+        with jointly(group, doing, slow=True):
+            if group.rank == 0:
                 built_by = {"producer": producer_of(packages(list(chunks)))}
                 settings = json.dumps(run_fields(chunks[0]) | built_by, indent=2)
                 (stage.folder / SETTINGS).write_text(settings + "\n")
@@ -92,13 +94,13 @@ def save(team: Team, job: Job, chunks: Sequence[Any], path: Path, manifest: Mani
                 stage.finish()
                 manifest = manifests.read(stage.target) or manifest
     finally:
-        if team.rank == 0:
+        if group.rank == 0:
             stage.discard()
-    return team.first(manifest)
+    return group.first(manifest)
 
 
 def _states(
-    job: Job, chunks: Sequence[Any], manifest: Manifest, adapted: bool
+    job: ManagerConfig, chunks: Sequence[Any], manifest: Manifest, adapted: bool
 ) -> dict[str, Callable[[], State]]:
     # Either part may be saved or loaded without the other, and the schedule goes with both.
     schedule = {} if job.scheduler is None else {"lr_scheduler": job.scheduler.state_dict()}

@@ -13,7 +13,7 @@ from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.megatron.modules import HEAD_MODULES
 from unshard.converters.gather.cuts import is_value_head
-from unshard.converters.group import Team
+from unshard.converters.group import Group
 from unshard.converters.sources.trainer_state import is_trainers
 from unshard.tools.manager import dist_io
 from unshard.tools.manager.adapters import is_adapter
@@ -91,18 +91,18 @@ def trained(chunks: Sequence[Any]) -> State:
     return kept
 
 
-def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
+def load(group: Group, folder: Path, chunks: Sequence[Any]) -> None:
     """Adapters that were saved without their base leave the model's base as it is."""
     doing = f"{folder} could not be loaded"
-    with jointly(team, doing):
+    with jointly(group, doing):
         stored = dist_io.entries(folder)
         tensors = {key for key in dist_io.shapes(folder) if not is_trainers(key)}
         keys = _keys(sharded(chunks))
-    wanted = set().union(*team.gather(keys))
+    wanted = set().union(*group.gather(keys))
     if tensors < wanted and any(map(is_adapter, tensors)):
-        with jointly(team, doing):
+        with jointly(group, doing):
             keys = _keys(trained(chunks))
-        if tensors in (set().union(*team.gather(keys)), set(filter(is_adapter, wanted))):
+        if tensors in (set().union(*group.gather(keys)), set(filter(is_adapter, wanted))):
             wanted = tensors
     if wanted != tensors:
         raise UnshardError(
@@ -117,8 +117,8 @@ def load(team: Team, folder: Path, chunks: Sequence[Any]) -> None:
             return entry.unique_key in stored
         return _keys({"entry": entry}) <= tensors
 
-    loaded = dist_io.read(team, folder, lambda: extract_matching_values(sharded(chunks), kept)[0])
-    with jointly(team, doing), torch.no_grad():
+    loaded = dist_io.read(group, folder, lambda: extract_matching_values(sharded(chunks), kept)[0])
+    with jointly(group, doing), torch.no_grad():
         for name, chunk in _named(chunks).items():
             values = loaded.get(name, {})
             # LoRA wrappers list their tensors under names that `load_state_dict` does not know.

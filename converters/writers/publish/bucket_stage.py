@@ -185,13 +185,13 @@ class BucketStage(Stage):
         def copy(name: str) -> None:
             cast(Url, to / name).copy_from(cast(Url, source / name))
 
-        lateness = self._destination.lateness
-        for _, alike in groupby(sorted(names, key=lateness), lateness):
+        publish_order = self._destination.publish_order
+        for _, alike in groupby(sorted(names, key=publish_order), publish_order):
             at_once(copy, list(alike))
 
     def _delete(self, folder: Path, names: Iterable[str]) -> None:
-        lateness, paths = self._destination.lateness, []
-        for _, alike in groupby(sorted(names, key=lateness, reverse=True), lateness):
+        publish_order, paths = self._destination.publish_order, []
+        for _, alike in groupby(sorted(names, key=publish_order, reverse=True), publish_order):
             paths += (batch := [folder / name for name in alike])
             at_once(lambda path: path.unlink(), batch)
         emptied = {

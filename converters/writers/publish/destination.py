@@ -40,7 +40,7 @@ class Destination:
     needs_lock: ClassVar[bool] = True
     """On a file system without locks, a stage that is left behind stops the next run."""
 
-    def lateness(self, name: str) -> int:
+    def publish_order(self, name: str) -> int:
         """Files arrive in this order, and leave in the reverse."""
         return 2 if name in self.switches else int(name == hf_files.CONFIG)
 

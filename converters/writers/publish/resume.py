@@ -17,7 +17,7 @@ from unshard.converters.storage.paths import Version, as_url, place, versions
 from unshard.converters.storage.ranges import at_once
 from unshard.converters.tensors.computed import Computed
 from unshard.converters.tensors.lazy import Blob, LazyTensor
-from unshard.converters.writers.output_files import Shard
+from unshard.converters.writers.output_files import OutputFile
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Receipts:
         return self.folder / f"{name.replace('/', '+')}.json"
 
 
-class Recipes:
+class PlanDigest:
     """A digest of all that decides a file's bytes: the code, the plan, and the sources' versions.
 
     The options count through the plan. Headers alone would not do: all steps of a run share them.
@@ -74,7 +74,7 @@ class Recipes:
         self._operations: dict[int, str] = {}
         self._code = version("unshard")
 
-    def of(self, shard: Shard) -> str:
+    def of(self, shard: OutputFile) -> str:
         """Empty if nothing tells whether one of its sources was rewritten."""
         digest = sha256(self._code.encode() + shard.header)
         try:

@@ -100,7 +100,7 @@ class SwitchedStage(Stage):
         return True
 
     def _switch_files(self, leaving: list[str]) -> None:
-        lateness = self._destination.lateness
+        publish_order = self._destination.publish_order
         staying = set(self._destination.entries()) - set(leaving)
         if hf_files.INDEX in staying and hf_files.INDEX in self._destination.switches:
             # A stale index would list the new shards while they are still arriving.
@@ -114,15 +114,15 @@ class SwitchedStage(Stage):
             else:
                 # Replaced in one step: the next run may need this very config to start.
                 originals[name] = self._keep_original(name)
-        arriving = sorted(names_in(self.folder), key=lambda n: (lateness(n), n in originals))
+        arriving = sorted(names_in(self.folder), key=lambda n: (publish_order(n), n in originals))
         steps = [(name, _stamp(self.folder / name), originals.get(name)) for name in arriving]
         self._journal.write_text(json.dumps({"before": names_in(self._target), "arriving": steps}))
         self._old.mkdir()
         self._sync(self._journal, self.folder, self._root)
-        for name in sorted(leaving, key=lateness, reverse=True):
+        for name in sorted(leaving, key=publish_order, reverse=True):
             _move(self._target / name, self._old / name)
         for name in arriving:
-            if lateness(name) > 0:
+            if publish_order(name) > 0:
                 self._sync(self._old, self._target)
             os.rename(self.folder / name, self._target / name)
 
@@ -156,7 +156,7 @@ class SwitchedStage(Stage):
         if self._old.exists() and not self._target.exists():
             os.rename(self._old, self._target)
         elif self._old.exists():
-            for name in sorted(names, key=self._destination.lateness):
+            for name in sorted(names, key=self._destination.publish_order):
                 os.rename(self._old / name, self._target / name)
             self._old.rmdir()
 
