@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
@@ -21,6 +20,7 @@ from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Version, path_of, versions
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.tensors.lazy import Blob
 from unshard.converters.tensors.packed_pieces import files_of
@@ -38,13 +38,13 @@ class Job:
     strictness: Strictness = "strict"
     derived: bool = False
     """The config was derived from the run's arguments."""
-    config_folder: Path | None = None
-    side_files: dict[str, Path] = field(default_factory=dict)
+    config_folder: StoragePath | None = None
+    side_files: dict[str, StoragePath] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
     stored: list[Stored] = field(default_factory=list)
     """The checkpoint's tensors, then its base's, as far as they could be read."""
     plan: Plan | None = None
-    _versions: dict[Path, Version] = field(default_factory=dict)
+    _versions: dict[StoragePath, Version] = field(default_factory=dict)
 
     def prepare(self, equal: Equal) -> None:
         """Whatever would stop the conversion is among the findings' problems afterwards."""
@@ -95,10 +95,10 @@ class Job:
                 spec, config, source.settings, self.findings, but=TIED if critic else ""
             )
 
-    def _note_versions(self, paths: Iterable[Path]) -> None:
+    def _note_versions(self, paths: Iterable[StoragePath]) -> None:
         self._versions |= versions({path for path in paths if path not in self._versions})
 
-    def _files_read(self) -> list[Path]:
+    def _files_read(self) -> list[StoragePath]:
         tensors = (tensor for _, tensor in self.plan.tensors) if self.plan else ()
         return [path_of(path) for path in sorted(files_of(tensors))]
 
@@ -115,7 +115,7 @@ class Job:
         """The byte ranges that the plan reads."""
         return blobs_of(tensor for _, tensor in self.plan.tensors) if self.plan else set()
 
-    def inputs(self) -> tuple[Path, ...]:
+    def inputs(self) -> tuple[StoragePath, ...]:
         """The files and folders that writing must not touch."""
         folders = [c.path for s in self._sources for c in (s.checkpoint, s.adapters) if c]
         return tuple(

@@ -1,7 +1,6 @@
 """The options that a model was converted with, from its record or else from its files."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -11,12 +10,13 @@ from unshard.converters.lora import LoraMode
 from unshard.converters.sources.hf_folder import PeftFolder
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.folder import RECORD_VERSION
 from unshard.registry.api.open import Options
 from unshard.registry.lookup import find_spec
 
 
-def read_record(model: Path) -> dict[str, Any]:
+def read_record(model: StoragePath) -> dict[str, Any]:
     record = read_json(model / hf_files.RECORD) if (model / hf_files.RECORD).exists() else {}
     options, version = record.get("options"), record.get("format_version")
     if type(version) is int and version > RECORD_VERSION:
@@ -30,7 +30,7 @@ def read_record(model: Path) -> dict[str, Any]:
     }
 
 
-def as_made(model: Path, stored: Tensors, made: dict[str, Any], given: Options) -> Options:
+def as_made(model: StoragePath, stored: Tensors, made: dict[str, Any], given: Options) -> Options:
     config = read_config(model)[1] if (model / hf_files.CONFIG).exists() else {}
     lora: LoraMode | None = None
     if PeftFolder.detect(model, names_in(model)):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
@@ -17,6 +16,7 @@ from unshard.converters.sources.deepspeed import DeepSpeedZero
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Location, path_of, place
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.report import Report
 from unshard.registry.api.convert import convert
@@ -25,8 +25,8 @@ from unshard.registry.plugins import registry
 
 
 class Step(NamedTuple):
-    source: Path
-    output: Path
+    source: StoragePath
+    output: StoragePath
     run: Callable[..., Report | str]
     """Converts it and returns the report, or says why there is nothing to do. Takes `progress`."""
 
@@ -43,7 +43,9 @@ def series(src: Location, dst: Location, **keywords: Any) -> Iterator[Step]:
         yield Step(save, root / name, partial(_convert, run, save, root / name, **keywords))
 
 
-def _convert(run: Path, save: Path, output: Path, **keywords: Any) -> Report | str:
+def _convert(
+    run: StoragePath, save: StoragePath, output: StoragePath, **keywords: Any
+) -> Report | str:
     made = hf_files.RECORD in names_in(output)
     if made and _was_pruned(save, output):
         return "its shards are gone"
@@ -66,7 +68,7 @@ def _convert(run: Path, save: Path, output: Path, **keywords: Any) -> Report | s
     return convert(save, output, **keywords)
 
 
-def _was_pruned(save: Path, output: Path) -> bool:
+def _was_pruned(save: StoragePath, output: StoragePath) -> bool:
     """Then the output may be the only copy, and what is left in the save must not replace it."""
     if not choices(save, registry().formats):
         return True
@@ -76,7 +78,7 @@ def _was_pruned(save: Path, output: Path) -> bool:
     return left.exported and read_json(output / hf_files.RECORD).get("source_format") != left.format
 
 
-def _difference(job: Job, output: Path, workers: int | None) -> str | None:
+def _difference(job: Job, output: StoragePath, workers: int | None) -> str | None:
     plan = job.checked()
     try:
         stored, planned = folders.stored_tensors(output), folders.planned_tensors(plan)
@@ -94,10 +96,10 @@ def _difference(job: Job, output: Path, workers: int | None) -> str | None:
     return f"{min(unequal)} differs" if unequal else None
 
 
-def _untouched(job: Job, output: Path, weights: set[Path]) -> bool:
+def _untouched(job: Job, output: StoragePath, weights: set[StoragePath]) -> bool:
     """Whether no file changed since the conversion. If one may have, every byte is compared."""
 
-    def changed(path: Path) -> int:
+    def changed(path: StoragePath) -> int:
         # A copy can keep its original's mtime, but not its ctime. An object has only the first.
         status = path.stat()
         return max(status.st_mtime_ns, getattr(status, "st_ctime_ns", 0))

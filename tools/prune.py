@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.checks.compare import Tolerance
@@ -18,11 +17,13 @@ from unshard.converters.storage.paths import (
     files_under,
     is_folder,
     is_there,
+    on_disk,
     path_of,
     place,
     real,
     versions,
 )
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.new_files import writing
 from unshard.converters.writers.publish.switch import sync
@@ -36,15 +37,15 @@ _DEPTH = 5
 
 @dataclass(frozen=True)
 class Prunable:
-    checkpoint: Path
-    files: dict[Path, int]
+    checkpoint: StoragePath
+    files: dict[StoragePath, int]
     """With the bytes that deleting each would free."""
-    model_files: list[Path]
+    model_files: list[StoragePath]
     begun: bool = False
     """An earlier run verified the model, and was stopped while it deleted these."""
 
 
-def prunable(checkpoint: Location, model: Path) -> Prunable:
+def prunable(checkpoint: Location, model: StoragePath) -> Prunable:
     stored = {path_of(blob.path) for blob in blobs_of(stored_tensors(model).values())}
     verified = sorted({*stored, *(model / n for n in (CONFIG, ADAPTER_CONFIG, INDEX))})
     given = place(checkpoint)
@@ -61,15 +62,15 @@ def prunable(checkpoint: Location, model: Path) -> Prunable:
     return Prunable(source.checkpoint.path, files, verified)
 
 
-def _journals(folder: Path, depth: int) -> Iterator[Path]:
-    for name in names_in(folder) if as_url(folder) or os.access(folder, os.R_OK) else ():
+def _journals(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
+    for name in names_in(folder) if as_url(folder) or os.access(on_disk(folder), os.R_OK) else ():
         if name == JOURNAL:
             yield folder / name
         elif depth and name[0] != "." and is_folder(folder / name):
             yield from _journals(folder / name, depth - 1)
 
 
-def _resumed(journal: Path, verified: list[Path]) -> Prunable | None:
+def _resumed(journal: StoragePath, verified: list[StoragePath]) -> Prunable | None:
     """Only if the model and the remaining files are the very ones that were verified."""
     noted = read_json(journal)
     if noted.get("model") != list(_versions(verified).values()) or not isinstance(
@@ -88,7 +89,7 @@ def _resumed(journal: Path, verified: list[Path]) -> Prunable | None:
 def prove(
     found: Prunable,
     checkpoint: Location,
-    model: Path,
+    model: StoragePath,
     options: Options,
     workers: int | None,
     progress: Progress | None,
@@ -110,24 +111,24 @@ def prove(
     return result
 
 
-def _put_on_disk(model: Path, doomed: set[Path]) -> None:
+def _put_on_disk(model: StoragePath, doomed: set[StoragePath]) -> None:
     with writing(model):
         files = list(files_under(model))
         for path in files:
             if path.is_symlink() and real(path) in doomed:
                 raise UnshardError(f"{path} is a link into the checkpoint. Copy the file.")
         folders = {path.parent for path in files} | {real(model).parent}
-        for path in (*filter(Path.is_file, files), *folders):
+        for path in (*(file for file in files if file.is_file()), *folders):
             sync(path)
 
 
-def _versions(files: Iterable[Path]) -> dict[Path, list[int]]:
+def _versions(files: Iterable[StoragePath]) -> dict[StoragePath, list[int]]:
     """A link that leads nowhere has none, and is deleted all the same."""
     found = versions(files := list(files))
     return {p: list(found.get(p, (0, 0, 0))) for p in files if p in found or p.is_symlink()}
 
 
-def _note_verified(found: Prunable, journal: Path) -> None:
+def _note_verified(found: Prunable, journal: StoragePath) -> None:
     home = str(real(found.checkpoint))
     files = {
         os.path.relpath(str(real(path.parent) / path.name), home): version
@@ -141,7 +142,7 @@ def _note_verified(found: Prunable, journal: Path) -> None:
         draft = journal.with_suffix(".draft")
         draft.write_text(text)
         sync(draft)
-        draft.rename(journal)
+        on_disk(draft).rename(on_disk(journal))
 
 
 def delete(found: Prunable) -> None:

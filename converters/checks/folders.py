@@ -1,7 +1,6 @@
 """A model's folder beside the plan that should have made it."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -15,6 +14,7 @@ from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import path_of
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of, cast
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import LazyTensor
@@ -24,7 +24,7 @@ Tensors = dict[str, LazyTensor]
 BESIDE = f"{hf_files.ADAPTER_FOLDER}/"
 
 
-def stored_tensors(folder: Path) -> Tensors:
+def stored_tensors(folder: StoragePath) -> Tensors:
     """Those of a model, of an adapter, or of a model with `lora_adapter/` in it."""
     if not folder.is_dir():
         raise UnshardError(f"{folder} is not a folder. Give a Hugging Face model's folder.")
@@ -50,7 +50,7 @@ def as_dtype(tensors: Tensors, dtype: DType) -> Tensors:
     return {n: cast(n, t, dtype) if t.dtype.castable else t for n, t in tensors.items()}
 
 
-def config_differences(model: Path, plan: Plan, ours: bool) -> Iterator[str]:
+def config_differences(model: StoragePath, plan: Plan, ours: bool) -> Iterator[str]:
     """The right bytes under the wrong config are a wrong model."""
     if plan.model:
         spec, actual = plan.source.spec, read_config(model)[1]
@@ -87,7 +87,7 @@ def _unlike(
             yield f"{name} has {key} = {got!r}, but the source implies {value!r}"
 
 
-def file_faults(model: Path, stored: Tensors) -> Iterator[str]:
+def file_faults(model: StoragePath, stored: Tensors) -> Iterator[str]:
     """What would stop or mislead a loader, though every tensor is right."""
     files = {path_of(blob.path) for blob in blobs_of(stored.values())}
     for file in sorted(file for file in files if file.suffix == ".safetensors"):

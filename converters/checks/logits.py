@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import log
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -14,6 +13,7 @@ from unshard.converters.configs.hf_config import class_of, read_config
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import as_url
+from unshard.converters.storage.protocol import StoragePath
 
 TEXT = (
     "The river rose all night, and by morning the water had reached the old stone bridge. "
@@ -34,7 +34,7 @@ class LogitCheck:
     max_abs_diff: float | None = None
 
 
-def check_logits(model: Path, reference: Path | None, atol: float) -> LogitCheck:
+def check_logits(model: StoragePath, reference: StoragePath | None, atol: float) -> LogitCheck:
     for folder in filter(None, (model, reference)):
         if as_url(folder):
             raise UnshardError(
@@ -110,7 +110,7 @@ def model_class(name: str | None) -> Any:
     return found
 
 
-def _load(folder: Path, dtype: Any, problems: list[str]) -> Any:
+def _load(folder: StoragePath, dtype: Any, problems: list[str]) -> Any:
     """The model, or `None`. Keys that transformers misses or does not expect go to `problems`."""
     import transformers
 
@@ -138,7 +138,7 @@ def _load(folder: Path, dtype: Any, problems: list[str]) -> Any:
     return model.eval()
 
 
-def _run(folder: Path, tokens: Any, dtype: Any, problems: list[str]) -> Any:
+def _run(folder: StoragePath, tokens: Any, dtype: Any, problems: list[str]) -> Any:
     import torch
 
     model = _load(folder, dtype, problems)
@@ -150,7 +150,7 @@ def _run(folder: Path, tokens: Any, dtype: Any, problems: list[str]) -> Any:
         return None
 
 
-def _token_ids(folder: Path, vocab: int) -> list[int]:
+def _token_ids(folder: StoragePath, vocab: int) -> list[int]:
     from transformers import AutoTokenizer
 
     if not any(map(is_tokenizer, names_in(folder))):

@@ -6,7 +6,6 @@ No function here changes the config that it is given.
 import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import Spec, UnshardError
@@ -15,13 +14,14 @@ from unshard.arch.names import transformers
 from unshard.converters.configs import rope
 from unshard.converters.findings import about
 from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import DType
 
 Config = dict[str, Any]
 _HEAD_ENDING = re.compile(r"(For[A-Z]\w*|LMHeadModel)$")
 
 
-def read_config(path: Path) -> tuple[Path, Config]:
+def read_config(path: StoragePath) -> tuple[StoragePath, Config]:
     """The folder of a config, given either, and what it says."""
     file = path / "config.json" if path.is_dir() else path
     if not file.exists():

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import compress
 from operator import add
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from unshard.converters.files.torch_file import TorchFile, dtype_of, sizes, well
 from unshard.converters.findings import Problems, about
 from unshard.converters.gc_pause import gc_paused
 from unshard.converters.storage.inputs import inside, names_in, opened, read_ranges
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import LazyTensor, Piece, Shape, row_major
@@ -32,7 +32,7 @@ def is_dcp(names: Sequence[str]) -> bool:
 class Dcp:
     """The metadata of one such folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self.folder = folder
         if METADATA not in names_in(folder):
             raise UnshardError(
@@ -69,7 +69,7 @@ class Dcp:
                 return steps
         return [key]
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         # These may be deleted, so the metadata's word alone is not enough.
         shards = (path for path in self._paths.values() if path.suffix == ".distcp")
         return [*shards, self.folder / METADATA]

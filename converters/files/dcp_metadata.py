@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
@@ -23,6 +22,7 @@ from unshard.converters.files.pickles import Data, Memo, Record
 from unshard.converters.files.torch_file import sizes, well_formed
 from unshard.converters.gc_pause import gc_paused
 from unshard.converters.storage.inputs import opened, read_at
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Shape
 
 MOST_CHUNKS = 20_000_000
@@ -70,7 +70,7 @@ def place_of(chunk: Any) -> Place:
     return Place(sizes(chunk.fields["offsets"]), sizes(chunk.fields["sizes"]))
 
 
-def read_metadata(path: Path) -> Metadata:
+def read_metadata(path: StoragePath) -> Metadata:
     with gc_paused(), opened(path) as (fd, size), well_formed("checkpoint metadata"):
         pickles.check_size(size)
         data = bytearray()

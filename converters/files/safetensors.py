@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.files.torch_file import sizes, well_formed
 from unshard.converters.storage.inputs import opened, parse_json, read_at
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import Handle
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import LazyTensor, Shape
@@ -24,12 +24,12 @@ def _header(fd: Handle) -> tuple[dict[str, Any], int]:
     return parse_json(read_at(fd, 8, length)), length
 
 
-def read_metadata(path: Path) -> Any:
+def read_metadata(path: StoragePath) -> Any:
     with opened(path) as (fd, _):
         return _header(fd)[0].get("__metadata__")
 
 
-def read_header(path: Path) -> dict[str, LazyTensor]:
+def read_header(path: StoragePath) -> dict[str, LazyTensor]:
     with opened(path) as (fd, size):
         header, length = _header(fd)
         header.pop("__metadata__", None)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import mul
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -13,6 +12,7 @@ from unshard.converters.files.archive import Archive
 from unshard.converters.files.pickles import Global, Record
 from unshard.converters.findings import about
 from unshard.converters.storage.inputs import opened, read_ranges
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 
@@ -70,14 +70,14 @@ class TorchFile:
         return LazyTensor.view(blob, shape, dtype, offset, strides)
 
 
-def read_archive(path: Path) -> Archive:
+def read_archive(path: StoragePath) -> Archive:
     """All the reading that a file needs, apart from the work on it. See `read_ahead`."""
     with opened(path) as (fd, size):
         return Archive(partial(read_ranges, fd), str(path), 0, size)
 
 
 @contextmanager
-def open_torch(path: Path) -> Iterator[TorchFile]:
+def open_torch(path: StoragePath) -> Iterator[TorchFile]:
     """Refusals inside the block name the file."""
     archive = read_archive(path)
     with about(path):

@@ -1,13 +1,13 @@
 """Reading YAML as plain data. Most checkpoints have none, so this is imported where one does."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import read_bytes
+from unshard.converters.storage.protocol import StoragePath
 
 MOST_YAML_BYTES = 4 << 20
 _MOST_MERGED = 100_000
@@ -34,7 +34,7 @@ _InertLoader.yaml_constructors = {
 }
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: StoragePath) -> dict[str, Any]:
     text = read_bytes(path, most=MOST_YAML_BYTES)
     try:
         value = yaml.load(text, _InertLoader)
@@ -46,7 +46,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_word(path: Path) -> str:
+def read_word(path: StoragePath) -> str:
     """All that a file such as a run's tracker holds."""
     try:
         return str(yaml.load(read_bytes(path, most=1024), yaml.BaseLoader) or "")

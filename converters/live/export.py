@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import zip_longest
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -18,6 +17,7 @@ from unshard.converters.live.modules import torch_dtype
 from unshard.converters.live.replica_groups import Ranks
 from unshard.converters.live.schedule import Bucket, Delivery, schedule
 from unshard.converters.live.torch_group import TorchGroup
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Box, offset_of, slices
 from unshard.converters.writers.folder import Folder, check_shared, publishing
 from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
@@ -143,7 +143,10 @@ def save(
 
 class _Files:
     def __init__(
-        self, work: Sequence[tuple[Delivery, str, int]], fds: Mapping[str, NewFile], stage: Path
+        self,
+        work: Sequence[tuple[Delivery, str, int]],
+        fds: Mapping[str, NewFile],
+        stage: StoragePath,
     ) -> None:
         self._work, self._fds, self._stage = work, fds, stage
 

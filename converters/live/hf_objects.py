@@ -9,6 +9,7 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.converters.configs.hf_config import read_config
 from unshard.converters.storage.paths import place
+from unshard.converters.storage.protocol import StoragePath
 
 
 def config_dict(config: Any) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def config_dict(config: Any) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def config_folder(config: Any) -> Path | None:
+def config_folder(config: Any) -> StoragePath | None:
     """The folder that the config came from, where its tokenizer and remote code are."""
     if isinstance(config, str | PathLike):
         return read_config(place(config))[0]

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from unshard.arch import UnshardError
 from unshard.arch.names.adapters import ASKED_RSLORA
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import LazyTensor, Store
 
 LoraMode = Literal["merge", "adapter", "base", "beside"]
@@ -34,7 +34,7 @@ class LoraSettings:
     @classmethod
     def of(
         cls,
-        records: Sequence[tuple[Path, Mapping[str, Any]]],
+        records: Sequence[tuple[StoragePath, Mapping[str, Any]]],
         alpha: float | None,
         base_name: str | None,
     ) -> "LoraSettings":
@@ -104,7 +104,7 @@ class LoraSettings:
 
 
 def alpha_disagreement(
-    records: Sequence[tuple[Path, Mapping[str, Any]]], alpha: float | None
+    records: Sequence[tuple[StoragePath, Mapping[str, Any]]], alpha: float | None
 ) -> str | None:
     stated = _stated_alphas(records)
     if alpha is None or not stated or alpha in stated.values():
@@ -113,7 +113,9 @@ def alpha_disagreement(
     return f"--lora-alpha is {alpha:g}, but {path.name} says {value:g}"
 
 
-def _stated_alphas(records: Sequence[tuple[Path, Mapping[str, Any]]]) -> dict[Path, float]:
+def _stated_alphas(
+    records: Sequence[tuple[StoragePath, Mapping[str, Any]]],
+) -> dict[StoragePath, float]:
     alphas = {path: fields.get("lora_alpha") for path, fields in records}
     return {p: a for p, a in alphas.items() if isinstance(a, int | float) and _usable(a)}
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
+
+from unshard.converters.storage.protocol import StoragePath
 
 TRACKER = "latest_checkpointed_iteration.txt"
 POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt", "last-checkpoint"
@@ -74,8 +75,8 @@ def step_of(name: str) -> int | None:
     return int(save[1]) if save and save[1] else None
 
 
-def in_step_order(paths: Iterable[Path]) -> list[Path]:
-    def key(path: Path) -> list[tuple[str, int]]:
+def in_step_order(paths: Iterable[StoragePath]) -> list[StoragePath]:
+    def key(path: StoragePath) -> list[tuple[str, int]]:
         return [
             (text, int(number or 0)) for text, number in re.findall(r"(\D*)(\d{0,18})", str(path))
         ]

@@ -9,9 +9,10 @@ from unshard.converters.runs.locate import DEPTH, Formats, choices, format_of, i
 from unshard.converters.storage.hf_files import RECORD
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import absolute, is_folder, real
+from unshard.converters.storage.protocol import StoragePath
 
 
-def saves_of(run: Path, formats: Formats, but: Path) -> dict[Path, Path]:
+def saves_of(run: StoragePath, formats: Formats, but: StoragePath) -> dict[Path, StoragePath]:
     """In step order: a relative name for each model's output, and the folder to convert to it."""
     if not run.is_dir():
         raise UnshardError(f"{run} is not a folder. Give the folder that holds a run's saves.")
@@ -34,7 +35,9 @@ def saves_of(run: Path, formats: Formats, but: Path) -> dict[Path, Path]:
     }
 
 
-def _saves(folder: Path, formats: Formats, depth: int, seen: set[Path]) -> Iterator[Path]:
+def _saves(
+    folder: StoragePath, formats: Formats, depth: int, seen: set[StoragePath]
+) -> Iterator[StoragePath]:
     names = names_in(folder)
     for name in names:
         path = folder / name
@@ -53,17 +56,17 @@ def _saves(folder: Path, formats: Formats, depth: int, seen: set[Path]) -> Itera
             yield from within or ([path] if numbered and choices(path, formats) else [])
 
 
-def _is_output(folder: Path) -> bool:
+def _is_output(folder: StoragePath) -> bool:
     return (folder / RECORD).exists() and not (folder / ".metadata").exists()
 
 
-def _has_shards(folder: Path, formats: Formats) -> bool:
+def _has_shards(folder: StoragePath, formats: Formats) -> bool:
     """DeepSpeed's saves may have any name."""
     kind = format_of(folder, formats)
     return kind is not None and not kind.exported
 
 
-def _models(save: Path, formats: Formats) -> dict[Path, Path]:
+def _models(save: StoragePath, formats: Formats) -> dict[Path, StoragePath]:
     """Each by its role, such as `actor`. What is wrong with a save is said when it is converted."""
     try:
         found = [absolute(path) for path in choices(save, formats)]

@@ -4,7 +4,6 @@ import re
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
@@ -28,13 +27,14 @@ from unshard.converters.sources.rank_files import AdapterFiles
 from unshard.converters.storage.hf_files import RECORD
 from unshard.converters.storage.inputs import names_in, reason
 from unshard.converters.storage.paths import absolute, is_folder, real
+from unshard.converters.storage.protocol import StoragePath
 
 Formats = Sequence[type[Checkpoint]]
 DEPTH = 4
 MOST_FOLDERS = 5000
 
 
-def locate(given: Path, formats: Formats) -> Save:
+def locate(given: StoragePath, formats: Formats) -> Save:
     root = _folder_of(given, formats)
     named = "" if root == given else given.name
     if export := _export_named(root, named):
@@ -64,14 +64,14 @@ def locate(given: Path, formats: Formats) -> Save:
     return Save(main, root, AdapterFiles(sibling) if adapted else None)
 
 
-def choices(folder: Path, formats: Formats) -> list[Path]:
+def choices(folder: StoragePath, formats: Formats) -> list[StoragePath]:
     """The checkpoints in a folder, sound or not, that a user would have to choose among."""
     search = _Search(formats)
     search.visit(folder, DEPTH)
     return search.choices()
 
 
-def _several(given: Path, paths: list[Path]) -> str:
+def _several(given: StoragePath, paths: list[StoragePath]) -> str:
     """Of a long run, the latest saves are the ones that are wanted."""
     shown = ("... " if len(paths) > 20 else "") + listing(paths[-20:], 20)
     steps = {next(filter(SAVE.fullmatch, reversed(path.parts)), None) for path in paths}
@@ -79,13 +79,13 @@ def _several(given: Path, paths: list[Path]) -> str:
     return f"{given} holds several checkpoints. Name one{every}: {shown}"
 
 
-def _export_named(folder: Path, name: str) -> Checkpoint | None:
+def _export_named(folder: StoragePath, name: str) -> Checkpoint | None:
     """Naming a file of an exported model picks it over the shards that may lie with it."""
     kinds = (kind for kind in (PeftFolder, HfFolder) if kind.detect(folder, [name]))
     return next((kind(folder) for kind in kinds), None)
 
 
-def _folder_of(given: Path, formats: Formats) -> Path:
+def _folder_of(given: StoragePath, formats: Formats) -> StoragePath:
     """Where the search starts. One file or rank folder stands for the checkpoint it is part of."""
     try:
         is_file = not stat.S_ISDIR(given.stat().st_mode)
@@ -107,19 +107,19 @@ def _folder_of(given: Path, formats: Formats) -> Path:
     return folder
 
 
-def format_of(folder: Path, formats: Formats) -> type[Checkpoint] | None:
+def format_of(folder: StoragePath, formats: Formats) -> type[Checkpoint] | None:
     names = names_in(folder)
     return next((kind for kind in formats if kind.detect(folder, names)), None)
 
 
-def is_stub(save: Path) -> bool:
+def is_stub(save: StoragePath) -> bool:
     """Where Megatron-SWIFT saves the weights as an HF model, its iteration has only arguments."""
     if names_in(save) != ["common.pt"]:
         return False
     return format_of(save.parent, (HfFolder, PeftFolder)) is not None
 
 
-def _save_of(path: Path) -> Path:
+def _save_of(path: StoragePath) -> StoragePath:
     """The folder of the save, such as `actor`, that `path` is a part of."""
     path = absolute(path)
     return next(folder for folder in (path, *path.parents) if folder.name not in WEIGHT_PARTS)
@@ -129,13 +129,13 @@ def _save_of(path: Path) -> Path:
 class _Search:
     formats: Formats
     found: list[Checkpoint] = field(default_factory=list)
-    empty: list[Path] = field(default_factory=list)
-    refused: dict[Path, UnshardError] = field(default_factory=dict)
-    seen: set[Path] = field(default_factory=set)
+    empty: list[StoragePath] = field(default_factory=list)
+    refused: dict[StoragePath, UnshardError] = field(default_factory=dict)
+    seen: set[StoragePath] = field(default_factory=set)
     unread: str = ""
     """What to say of the first file that is in a format with no reader."""
 
-    def visit(self, folder: Path, depth: int) -> None:
+    def visit(self, folder: StoragePath, depth: int) -> None:
         if real(folder) in self.seen:
             return
         self.seen.add(real(folder))
@@ -195,13 +195,13 @@ class _Search:
         adapters = [c for c in self.found if c not in models]
         return models if models and self.found[0] is models[0] else adapters or models
 
-    def choices(self) -> list[Path]:
+    def choices(self) -> list[StoragePath]:
         paths = {*(c.path for c in self.candidates()), *self.refused}
         known = set(map(absolute, paths))
         rivals = (path for path in self._rivals() if path not in known)
         return in_step_order({*paths, *rivals} if paths else ())
 
-    def _rivals(self) -> set[Path]:
+    def _rivals(self) -> set[StoragePath]:
         """Saves without shards. An actor or a step that was only exported yields to no other."""
         chosen = [absolute(p) for p in (*(c.path for c in self.candidates()), *self.refused)]
         others = (*self.empty, *(c.path for c in self.found if c.exported))
@@ -212,14 +212,14 @@ class _Search:
         return {save for save in saves if not any(path.is_relative_to(save) for path in chosen)}
 
 
-def _unread(path: Path) -> str:
+def _unread(path: StoragePath) -> str:
     return (
         f"{path} belongs to {unread_format(path.name)}, which unshard does not read. Export it in "
         "Hugging Face's format with the tool that wrote it."
     )
 
 
-def _nothing(given: Path, empty: list[Path]) -> str:
+def _nothing(given: StoragePath, empty: list[StoragePath]) -> str:
     if not empty:
         return (
             f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "

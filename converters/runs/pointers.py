@@ -1,14 +1,16 @@
 """The files and links by which a run names its latest save."""
 
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.runs.folder_names import POINTERS, SAVE, TRACKER, in_step_order
+from unshard.converters.storage.paths import on_disk
+from unshard.converters.storage.protocol import StoragePath
 
 
-def latest_save(folder: Path, names: Sequence[str]) -> Path | None:
+def latest_save(folder: StoragePath, names: Sequence[str]) -> StoragePath | None:
     """`None` if there is no pointer, or no save is left for it to name."""
     pointer = next((folder / name for name in POINTERS if name in names), None)
     if pointer is None:
@@ -25,7 +27,7 @@ def latest_save(folder: Path, names: Sequence[str]) -> Path | None:
     else:
         # A run that was moved may still name its save by the old path.
         linked = pointer.is_symlink() and not pointer.is_file()
-        word = PurePosixPath(pointer.readlink() if linked else read_word(pointer)).name
+        word = PurePosixPath(on_disk(pointer).readlink() if linked else read_word(pointer)).name
         name, said = word if word in names and word != pointer.name else None, repr(word)
     if name is None and saves:
         paths = in_step_order(folder / save[0] for save in saves)

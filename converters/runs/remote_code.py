@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from unshard.converters.configs.hf_config import Config, levels
 from unshard.converters.storage.inputs import read_bytes
+from unshard.converters.storage.protocol import StoragePath
 
 _SIBLING = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 
-def missing_code(config: Config, files: Mapping[str, Path]) -> list[str]:
+def missing_code(config: Config, files: Mapping[str, StoragePath]) -> list[str]:
     """The modules that `auto_map` needs, directly or by import, and that the files lack."""
     maps = (level.get("auto_map") for level in levels(config))
     classes = (name for found in maps if isinstance(found, dict) for name in found.values())

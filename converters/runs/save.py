@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -28,6 +27,7 @@ from unshard.converters.sources.trainer_state import holds_weights, other_files
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import absolute, path_of
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of
 
 _BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
@@ -38,12 +38,12 @@ _SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", ASKED_RSLORA: "use_
 @dataclass(frozen=True)
 class Save:
     checkpoint: Checkpoint
-    given: Path
+    given: StoragePath
     adapters: Checkpoint | None = None
     """LoRA adapters that were saved beside the checkpoint."""
 
     @cached_property
-    def homes(self) -> list[Path]:
+    def homes(self) -> list[StoragePath]:
         """The checkpoint's folder, and those around it that belong to the same save."""
         homes, given = [absolute(self.checkpoint.path)], absolute(self.given)
         while (last := homes[-1]) != last.parent and (
@@ -56,7 +56,7 @@ class Save:
             homes.append(last.parent)
         return homes
 
-    def _existing(self, *relative: str) -> Iterator[Path]:
+    def _existing(self, *relative: str) -> Iterator[StoragePath]:
         return (home / n for home in self.homes for n in relative if (home / n).exists())
 
     @property
@@ -65,14 +65,14 @@ class Save:
         return next((step for step in steps if step is not None), None)
 
     @property
-    def config_folder(self) -> Path | None:
+    def config_folder(self) -> StoragePath | None:
         configs = self._existing(
             *(f"{folder}/config.json" for folder in folder_names.CONFIG_FOLDERS)
         )
         return next((config.parent for config in configs), None)
 
     @property
-    def tokenizer_folders(self) -> list[Path]:
+    def tokenizer_folders(self) -> list[StoragePath]:
         """Where the run may have saved its tokenizer, the nearest first."""
         folders = list(dict.fromkeys(self._existing(*folder_names.TOKENIZER_FOLDERS)))
         if isinstance(self.checkpoint, PeftFolder) and not any(map(_has_tokenizer, folders)):
@@ -130,7 +130,7 @@ class Save:
         return None
 
     @cached_property
-    def lora_records(self) -> list[tuple[Path, dict[str, Any]]]:
+    def lora_records(self) -> list[tuple[StoragePath, dict[str, Any]]]:
         """Each file that describes the run's adapters, with its fields under PEFT's names."""
         names = [f"{folder}/adapter_config.json" for folder in folder_names.PEFT_FOLDERS]
         paths = list(self._existing(*names, "lora_train_meta.json"))
@@ -206,7 +206,7 @@ class Save:
                 f"convert that one, name {self.given / final[0]}."
             )
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         """This save's shard, optimizer and RNG files."""
         files = self.checkpoint.files() + (self.adapters.files() if self.adapters else [])
         # `homes` may be misled by a `..` after a link.
@@ -216,5 +216,5 @@ class Save:
         return list(by_place.values())
 
 
-def _has_tokenizer(folder: Path) -> bool:
+def _has_tokenizer(folder: StoragePath) -> bool:
     return (folder / "tokenizer_config.json").is_file()

@@ -1,19 +1,23 @@
 """Which tokenizer, templates and code go with a model."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import Findings
 from unshard.converters.runs.save import Save
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import read_bytes, read_json
+from unshard.converters.storage.protocol import StoragePath
 
-Files = dict[str, Path]
+Files = dict[str, StoragePath]
 
 
 def side_files(
-    config_folder: Path | None, given: bool, source: Save, base: Save | None, findings: Findings
+    config_folder: StoragePath | None,
+    given: bool,
+    source: Save,
+    base: Save | None,
+    findings: Findings,
 ) -> Files:
     """The run's own win over its base's. A tokenizer `given` with the config wins over both."""
     files = hf_files.side_files(config_folder)
@@ -63,7 +67,7 @@ def _has_template(files: Files) -> bool:
     return any(map(hf_files.is_template, files))
 
 
-def _same(a: Path, b: Path) -> bool:
+def _same(a: StoragePath, b: StoragePath) -> bool:
     with suppress(UnshardError):
         return a == b or read_bytes(a) == read_bytes(b)
     return False

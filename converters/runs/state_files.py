@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.runs import folder_names
@@ -12,9 +11,10 @@ from unshard.converters.sources.fsdp import FsdpShards
 from unshard.converters.sources.plain_dcp import PlainDcp
 from unshard.converters.sources.torch_dist import TorchDist
 from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.protocol import StoragePath
 
 
-def state_files(checkpoint: Checkpoint, homes: Sequence[Path]) -> Iterator[Path]:
+def state_files(checkpoint: Checkpoint, homes: Sequence[StoragePath]) -> Iterator[StoragePath]:
     """`homes` are the checkpoint's folder and those around it. The first few are its save."""
     if isinstance(checkpoint, FsdpShards):
         return  # verl keeps all beside those shards.
@@ -31,13 +31,13 @@ def state_files(checkpoint: Checkpoint, homes: Sequence[Path]) -> Iterator[Path]
             break
 
 
-def _of_accelerate(home: Path) -> Iterator[Path]:
+def _of_accelerate(home: StoragePath) -> Iterator[StoragePath]:
     names = names_in(home)
     if any(map(folder_names.ACCELERATE_SIGNS.fullmatch, names)):
         yield from (home / name for name in names if folder_names.ACCELERATE_STATE.fullmatch(name))
 
 
-def _in_folders(home: Path) -> Iterator[Path]:
+def _in_folders(home: StoragePath) -> Iterator[StoragePath]:
     def own(folder: str) -> list[str]:
         """What a link leads to may be another save's."""
         linked = (home / folder).resolve() != home.resolve() / folder

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.protocol import StoragePath
 
 
 @dataclass
 class Tokenizer:
-    files: Mapping[str, Path]
+    files: Mapping[str, StoragePath]
 
     def _json(self, name: str) -> dict[str, Any]:
         # The files are copied whatever they hold, and nothing depends on reading them.

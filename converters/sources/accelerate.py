@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
@@ -11,6 +10,7 @@ from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import read_tensors
 from unshard.converters.sources.rank_shards import read_ranks
 from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.protocol import StoragePath
 
 _FILE = re.compile(r"pytorch_model_fsdp(?:_(?P<model>\d{1,6}))?(?:_rank(?P<rank>\d{1,6}))?\.bin")
 
@@ -19,13 +19,13 @@ class AccelerateFiles(Checkpoint):
     format = "accelerate"
     needs_spec = False
 
-    def __init__(self, path: Path, named: str = "") -> None:
+    def __init__(self, path: StoragePath, named: str = "") -> None:
         """`named` is one of its files, which picks a model where there are several."""
         super().__init__(path)
         self._named = _FILE.fullmatch(named)
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return any(map(_FILE.fullmatch, names))
 
     def _found(self) -> list[re.Match[str]]:
@@ -39,10 +39,10 @@ class AccelerateFiles(Checkpoint):
             raise UnshardError(f"{self.path} holds several models. Name the file of one: {names}")
         return saves.popitem()[1]
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         return [self.path / file[0] for file in self._found()]
 
-    def _rank_files(self) -> list[Path]:
+    def _rank_files(self) -> list[StoragePath]:
         found = {int(file["rank"]): file for file in self._found()}
         if not next(iter(found.values()))["model"]:
             raise UnshardError(

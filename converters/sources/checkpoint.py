@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 from unshard.converters.sources.catalogue import Catalogue, Hints
+from unshard.converters.storage.protocol import StoragePath
 
 
 class Checkpoint(ABC):
@@ -17,12 +17,12 @@ class Checkpoint(ABC):
     exported: ClassVar[bool] = False
     """Trainers write this format beside their shards, which are then preferred."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: StoragePath) -> None:
         self.path = path
 
     @classmethod
     @abstractmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         """Whether `folder`, whose entries are `names`, is in this format."""
 
     @abstractmethod
@@ -37,6 +37,6 @@ class Checkpoint(ABC):
         """The run's settings under megatron-core's names, as far as the files record them."""
         return {}
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         """The shard, optimizer and RNG files, which `unshard prune` may delete."""
         return []

@@ -1,7 +1,6 @@
 """DeepSpeed ZeRO: the fp32 masters in the optimizer's files, and the rest from the model's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 from unshard.arch import UnshardError
@@ -22,6 +21,7 @@ from unshard.converters.sources.deepspeed_partitions import end_to_end, side_by_
 from unshard.converters.sources.trainer_state import flattened_prefix
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.prefetch import read_ahead
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import cast
 from unshard.converters.tensors.lazy import LazyTensor
 
@@ -36,14 +36,14 @@ class DeepSpeedZero(Checkpoint):
     needs_spec = False
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return any(map(ANY_FILE.fullmatch, names))
 
     def holds_weights(self) -> bool:
         refuse_variants(self.path, names_in(self.path))
         return True
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         return [self.path / name for name in names_in(self.path) if FILE.fullmatch(name)]
 
     @property
@@ -54,8 +54,8 @@ class DeepSpeedZero(Checkpoint):
             not self._by_rank("optim") and 0 in models and bool(read_model_states(models[0]).groups)
         )
 
-    def _by_rank(self, kind: str) -> dict[int, Path]:
-        paths: dict[int, Path] = {}
+    def _by_rank(self, kind: str) -> dict[int, StoragePath]:
+        paths: dict[int, StoragePath] = {}
         for file in filter(None, map(FILE.fullmatch, names_in(self.path))):
             if file["kind"] == kind:
                 path = self.path / file[0]
@@ -122,7 +122,7 @@ class DeepSpeedZero(Checkpoint):
             )
         return [ranks[rank] for rank in range(first.world)]
 
-    def _frozen(self, model: ModelStates, paths: dict[int, Path], world: int) -> Tensors:
+    def _frozen(self, model: ModelStates, paths: dict[int, StoragePath], world: int) -> Tensors:
         """Stage 3 cuts them as it does the others, but into the ranks' model states."""
         if not model.frozen:
             return {}
@@ -152,7 +152,7 @@ class DeepSpeedZero(Checkpoint):
         return tensors
 
 
-def _read_all(paths: dict[int, Path], read: Callable[[Path], T]) -> dict[int, T]:
+def _read_all(paths: dict[int, StoragePath], read: Callable[[StoragePath], T]) -> dict[int, T]:
     problems, found = Problems(), {}
     for rank, fetch in read_ahead(lambda rank: read(paths[rank]), sorted(paths)):
         with problems.noted():

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -18,6 +17,7 @@ from unshard.converters.files.torch_file import (
 )
 from unshard.converters.sources.deepspeed_partitions import Shapes
 from unshard.converters.sources.trainer_state import other_tensors
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Blob, LazyTensor
 
 FILE = re.compile(
@@ -61,7 +61,7 @@ class OptimStates:
     """Equal on all ranks of one save."""
 
 
-def refuse_variants(folder: Path, names: Sequence[str]) -> None:
+def refuse_variants(folder: StoragePath, names: Sequence[str]) -> None:
     if "zero" in names:
         raise UnshardError(
             f"{folder} is a DeepSpeed universal checkpoint, which unshard does not read. Give the "
@@ -79,7 +79,7 @@ def _unread(variant: str) -> UnshardError:
     )
 
 
-def read_model_states(path: Path) -> ModelStates:
+def read_model_states(path: StoragePath) -> ModelStates:
     with open_torch(path) as file, well_formed("model states"):
         _check_name(file, path)
         saved = file.root
@@ -108,7 +108,7 @@ def read_model_states(path: Path) -> ModelStates:
         )
 
 
-def read_optim_states(path: Path) -> OptimStates:
+def read_optim_states(path: StoragePath) -> OptimStates:
     with open_torch(path) as file, well_formed("optimizer states"):
         _check_name(file, path)
         saved = file.root["optimizer_state_dict"]
@@ -134,7 +134,7 @@ def read_optim_states(path: Path) -> OptimStates:
         )
 
 
-def _check_name(file: TorchFile, path: Path) -> None:
+def _check_name(file: TorchFile, path: StoragePath) -> None:
     """No field holds the rank, but `torch.save` names the folder inside a file after the file."""
     saved, named = FILE.fullmatch(f"{file.saved_as}.pt"), FILE.fullmatch(path.name)
     if saved and named and saved["rank"] != named["rank"]:

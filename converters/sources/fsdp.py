@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
@@ -10,6 +9,7 @@ from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.rank_shards import read_ranks
 from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.protocol import StoragePath
 
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6})\.pt")
 
@@ -19,7 +19,7 @@ class FsdpShards(Checkpoint):
     needs_spec = False
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return any(map(_FILE.fullmatch, names))
 
     def _found(self) -> list[re.Match[str]]:
@@ -28,11 +28,11 @@ class FsdpShards(Checkpoint):
     def holds_weights(self) -> bool:
         return any(file[1] == "model" for file in self._found())
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         worlds = {file[2] for file in self._found() if file[1] == "model"}
         return [self.path / file[0] for file in self._found() if file[2] in worlds]
 
-    def _rank_files(self) -> list[Path]:
+    def _rank_files(self) -> list[StoragePath]:
         found = {(int(f[2]), int(f[3])): f[0] for f in self._found() if f[1] == "model"}
         world, *others = sorted({world for world, _ in found})
         if others:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
@@ -12,6 +11,7 @@ from unshard.converters.findings import about
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.storage.inputs import inside, names_in, read_json
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import LazyTensor
 
 
@@ -23,7 +23,7 @@ class HfFolder(Checkpoint):
     _shard = re.compile(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)")
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         indexed = any(f"{whole}.index.json" in names for whole in cls._whole)
         return any(
             name in cls._whole
@@ -44,7 +44,7 @@ class HfFolder(Checkpoint):
             f"{self.path} has weight files but no model.safetensors.index.json. Copy it too."
         )
 
-    def _indexed(self, index: Path) -> Catalogue:
+    def _indexed(self, index: StoragePath) -> Catalogue:
         catalogue, listed = Catalogue(naming="hf"), read_json(index).get("weight_map")
         with about(index):
             if not isinstance(listed, dict) or not all(type(n) is str for n in listed.values()):
@@ -68,7 +68,7 @@ class PeftFolder(HfFolder):
     _shard = re.compile(r"adapter_model-\d+-of-\d+\.safetensors")
 
 
-def read_tensors(path: Path) -> dict[str, LazyTensor]:
+def read_tensors(path: StoragePath) -> dict[str, LazyTensor]:
     if path.suffix == ".safetensors":
         return read_header(path)
     with open_torch(path) as file, well_formed("state dict"):

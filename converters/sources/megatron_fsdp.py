@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -14,6 +13,7 @@ from unshard.converters.files.dcp import Dcp
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.trainer_state import is_trainers, other_objects
+from unshard.converters.storage.protocol import StoragePath
 
 _MODEL = "model."
 _STAGE = re.compile(r"model\d+\.")
@@ -25,12 +25,12 @@ class MegatronFsdp(Checkpoint):
 
     format = "fsdp_dtensor"
 
-    def __init__(self, path: Path, dcp: Dcp) -> None:
+    def __init__(self, path: StoragePath, dcp: Dcp) -> None:
         super().__init__(path)
         self._dcp = dcp
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return False
 
     @staticmethod
@@ -45,7 +45,7 @@ class MegatronFsdp(Checkpoint):
         self._refuse_variants()
         return self._settings
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         return self._dcp.files()
 
     def _refuse_variants(self) -> None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
@@ -12,6 +11,7 @@ from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.megatron_fsdp import MegatronFsdp
 from unshard.converters.sources.trainer_state import flattened_prefix, is_trainers, other_objects
+from unshard.converters.storage.protocol import StoragePath
 
 _STATE = re.compile(r"(train_?)?state", re.I)
 _MODEL = re.compile(r"((app|state)\.)?(model|module)(_state(_dict)?)?")
@@ -23,7 +23,7 @@ class PlainDcp(Checkpoint):
     needs_spec = False
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return is_dcp(names)
 
     @cached_property
@@ -43,7 +43,7 @@ class PlainDcp(Checkpoint):
     def holds_weights(self) -> bool:
         return bool(self._dicts)
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         return self._dcp.files()
 
     def read(self, hints: Hints) -> Catalogue:

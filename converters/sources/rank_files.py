@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, takewhile
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -22,6 +21,7 @@ from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.trainer_state import other_tensors
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.prefetch import read_ahead
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import LazyTensor
 
 _RANK = r"mp_rank_(\d{2,3})(?:_(\d{3}))?(?:_(\d{3}))?"
@@ -30,7 +30,7 @@ _FILES = "model_optim_rng.pt", "model.pt", "model_rng.pt"
 
 @dataclass(frozen=True)
 class _File:
-    path: Path
+    path: StoragePath
     numbers: tuple[int, ...]
     chunks: list[dict[str, LazyTensor]]
     iteration: int | None
@@ -43,11 +43,11 @@ class RankFiles(Checkpoint):
     _pattern = re.compile(_RANK)
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return any(map(cls._pattern.fullmatch, names))
 
     @cached_property
-    def _paths(self) -> dict[tuple[int, ...], Path]:
+    def _paths(self) -> dict[tuple[int, ...], StoragePath]:
         """The file of each rank. verl leaves empty rank folders behind when it loads."""
         paths = {}
         for rank in filter(None, map(self._pattern.fullmatch, names_in(self.path))):
@@ -55,7 +55,7 @@ class RankFiles(Checkpoint):
                 paths[tuple(int(number) for number in rank.groups() if number)] = path
         return paths
 
-    def _file_of(self, entry: Path) -> Path | None:
+    def _file_of(self, entry: StoragePath) -> StoragePath | None:
         held = names_in(entry)
         return next((entry / name for name in _FILES if name in held), None)
 
@@ -75,9 +75,9 @@ class RankFiles(Checkpoint):
     def settings(self) -> Mapping[str, Any]:
         return self._settings
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         optimizers = (path.with_name("distrib_optim.pt") for path in self._paths.values())
-        return [*self._paths.values(), *filter(Path.exists, optimizers)]
+        return [*self._paths.values(), *(path for path in optimizers if path.exists())]
 
     def read(self, hints: Hints) -> Catalogue:
         problems, files, others = Problems(), [], dict[str, None]()
@@ -122,7 +122,7 @@ class AdapterFiles(RankFiles):
     format = "mp_rank adapters"
     _pattern = re.compile(_RANK + r"_adapter\.pt")
 
-    def _file_of(self, entry: Path) -> Path | None:
+    def _file_of(self, entry: StoragePath) -> StoragePath | None:
         return entry
 
 

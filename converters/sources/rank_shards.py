@@ -8,7 +8,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
@@ -21,6 +20,7 @@ from unshard.converters.findings import about
 from unshard.converters.gc_pause import gc_paused
 from unshard.converters.sources.catalogue import Catalogue, Replica
 from unshard.converters.storage.prefetch import read_ahead
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, overlay
 from unshard.converters.tensors.packed_pieces import PackedPieces, Pattern
@@ -63,7 +63,7 @@ class _Join(NamedTuple):
     copies: dict[int, list[int]]
 
 
-def read_ranks(paths: Sequence[Path]) -> Catalogue:
+def read_ranks(paths: Sequence[StoragePath]) -> Catalogue:
     catalogue = Catalogue(naming="hf", layout={"world": len(paths)})
     held: dict[str, _Parts] = defaultdict(_Parts)
     state_dicts = StateDicts()

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import add
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
@@ -19,6 +18,7 @@ from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.storage.inputs import names_in, parse_json, read_json
 from unshard.converters.storage.prefetch import read_ahead
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.coverage import tiling_fault
 from unshard.converters.tensors.lazy import LazyTensor, Shape, overlay
 
@@ -36,13 +36,13 @@ class ShardedSafetensors(Checkpoint):
     needs_spec = False
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return any(map(_FILE.fullmatch, names))
 
     def _found(self) -> list[re.Match[str]]:
         return list(filter(None, map(_FILE.fullmatch, names_in(self.path))))
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         return [self.path / file[0] for file in self._found()]
 
     def read(self, hints: Hints) -> Catalogue:
@@ -86,7 +86,7 @@ class ShardedSafetensors(Checkpoint):
         return None
 
 
-def _pieces(path: Path) -> Iterator[tuple[str, Shape, LazyTensor]]:
+def _pieces(path: StoragePath) -> Iterator[tuple[str, Shape, LazyTensor]]:
     tensors, metadata = read_header(path), read_metadata(path)
     with about(path), well_formed(_OFFSETS):
         if tensors and _OFFSETS not in (metadata or {}):

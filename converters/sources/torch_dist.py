@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -14,6 +13,7 @@ from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.trainer_state import is_trainers, other_objects, other_tensors
 from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.protocol import StoragePath
 
 MARKER = "metadata.json"
 
@@ -22,7 +22,7 @@ class TorchDist(Checkpoint):
     format = "torch_dist"
 
     @classmethod
-    def detect(cls, folder: Path, names: Sequence[str]) -> bool:
+    def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         if "common.pt" in names or MARKER not in names:
             return "common.pt" in names
         try:
@@ -67,9 +67,9 @@ class TorchDist(Checkpoint):
     def settings(self) -> Mapping[str, Any]:
         return run_args.from_args(self._common.get("args")) if type(self._common) is dict else {}
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[StoragePath]:
         own = (self.path / name for name in (MARKER, "common.pt", "integrity.json"))
-        return [*self._dcp.files(), *filter(Path.exists, own)]
+        return [*self._dcp.files(), *(path for path in own if path.exists())]
 
     def read(self, hints: Hints) -> Catalogue:
         catalogue = Catalogue(naming="megatron", keyed=True)

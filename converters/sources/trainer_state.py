@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -12,6 +11,7 @@ from unshard.arch.names.adapters import MODEL_ROOTS
 from unshard.converters.files.dcp import Dcp
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import open_torch, unwrapped
+from unshard.converters.storage.protocol import StoragePath
 
 _STATE = re.compile(
     r"(optim|optimi[sz]ers?|opt_param_scheduler|(lr_)?schedulers?|(grad_|loss_)?scaler"
@@ -62,7 +62,7 @@ def other_files(names: Sequence[str]) -> list[str]:
     ]
 
 
-def holds_weights(path: Path) -> bool:
+def holds_weights(path: StoragePath) -> bool:
     """Whether a file that lies among a trainer's own is a dict of other tensors."""
     if path.suffix == ".safetensors":
         return True

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.protocol import StoragePath
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -71,15 +71,15 @@ def is_template(name: str) -> bool:
     return _matches(name, _TEMPLATES)
 
 
-def without_code(files: dict[str, Path]) -> dict[str, Path]:
+def without_code(files: dict[str, StoragePath]) -> dict[str, StoragePath]:
     return {n: path for n, path in files.items() if _matches(n, _CODE) or not n.endswith(".py")}
 
 
-def without_tokenizer(files: dict[str, Path]) -> dict[str, Path]:
+def without_tokenizer(files: dict[str, StoragePath]) -> dict[str, StoragePath]:
     return {name: path for name, path in files.items() if not _matches(name, _TOKENIZER_FILES)}
 
 
-def belongs_to_model(path: Path, copies: Collection[str] = ()) -> bool:
+def belongs_to_model(path: StoragePath, copies: Collection[str] = ()) -> bool:
     """`copies` names side files that are known to be the model's, whatever they are called."""
     if not path.is_dir():
         return path.name in copies or is_litter(path.name) or _matches(path.name, _PARTS)
@@ -92,7 +92,7 @@ def _holds_side_files(folder: str) -> bool:
     return _matches(f"{folder}/", tuple(p for p in _TOKENIZER_FILES if p.endswith("/*")))
 
 
-def side_files(folder: Path | None) -> dict[str, Path]:
+def side_files(folder: StoragePath | None) -> dict[str, StoragePath]:
     if folder is None:
         return {}
     names = names_in(folder)

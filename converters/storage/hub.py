@@ -5,14 +5,14 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
-from unshard.converters.storage.paths import place, text_of
+from unshard.converters.storage.paths import Location, place, text_of
+from unshard.converters.storage.protocol import StoragePath
 
 _REPO = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PATIENCE = 10
@@ -22,14 +22,14 @@ _PICKLES = "pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.i
 _ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 
 
-def is_hub_id(name: str | PathLike[str]) -> bool:
+def is_hub_id(name: Location) -> bool:
     """A local folder wins over a repository of the same name."""
     return isinstance(name, str) and bool(_REPO.fullmatch(name)) and not Path(name).exists()
 
 
 def local_path(
-    name: str | PathLike[str], flag: str, weights: bool, revision: str | None = None
-) -> Path:
+    name: Location, flag: str, weights: bool, revision: str | None = None
+) -> StoragePath:
     """The path itself, or the cached download of a Hub id."""
     if (path := place(name)).exists():
         return path
@@ -40,15 +40,15 @@ def local_path(
         return _download(hub, text_of(name), weights, revision)
 
 
-def _near_miss(path: Path) -> str:
+def _near_miss(path: StoragePath) -> str:
     with suppress(UnshardError):
         for near in get_close_matches(path.name, names_in(path.parent), 1, 0.8):
             return f" (did you mean {path.parent / near}?)"
     return ""
 
 
-def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> Path:
-    def snapshot(weight_files: Collection[str], **options: Any) -> Path:
+def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> StoragePath:
+    def snapshot(weight_files: Collection[str], **options: Any) -> StoragePath:
         wanted = [hf_files.CONFIG, *hf_files.SIDE_FILES, *(weight_files if weights else ())]
         # The patterns of side files could also match weights, and other formats' folders.
         unwanted = [
@@ -85,7 +85,7 @@ def check_can_push(repo: str) -> None:
         pass
 
 
-def push(folder: Path, files: list[str], repo: str, public: bool) -> str:
+def push(folder: StoragePath, files: list[str], repo: str, public: bool) -> str:
     """Uploads the model's files, and returns the repository's address."""
     with _hub(f"the model is complete in {folder}, but its upload to {repo} failed") as hub:
         api = hub.HfApi()

@@ -7,12 +7,13 @@ import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import about
-from unshard.converters.storage.paths import as_url
+from unshard.converters.storage.paths import as_url, on_disk
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import (
     SLOW,
     SLOW_GAP,
@@ -31,13 +32,13 @@ _LFS = b"version https://git-lfs"
 
 
 @contextmanager
-def opened(path: Path | str) -> Iterator[tuple[Handle, int]]:
+def opened(path: StoragePath | str) -> Iterator[tuple[Handle, int]]:
     """The open file and its size. Refusals inside the block name the file."""
     with about(path):
         try:
             url = as_url(path)
             # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            fd = url or os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            fd = url or os.open(str(path), os.O_RDONLY | os.O_NONBLOCK)
             status = fd.stat() if isinstance(fd, Url) else os.fstat(fd)
         except FileNotFoundError:
             raise UnshardError("the file is missing. Copy the whole checkpoint again.") from None
@@ -85,7 +86,7 @@ def read_ranges(fd: Handle, ranges: Sequence[Range]) -> list[bytes]:
     return found
 
 
-def read_bytes(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
+def read_bytes(path: StoragePath, most: int = MOST_TEXT_BYTES) -> bytes:
     """Of a text file. The JSON and YAML libraries work out its encoding."""
     with opened(path) as (fd, size):
         if size > most:
@@ -110,29 +111,29 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
     return value
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: StoragePath) -> dict[str, Any]:
     text = read_bytes(path)
     with about(path):
         return parse_json(text)
 
 
-def inside(folder: Path, name: object) -> Path:
+def inside(folder: StoragePath, name: object) -> StoragePath:
     """The file that metadata names, which must lie in the checkpoint's folder."""
     usable = isinstance(name, str) and "\0" not in name and len(name) < 256
     parts = PurePosixPath(str(name)).parts if usable else ()
     path = folder.joinpath(*parts)
     # The file itself may be a link, as in Hugging Face's cache; a folder on the way may not.
     on_the_way = () if as_url(folder) else path.parents[: max(len(parts) - 1, 0)]
-    linked = any(map(os.path.islink, on_the_way))
+    linked = any(os.path.islink(str(step)) for step in on_the_way)
     if not parts or parts[0].startswith("/") or ".." in parts or linked:
         shown = repr(name[:200]) if isinstance(name, str) else "a file name"
         raise UnshardError(f"{shown} points outside the checkpoint, so it is not read.")
     return path
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: StoragePath) -> list[str]:
     try:
-        return sorted(url.listing() if (url := as_url(folder)) else os.listdir(folder))
+        return sorted(url.listing() if (url := as_url(folder)) else os.listdir(on_disk(folder)))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

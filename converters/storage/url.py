@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from hashlib import sha256
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from posixpath import normpath
 from typing import Any, NamedTuple
 
@@ -55,10 +55,11 @@ class Url:
     def __reduce__(self) -> tuple[Any, ...]:
         return Url, (self.root, self.key)
 
-    def joinpath(self, *names: str | PurePosixPath) -> "Url":
+    def joinpath(self, *names: str | PurePath) -> "Url":
         return replace(self, key=PurePosixPath(normpath(self.key.joinpath(*names))))
 
-    __truediv__ = joinpath
+    def __truediv__(self, name: str | PurePath) -> "Url":
+        return self.joinpath(name)
 
     @property
     def name(self) -> str:
@@ -100,9 +101,6 @@ class Url:
         return self
 
     absolute = resolve
-
-    def samefile(self, other: object) -> bool:
-        return self == other
 
     def is_symlink(self) -> bool:
         return False
@@ -175,6 +173,9 @@ class Url:
     def read_bytes(self) -> bytes:
         with self.store() as (store, path):
             return bytes(store.cat_file(path))
+
+    def read_text(self) -> str:
+        return self.read_bytes().decode()
 
     def write_bytes(self, data: bytes) -> None:
         with self.changing() as (store, path):

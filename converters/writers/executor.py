@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
 from unshard.converters.reading.reader import Reader, batches
 from unshard.converters.reading.workers import Meter, Progress, run_queues
 from unshard.converters.storage.paths import as_url, versions
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor
 from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
@@ -31,7 +31,7 @@ class _Task(NamedTuple):
 class _File:
     """Opened by the first of its tasks and closed by the last, so that a kill spares most files."""
 
-    def __init__(self, folder: Path, shard: OutputFile, fsync: bool) -> None:
+    def __init__(self, folder: StoragePath, shard: OutputFile, fsync: bool) -> None:
         self.shard, self.path = shard, folder / shard.name
         self._begin = partial(begun, folder, shard, fsync)
         self._fd: NewFile | None = None
@@ -89,7 +89,7 @@ def write_missing(
 
 
 def write_files(
-    folder: Path,
+    folder: StoragePath,
     shards: Sequence[OutputFile],
     *,
     workers: int | None,

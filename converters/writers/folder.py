@@ -16,6 +16,7 @@ from unshard.converters.plan import Plan
 from unshard.converters.request import Request
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.paths import forget
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
 from unshard.converters.writers.output_files import OutputFile, model_files, one_file
 from unshard.converters.writers.publish.destination import Destination
@@ -36,7 +37,7 @@ class Folder:
     shards: list[OutputFile] = field(default_factory=list)
     texts: dict[str, Mapping[str, Any] | str] = field(default_factory=dict)
     """JSON files, and plain ones."""
-    copies: dict[str, Path] = field(default_factory=dict)
+    copies: dict[str, StoragePath] = field(default_factory=dict)
 
     def owners(self, members: int) -> list[int]:
         """Who writes each shard."""
@@ -74,7 +75,7 @@ def config_digest(config: Mapping[str, Any]) -> str:
 
 
 def hf_folder(
-    plan: Plan, copies: Mapping[str, Path], made: Mapping[str, Any], max_shard_size: int
+    plan: Plan, copies: Mapping[str, StoragePath], made: Mapping[str, Any], max_shard_size: int
 ) -> Folder:
     made = {**made, "options": {**made["options"], "max_shard_size": max_shard_size}}
     folder = Folder(texts={hf_files.RECORD: made}, copies=dict(copies))
@@ -128,13 +129,13 @@ def staging(
 @contextmanager
 def publishing(
     folder: Folder, destination: Destination, group: Group, extra: int = 0
-) -> Iterator[Path]:
+) -> Iterator[StoragePath]:
     """`staging`, for a writer that cannot resume."""
     with staging(folder, replace(destination, resume=False), group, extra) as stage:
         yield stage.folder
 
 
-def check_shared(stage: Path) -> None:
+def check_shared(stage: StoragePath) -> None:
     if not stage.is_dir():
         raise UnshardError(
             f"{stage.parent.parent} is not on a file system that all ranks share. "

@@ -5,11 +5,11 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import opened, read_at, reason
-from unshard.converters.storage.paths import as_url
+from unshard.converters.storage.paths import as_url, on_disk
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.uploads import PART, Upload
 from unshard.converters.writers.output_files import OutputFile
 
@@ -17,7 +17,7 @@ NewFile = int | Upload
 
 
 @contextmanager
-def writing(path: Path | str) -> Iterator[None]:
+def writing(path: StoragePath | str) -> Iterator[None]:
     """Turns the system's refusal to write into ours."""
     try:
         yield
@@ -29,7 +29,7 @@ def writing(path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def created(path: Path, fsync: bool, size: int | None = None) -> Iterator[NewFile]:
+def created(path: StoragePath, fsync: bool, size: int | None = None) -> Iterator[NewFile]:
     """A new file, in which each byte is to be written once."""
     if url := as_url(path):
         upload = Upload(url, size)
@@ -42,7 +42,7 @@ def created(path: Path, fsync: bool, size: int | None = None) -> Iterator[NewFil
         return
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        fd = os.open(on_disk(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         # Writing into reserved space is faster. Where that fails, the writes will say why.
         # os.posix_fallocate would not do: where it is unsupported, it writes every block.
@@ -59,7 +59,7 @@ def created(path: Path, fsync: bool, size: int | None = None) -> Iterator[NewFil
 
 
 @contextmanager
-def begun(folder: Path, shard: OutputFile, fsync: bool) -> Iterator[NewFile]:
+def begun(folder: StoragePath, shard: OutputFile, fsync: bool) -> Iterator[NewFile]:
     """A shard's new file, which has its header."""
     with created(folder / shard.name, fsync, shard.size) as fd:
         with writing(folder / shard.name):
@@ -77,7 +77,7 @@ def write_at(fd: NewFile, data: bytes | memoryview, start: int) -> None:
         view, start = view[done:], start + done
 
 
-def copy_file(source: Path, to: Path, fsync: bool) -> None:
+def copy_file(source: StoragePath, to: StoragePath, fsync: bool) -> None:
     with created(to, fsync, size_of(source)) as new:
         start = 0
         for data in _parts(source):
@@ -86,12 +86,12 @@ def copy_file(source: Path, to: Path, fsync: bool) -> None:
             start += len(data)
 
 
-def size_of(path: Path) -> int:
+def size_of(path: StoragePath) -> int:
     with opened(path) as (_, size):
         return size
 
 
-def _parts(path: Path) -> Iterator[bytes]:
+def _parts(path: StoragePath) -> Iterator[bytes]:
     with opened(path) as (fd, size):
         for start in range(0, size, PART):
             yield read_at(fd, start, min(PART, size - start))

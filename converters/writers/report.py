@@ -1,7 +1,6 @@
 """What a conversion wrote."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from unshard.converters.configs.hf_config import class_of
 from unshard.converters.findings import Findings
@@ -9,6 +8,7 @@ from unshard.converters.plan import Plan
 from unshard.converters.runs.remote_code import missing_code
 from unshard.converters.sources import Checkpoint
 from unshard.converters.storage import hf_files
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.folder import Folder
 from unshard.converters.writers.publish.destination import Destination
 
@@ -17,11 +17,11 @@ from unshard.converters.writers.publish.destination import Destination
 class Report:
     """What a conversion wrote."""
 
-    source: Path | None
+    source: StoragePath | None
     """The checkpoint folder that was picked; `None` for a live model."""
     format: str
     """As `inspect` names it; `live` for a live model."""
-    output: Path
+    output: StoragePath
     """The folder. For a bucket, `str()` gives its URL."""
     architecture: str | None
     """The HF class of the output; `None` for an adapter alone."""

@@ -1,7 +1,6 @@
 """From the paths and names that a user gives to a job."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from unshard.arch import Spec, UnshardError
@@ -24,6 +23,7 @@ from unshard.converters.sources.catalogue import Hints
 from unshard.converters.storage import hf_files, hub
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, place, text_of
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import target_dtype
 from unshard.converters.tensors.lazy import LazyTensor
 from unshard.registry.detect_family import suggestion
@@ -48,7 +48,7 @@ class Options:
     lora: LoraMode | None = None
     lora_alpha: float | None = None
     strictness: Strictness = "strict"
-    fallback_config: Path | Config | None = None
+    fallback_config: StoragePath | Config | None = None
     """A config, or a folder that may have one, for a checkpoint that has none."""
     any_head: bool = False
     use_spec: bool = True
@@ -123,7 +123,7 @@ def open_job(source: Save, options: Options, equal: Equal) -> Job:
     return job
 
 
-def _quantisers_files(job: Job) -> dict[str, Path]:
+def _quantisers_files(job: Job) -> dict[str, StoragePath]:
     """They describe the output only if it has the source's codes."""
     folder, model = job.source.config_folder, job.plan and job.plan.model
     if not (
@@ -145,7 +145,7 @@ def quantize_asked(quantize: Quantize | None) -> Quantize:
     return one_of("quantize", quantize or "keep", get_args(Quantize))
 
 
-def example_in(folder: Path | None) -> dict[str, LazyTensor]:
+def example_in(folder: StoragePath | None) -> dict[str, LazyTensor]:
     """The tensors beside a config, if it is a whole model's."""
     if folder and HfFolder.detect(folder, names_in(folder)):
         return HfFolder(folder).read(Hints(None, {})).tensors
@@ -202,7 +202,7 @@ def _as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Co
 
 def _find_config(
     source: Save, base: Save | None, options: Options
-) -> tuple[Path | None, Config | None]:
+) -> tuple[StoragePath | None, Config | None]:
     if options.hf_config is not None:
         return read_config(hub.local_path(options.hf_config, "--hf-config", weights=False))
     if folder := source.config_folder or (base and base.config_folder):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from unshard.arch import Spec, UnshardError
@@ -21,7 +20,8 @@ from unshard.converters.reading.workers import Progress
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
-from unshard.converters.storage.paths import Location, place
+from unshard.converters.storage.paths import Location, place, same_place
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import cast, operations
 from unshard.converters.writers.folder import config_digest
 from unshard.registry.api.open import Options, open_job, open_save, strictness
@@ -112,8 +112,8 @@ def verify(
 
 
 def _against_model(
-    model: Path,
-    reference: Path,
+    model: StoragePath,
+    reference: StoragePath,
     options: Options,
     tolerance: Tolerance,
     workers: int | None,
@@ -131,7 +131,7 @@ def _against_model(
 
 
 def _tensors_of(
-    folder: Path, other: Path, options: Options, workers: int | None, notes: list[str]
+    folder: StoragePath, other: StoragePath, options: Options, workers: int | None, notes: list[str]
 ) -> Tensors:
     """A model's own, dequantised, or what converting a checkpoint would give."""
     if _is_export(folder):
@@ -147,16 +147,16 @@ def _tensors_of(
     return planned_tensors(job.check_copies(workers))
 
 
-def _is_export(folder: Path) -> bool:
+def _is_export(folder: StoragePath) -> bool:
     return any(kind.detect(folder, names_in(folder)) for kind in (HfFolder, PeftFolder))
 
 
-def _quantization(folder: Path) -> Stated:
+def _quantization(folder: StoragePath) -> Stated:
     return quantization_of(read_config(folder)[1]) if (folder / hf_files.CONFIG).exists() else {}
 
 
 def against_source(
-    model: Path,
+    model: StoragePath,
     source: Location,
     options: Options,
     tolerance: Tolerance,
@@ -165,7 +165,7 @@ def against_source(
 ) -> tuple[Verification, Job]:
     """Plans the conversion again, as the model's own files say that it was made."""
     stored, made, origin = stored_tensors(model), read_record(model), open_save(source)
-    if origin.checkpoint.exported and origin.checkpoint.path.samefile(model):
+    if origin.checkpoint.exported and same_place(origin.checkpoint.path, model):
         raise UnshardError(
             f"{source} holds no weights but those of {model} itself, so there is nothing to "
             "compare them with. Give a checkpoint that has its shards."
@@ -218,7 +218,7 @@ def _in_dtypes_of(stored: Tensors, expected: Tensors, job: Job) -> Tensors:
 
 
 def _check_config(
-    model: Path, made: dict[str, Any], job: Job, options: Options, result: Verification
+    model: StoragePath, made: dict[str, Any], job: Job, options: Options, result: Verification
 ) -> None:
     differences = list(folders.config_differences(model, job.checked(), ours="dtype" in made))
     digest = made["config_sha256"]
@@ -228,7 +228,12 @@ def _check_config(
     else:
         result.problems += differences
     # A config that is compared with itself has only the record for a witness.
-    if edited and not options.hf_config and job.config_folder and job.config_folder.samefile(model):
+    if (
+        edited
+        and not options.hf_config
+        and job.config_folder
+        and same_place(job.config_folder, model)
+    ):
         result.problems.append(
             f"{hf_files.CONFIG} has been edited since the conversion; give the config that it "
             "should agree with as --hf-config"

@@ -1,10 +1,10 @@
 """`unshard prune`."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.paths import place
+from unshard.converters.storage.protocol import StoragePath
 from unshard.tools import prune as pruning
 from unshard.tools.cli.options import options
 from unshard.tools.cli.terminal import in_units, progress_bar, say, say_table
@@ -32,7 +32,7 @@ def prune(args: Namespace) -> int:
     return 0
 
 
-def _verify(args: Namespace, found: pruning.Prunable, model: Path) -> None:
+def _verify(args: Namespace, found: pruning.Prunable, model: StoragePath) -> None:
     with progress_bar("Verifying") as progress:
         result = pruning.prove(found, args.checkpoint, model, options(args), args.workers, progress)
     show(result)

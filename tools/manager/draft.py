@@ -9,7 +9,7 @@ from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import names_in
-from unshard.converters.storage.paths import as_url, files_under
+from unshard.converters.storage.paths import as_url, files_under, on_disk
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.publishing import recover, stage_for, staged
 from unshard.converters.writers.publish.switch import sync
@@ -55,7 +55,7 @@ class CheckpointFolder(Destination):
             if old := manifests.read(replaced):
                 manifests.delete(replaced, old)
         if names_in(replaced):
-            aside = replaced.rename(self.real / f".replaced-{uuid.uuid4().hex[:8]}")
+            aside = replaced.rename(on_disk(self.real) / f".replaced-{uuid.uuid4().hex[:8]}")
             warnings.warn(f"Files in the way of the checkpoint are now in {aside}.", stacklevel=2)
 
 
@@ -70,7 +70,7 @@ class Draft:
 
     @cached_property
     def folder(self) -> Path:
-        return stage_for(self._destination).folder
+        return on_disk(stage_for(self._destination).folder)
 
     def open(self) -> None:
         """Starts an empty checkpoint."""

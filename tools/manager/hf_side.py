@@ -11,6 +11,7 @@ from unshard.converters.configs.hf_config import class_of, language_config
 from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
 from unshard.converters.storage.hf_files import CONFIG, side_files, without_tokenizer
+from unshard.converters.writers.new_files import copy_file
 from unshard.registry import get_spec, save_hf
 from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.failures import jointly
@@ -45,7 +46,7 @@ def _describe(folder: Path, job: ManagerConfig, head: HeadKind | None) -> None:
     copies = side_files(config_folder(job.hf_config))
     for name, path in (copies if job.tokenizer is None else without_tokenizer(copies)).items():
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / name)
+        copy_file(path, folder / name, fsync=False)
     if job.tokenizer is not None:
         save_tokenizer(job.tokenizer, folder)
     if head:

@@ -12,7 +12,7 @@ from unshard.arch.errors import listing
 from unshard.converters.group import Group
 from unshard.converters.live.modules import check_param_gather, finish_param_gather, unwrap
 from unshard.converters.live.torch_group import TorchGroup
-from unshard.converters.storage.paths import Location
+from unshard.converters.storage.paths import Location, text_of
 from unshard.tools.manager import foreign, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.config import ManagerConfig, contents, setting, wants_resharding
@@ -149,9 +149,9 @@ class CheckpointManager:
         self, group: Group, local_path: Location, hdfs_path: Location | None, doing: str
     ) -> tuple[Path, Remote | None, list[Any]]:
         with jointly(group, doing):
-            if "://" in os.fspath(local_path):
+            if "://" in text_of(local_path):
                 raise UnshardError(f"{local_path} is a URL. Give it as hdfs_path.")
-            path = Path(os.path.abspath(os.path.expanduser(local_path)))
+            path = Path(os.path.abspath(os.path.expanduser(text_of(local_path))))
             remote = Remote(hdfs_path) if hdfs_path else None
             if remote and remote.is_at(path):
                 remote = None

@@ -11,6 +11,7 @@ from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.findings import about
 from unshard.converters.storage.inputs import inside, parse_json, read_bytes
+from unshard.converters.storage.protocol import StoragePath
 
 FORMAT_VERSION = 1
 MANIFEST = "unshard_checkpoint.json"
@@ -95,7 +96,7 @@ def parse(text: str | bytes, where: object) -> Manifest:
     return manifest
 
 
-def read(folder: Path) -> Manifest | None:
+def read(folder: StoragePath) -> Manifest | None:
     path = folder / MANIFEST
     return parse(read_bytes(path), path) if path.exists() else None
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from unshard.arch import UnshardError
 from unshard.converters.group import Group, shared_out
@@ -17,6 +16,7 @@ from unshard.converters.storage.paths import (
     real,
     text_of,
 )
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.new_files import copy_file
 from unshard.converters.writers.publish.destination import STAGE
 from unshard.converters.writers.publish.publishing import recover, staged
@@ -33,7 +33,7 @@ class Remote:
         self._root = absolute(place(url))
         self._destination = CheckpointFolder(path=self._root)
 
-    def is_at(self, local: Path) -> bool:
+    def is_at(self, local: StoragePath) -> bool:
         """Whether the URL leads back to the local folder, and so is no second copy."""
         return real(local) == real(self._root)
 
@@ -45,7 +45,7 @@ class Remote:
         """Whether this very save is there, whole."""
         return self.manifest() == manifest and manifest.files.items() <= self._sizes().items()
 
-    def upload(self, folder: Path, manifest: Manifest, group: Group) -> None:
+    def upload(self, folder: StoragePath, manifest: Manifest, group: Group) -> None:
         doing = f"{folder} is saved, but its upload to {self.url} failed"
         with ExitStack() as stack:
             stage = None
@@ -89,7 +89,7 @@ class Remote:
         finally:
             stage.discard()
 
-    def _foreign_files(self, target: Path) -> dict[str, int]:
+    def _foreign_files(self, target: StoragePath) -> dict[str, int]:
         sizes = self._sizes()
         if MARKER in sizes:
             raise manifests.unfinished(self.url)
@@ -103,7 +103,12 @@ class Remote:
 
 
 def _copy(
-    group: Group, source: Path, to: Path, sizes: Mapping[str, int], probe: Path, doing: str
+    group: Group,
+    source: StoragePath,
+    to: StoragePath,
+    sizes: Mapping[str, int],
+    probe: StoragePath,
+    doing: str,
 ) -> None:
     """By the ranks that see `probe`. A store may be rank 0's alone, such as its own disk."""
     with group.sync_errors(), _told(doing):

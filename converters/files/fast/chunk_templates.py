@@ -7,7 +7,6 @@ is read as an archive, and the others are compared with it.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
@@ -16,6 +15,7 @@ from unshard.converters.files.torch_file import TorchFile, unwrapped
 from unshard.converters.findings import Problems, about
 from unshard.converters.storage.inputs import opened, read_ranges
 from unshard.converters.storage.prefetch import read_ahead
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Blob, LazyTensor, Shape
 
 Row = tuple[int, int, str, Shape]
@@ -39,7 +39,7 @@ class _Kind(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    path: Path
+    path: StoragePath
     size: int
     """The least that the file has, if it is whole."""
     rows: Sequence[Row]
@@ -72,7 +72,7 @@ def read_chunks(files: Iterable[Wanted], problems: Problems) -> Iterator[tuple[R
 
 
 def _chunks(
-    path: Path, rows: Sequence[Row], data: Iterator[bytes], kinds: dict[int, list[_Kind]]
+    path: StoragePath, rows: Sequence[Row], data: Iterator[bytes], kinds: dict[int, list[_Kind]]
 ) -> Iterator[Chunk]:
     name = str(path)
     for start, size, key, _ in rows:

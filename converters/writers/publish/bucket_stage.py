@@ -12,13 +12,13 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, groupby
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from uuid import uuid4
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import inside, names_in, read_bytes, read_json, reason
 from unshard.converters.storage.paths import files_under, forget, place
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import at_once
 from unshard.converters.storage.url import Url
 from unshard.converters.writers.new_files import writing
@@ -129,7 +129,7 @@ class BucketStage(Stage):
                 new.remove(name)
                 continue
             new.append(free := self._free_name(name))
-            cast(Url, self.folder / free).copy_from(cast(Url, self._target / name))
+            _copy_object(self._target / name, self.folder / free)
             old.append(name)
         return old, new
 
@@ -181,15 +181,15 @@ class BucketStage(Stage):
             inside(self._target, name)
         return noted
 
-    def _copy(self, source: Path, to: Path, names: Iterable[str]) -> None:
+    def _copy(self, source: StoragePath, to: StoragePath, names: Iterable[str]) -> None:
         def copy(name: str) -> None:
-            cast(Url, to / name).copy_from(cast(Url, source / name))
+            _copy_object(source / name, to / name)
 
         publish_order = self._destination.publish_order
         for _, alike in groupby(sorted(names, key=publish_order), publish_order):
             at_once(copy, list(alike))
 
-    def _delete(self, folder: Path, names: Iterable[str]) -> None:
+    def _delete(self, folder: StoragePath, names: Iterable[str]) -> None:
         publish_order, paths = self._destination.publish_order, []
         for _, alike in groupby(sorted(names, key=publish_order, reverse=True), publish_order):
             paths += (batch := [folder / name for name in alike])
@@ -202,7 +202,7 @@ class BucketStage(Stage):
                 above.rmdir()
 
 
-def _names_under(folder: Path, entries: Iterable[Path] | None = None) -> list[str]:
+def _names_under(folder: StoragePath, entries: Iterable[StoragePath] | None = None) -> list[str]:
     """The files in a folder, or in some of its entries, at any depth."""
     found = (
         file
@@ -212,7 +212,12 @@ def _names_under(folder: Path, entries: Iterable[Path] | None = None) -> list[st
     return [str(file.relative_to(folder)) for file in found]
 
 
-def _same(a: Path, b: Path) -> bool:
+def _same(a: StoragePath, b: StoragePath) -> bool:
     with suppress(UnshardError):
         return a.stat().st_size == b.stat().st_size and read_bytes(a) == read_bytes(b)
     return False
+
+
+def _copy_object(source: StoragePath, to: StoragePath) -> None:
+    assert isinstance(source, Url) and isinstance(to, Url)
+    to.copy_from(source)

@@ -12,7 +12,8 @@ from unshard.arch.errors import listing
 from unshard.converters.runs.folder_names import TRACKER
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
-from unshard.converters.storage.paths import absolute, as_url, real
+from unshard.converters.storage.paths import absolute, as_url, on_disk, real
+from unshard.converters.storage.protocol import FileStatus, StoragePath
 
 STAGE = ".unshard"
 _TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.json", TRACKER
@@ -20,14 +21,14 @@ _TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.jso
 
 @dataclass(frozen=True, kw_only=True)
 class Destination:
-    path: Path
+    path: StoragePath
     overwrite: bool = False
     fsync: bool = False
     resume: bool = False
     """Keep the files that an earlier run finished, and those that this one does if it stops."""
-    inputs: tuple[Path, ...] = ()
+    inputs: tuple[StoragePath, ...] = ()
     """Files and folders that are read, and so must not be inside it."""
-    config_folder: Path | None = None
+    config_folder: StoragePath | None = None
     copies: tuple[str, ...] = ()
     """The names of the side files that the new model brings."""
 
@@ -53,7 +54,7 @@ class Destination:
         return self.config_folder is not None and self.config_folder.resolve() == self.real
 
     @property
-    def real(self) -> Path:
+    def real(self) -> StoragePath:
         return real(self.path)
 
     @property
@@ -125,9 +126,11 @@ class Destination:
         return "model_type" in config or "architectures" in config
 
 
-def _contained(paths: Iterable[Path], folder: Path, status: os.stat_result) -> Path | None:
+def _contained(
+    paths: Iterable[StoragePath], folder: StoragePath, status: FileStatus
+) -> StoragePath | None:
     """The first of `paths` that is `folder` or lies in it, through links and mounts too."""
-    seen: set[Path] = set()
+    seen: set[StoragePath] = set()
     for path in paths:
         if as_url(path) or as_url(folder):
             if folder in (path, *path.parents):
@@ -135,7 +138,12 @@ def _contained(paths: Iterable[Path], folder: Path, status: os.stat_result) -> P
             continue
         for start in (real(path), absolute(real(path.parent) / path.name)):
             for place in (start, *start.parents):
-                if place not in seen and place.exists() and os.path.samestat(place.stat(), status):
+                if place not in seen and _is_same_file(place, status):
                     return path
                 seen.add(place)
     return None
+
+
+def _is_same_file(path: StoragePath, status: FileStatus) -> bool:
+    assert isinstance(status, os.stat_result)
+    return path.exists() and os.path.samestat(on_disk(path).stat(), status)

@@ -12,7 +12,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from unshard.arch import UnshardError
-from unshard.converters.storage.paths import files_under
+from unshard.converters.storage.paths import files_under, on_disk
 from unshard.converters.writers.new_files import writing
 from unshard.converters.writers.publish.destination import STAGE, Destination
 from unshard.converters.writers.publish.switch import SwitchedStage
@@ -20,7 +20,9 @@ from unshard.converters.writers.publish.switch import SwitchedStage
 
 class DiskStage(SwitchedStage):
     def __init__(self, destination: Destination) -> None:
-        super().__init__(destination, _stage_root(destination.real, destination.stage_suffix))
+        super().__init__(
+            destination, _stage_root(on_disk(destination.real), destination.stage_suffix)
+        )
 
     def prepare(self, size: int, names: Collection[str]) -> None:
         self._destination.to_replace()

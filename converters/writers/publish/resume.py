@@ -14,6 +14,7 @@ from unshard.arch import UnshardError
 from unshard.converters.quant.operations import RoundingErrors
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Version, as_url, place, versions
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import at_once
 from unshard.converters.tensors.computed import Computed
 from unshard.converters.tensors.lazy import Blob, LazyTensor
@@ -24,9 +25,9 @@ from unshard.converters.writers.output_files import OutputFile
 class Receipts:
     """One small file for each finished one, since several machines may be writing."""
 
-    folder: Path
+    folder: StoragePath
 
-    def give(self, folder: Path, name: str, recipe: str, synced: bool) -> None:
+    def give(self, folder: StoragePath, name: str, recipe: str, synced: bool) -> None:
         status = place(folder / name).stat()
         receipt = {
             "recipe": recipe,
@@ -40,7 +41,7 @@ class Receipts:
     def recipe(self, name: str) -> str | None:
         return self._read(name).get("recipe")
 
-    def intact(self, folder: Path, names: Collection[str]) -> set[str]:
+    def intact(self, folder: StoragePath, names: Collection[str]) -> set[str]:
         """Those of the files that are still as they were finished."""
         found = versions(folder / name for name in names) if names_in(self.folder) else {}
         there = [name for name in names if folder / name in found]
@@ -59,7 +60,7 @@ class Receipts:
             return read_json(self._path(name))
         return {}
 
-    def _path(self, name: str) -> Path:
+    def _path(self, name: str) -> StoragePath:
         return self.folder / f"{name.replace('/', '+')}.json"
 
 
@@ -69,7 +70,7 @@ class PlanDigest:
     The options count through the plan. Headers alone would not do: all steps of a run share them.
     """
 
-    def __init__(self, sources: Mapping[Path, Version]) -> None:
+    def __init__(self, sources: Mapping[StoragePath, Version]) -> None:
         self._sources = {str(path): repr(found) for path, found in sources.items() if found.number}
         self._operations: dict[int, str] = {}
         self._code = version("unshard")

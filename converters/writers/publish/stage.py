@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import count
-from pathlib import Path
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.paths import is_there
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.resume import Receipts
 
@@ -20,12 +20,12 @@ finish_regardless: ContextVar[Callable[[], bool]] = ContextVar("finish_regardles
 class Staged(NamedTuple):
     """What all members of a team know of a stage."""
 
-    folder: Path
+    folder: StoragePath
     receipts: Receipts
 
 
 class Stage(ABC):
-    def __init__(self, destination: Destination, root: Path) -> None:
+    def __init__(self, destination: Destination, root: StoragePath) -> None:
         self._destination, self._target, self._root = destination, destination.real, root
         self._old, self._journal = root / "old", root / "journal.json"
         self.folder = root / "new"
@@ -57,7 +57,7 @@ class Stage(ABC):
     def commit(self) -> None:
         """Puts the files in the destination, so that it loads as it did or as the new whole."""
 
-    def _finished(self, folder: Path, names: Collection[str]) -> set[str]:
+    def _finished(self, folder: StoragePath, names: Collection[str]) -> set[str]:
         return self.receipts.intact(folder, names) if self._destination.resume else set()
 
     def _holds_model(self) -> bool:

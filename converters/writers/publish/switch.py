@@ -19,7 +19,8 @@ from uuid import uuid4
 from unshard.arch import UnshardError
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in
-from unshard.converters.storage.paths import files_under
+from unshard.converters.storage.paths import files_under, on_disk
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.publish.destination import STAGE, Destination
 from unshard.converters.writers.publish.stage import Stage, finish_regardless
 
@@ -27,6 +28,12 @@ _NOT_HERE = errno.EXDEV, errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOSYS, e
 
 
 class SwitchedStage(Stage):
+    _target: Path
+    _root: Path
+    _old: Path
+    _journal: Path
+    folder: Path
+
     def __init__(self, destination: Destination, root: Path) -> None:
         super().__init__(destination, root)
         self._parents = [folder for folder in self._target.parents if not folder.exists()]
@@ -63,7 +70,7 @@ class SwitchedStage(Stage):
                 # Under its own name, half a model would be taken for one to restore.
                 os.rename(self._old, self._root / f"trash-{uuid4().hex}")
         self._journal.unlink(missing_ok=True)
-        doomed = [self.receipts.folder, self.folder]
+        doomed = [on_disk(self.receipts.folder), self.folder]
         if kept := self._finished(self.folder, names):
             doomed = []
             for path in set(files_under(self.folder)) - {self.folder / name for name in kept}:
@@ -170,10 +177,10 @@ def _move(source: Path, target: Path) -> None:
         shutil.move(source, target)  # A folder of an overlay's lower layer.
 
 
-def sync(*paths: Path) -> None:
+def sync(*paths: StoragePath) -> None:
     for path in paths:
         try:
-            fd = os.open(path, os.O_RDONLY)
+            fd = os.open(on_disk(path), os.O_RDONLY)
             try:
                 os.fsync(fd)
             finally:
