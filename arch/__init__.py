@@ -1,4 +1,8 @@
-"""The spec language. The built-in families are in `families/`, a file for each lineage."""
+"""The language in which model families are described.
+
+A `Spec` says which Megatron tensor is which Hugging Face tensor. The built-in specs are in
+`families/`, with one file for each lineage.
+"""
 
 from unshard.arch.errors import UnknownArchitectureError, UnshardError
 from unshard.arch.language.experts import Experts, InterleavedExperts, StackedExperts

@@ -1,13 +1,20 @@
-"""The errors that unshard raises on purpose."""
+"""The errors that unshard raises on purpose, and helpers for their messages."""
 
 from collections.abc import Iterable
 
 
 class UnshardError(ValueError):
-    """Input was refused, or work failed. Each problem names its cause and the way out."""
+    """An input was refused, or the work failed.
+
+    Each argument describes one problem, with its cause and its remedy.
+
+    >>> UnshardError("rank 1 is missing.", "the config is missing.").problems
+    ('rank 1 is missing.', 'the config is missing.')
+    """
 
     @property
     def problems(self) -> tuple[str, ...]:
+        """Return the problems, one string each."""
         return tuple(str(problem) for problem in self.args)
 
     def __str__(self) -> str:
@@ -15,24 +22,32 @@ class UnshardError(ValueError):
 
 
 class UnknownArchitectureError(UnshardError):
-    """No spec goes by this name."""
+    """No registered spec has the requested name, `model_type` or class name."""
 
 
 class MissingFieldError(UnshardError):
-    """An expression needs a name that its scope lacks."""
+    """An expression uses a name that neither the config nor the spec defines."""
 
     field = ""
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:
-    """The first few items and a count of the rest."""
+    """Join the first `most` items with commas, and count the rest.
+
+    >>> listing("abcd", most=2)
+    'a, b and 2 more'
+    """
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """Numbers as runs: `0-3, 7`."""
+    """Write numbers as ranges.
+
+    >>> spans([0, 1, 2, 3, 7])
+    '0-3, 7'
+    """
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:

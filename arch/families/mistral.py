@@ -41,6 +41,7 @@ MIXTRAL = SOFTMAX_MOE.derive(
             width="intermediate_size",
         ),
     ),
+    # For specs that extend this one with classes whose renames unshard does not know.
     loaded_names={"block_sparse_moe.gate.weight": "mlp.gate.weight"},
     from_run={"intermediate_size": "moe_ffn_hidden_size", "sliding_window": "window_size"},
 )

@@ -1,1 +1,1 @@
-"""The language that specs are written in. Its public names are in `unshard.arch`."""
+"""The spec language. Import its public names from `unshard.arch`."""

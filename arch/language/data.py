@@ -1,4 +1,4 @@
-"""The frozen data that specs are made of."""
+"""The immutable containers that specs are made of."""
 
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -8,10 +8,14 @@ V = TypeVar("V")
 
 
 class Data(BaseModel):
+    """An immutable pydantic model that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class FrozenDict(dict[str, Any]):
+    """A dict that cannot be changed, so that a spec can be shared and hashed."""
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("a spec is frozen; use derive() to make a changed one")
 
@@ -28,4 +32,5 @@ class FrozenDict(dict[str, Any]):
 
 
 Table = Annotated[dict[str, V], AfterValidator(FrozenDict)]
+"""A field that is written as a dict and stored as a `FrozenDict`."""
 EMPTY = FrozenDict()

@@ -1,4 +1,8 @@
-"""The rule kinds of routed experts. Megatron's side is `<megatron>.<expert>.linear_fc{1,2}`."""
+"""Rules for routed experts.
+
+On Megatron's side, an expert is always `<megatron>.<expert>.linear_fc1` and `linear_fc2`. The rules
+differ in how Hugging Face stores the experts.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +14,7 @@ from unshard.arch.language.scope import MOST_EXPERTS, Scope
 
 
 def _matrices(rule: Rule, expert: int, width: int, hidden: int, gated: bool) -> list[Link]:
-    """An expert's gate, up and down rows, or its up and down, with HF's side still to be named."""
+    """Return the links of an expert's gate (if any), up and down rows, without HF names."""
     first, second = (f"{rule.megatron}.{expert}.linear_fc{n}.weight" for n in (1, 2))
     down = Link.whole(second, "", (hidden, width), expert=expert, cut=ROW)
     if not gated:
@@ -30,23 +34,29 @@ def _matrices(rule: Rule, expert: int, width: int, hidden: int, gated: bool) -> 
 
 
 def name_apart(link: Link) -> str:
-    """What an expert's share of a stacked tensor is called in files that hold them one by one."""
+    """Return the name of an expert's slice of a stacked tensor, in files that do not stack."""
     return f"{link.hf.rpartition('.')[0]}.{link.expert}.{link.part or 'down'}_proj.weight"
 
 
 class Experts(Rule):
-    """MLPs that HF stores one by one, as `<hf>.<expert>.<gate|up|down>.weight`."""
+    """Map experts that Hugging Face stores one by one, as `<hf>.<expert>.<module>.weight`.
+
+    >>> rule = Experts(megatron="mlp.experts", hf="mlp.experts", width="moe_intermediate_size")
+    """
 
     kind: str = "experts"
     hf: str
+    """The Hugging Face module that holds the experts."""
     width: Expr
+    """The intermediate size of one expert."""
     gate: str = "gate_proj"
-    """Empty if they have no gate."""
+    """The name of an expert's gate projection, or "" if the experts have no gate."""
     up: str = "up_proj"
     down: str = "down_proj"
     loaded_as: str = "mlp.experts"
-    """The module in which transformers 5 fuses them, which is what FSDP saves."""
+    """The module in which transformers 5 stacks the experts in memory, as FSDP saves them."""
     hidden: Expr = "hidden_size"
+    """The size of an expert's input and output."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         width, hidden = scope.size(self.width), scope.size(self.hidden)
@@ -63,18 +73,24 @@ class Experts(Rule):
 
 
 class StackedExperts(Rule):
-    """Gated MLPs that HF stacks as `[experts, out, in]`.
+    """Map gated experts that Hugging Face stacks as `[experts, out, in]`.
 
-    Give `gate` and `up` one name if one tensor holds each expert's gate rows, then its up rows.
+        Megatron  0.linear_fc1 [g0 u0]   1.linear_fc1 [g1 u1]
+        HF        gate [[g0] [g1]]   up [[u0] [u1]],   or with one name  [[g0 u0] [g1 u1]]
+
+    >>> names = {"gate": "experts.gate_up", "up": "experts.gate_up", "down": "experts.down"}
+    >>> rule = StackedExperts(megatron="mlp.experts", width="moe_intermediate_size", **names)
     """
 
     kind: str = "stacked_experts"
     gate: str
+    """The Hugging Face tensor of the gates. `up` may name the same tensor."""
     up: str
     down: str
     width: Expr
+    """The intermediate size of one expert."""
     transposed: bool = False
-    """They are `[experts, in, out]`."""
+    """The tensors are `[experts, in, out]`."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         width, hidden = scope.size(self.width), scope.size("hidden_size")
@@ -93,13 +109,24 @@ class StackedExperts(Rule):
 
 
 class InterleavedExperts(Rule):
-    """Gated MLPs that HF stacks as `[experts, in, out]`, with gate and up columns alternating."""
+    """Map gated experts that Hugging Face stacks as `[experts, in, out]`, alternating gate and up.
+
+    For one expert:
+
+        Megatron  rows     [g0 g1 g2 u0 u1 u2]
+        HF        columns  [g0 u0 g1 u1 g2 u2]
+
+    >>> names = {"gate_up": "experts.gate_up_proj", "down": "experts.down_proj"}
+    >>> rule = InterleavedExperts(megatron="mlp.experts", width="intermediate_size", **names)
+    """
 
     kind: str = "interleaved_experts"
     gate_up: str
     down: str
     width: Expr
+    """The intermediate size of one expert."""
     bias: Expr = False
+    """Whether the experts have biases, which are named `<tensor>_bias`."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         width, hidden = scope.size(self.width), scope.size("hidden_size")

@@ -1,4 +1,8 @@
-"""Expressions over config fields: Python's syntax, with nothing that reaches outside."""
+"""Expressions over config fields.
+
+They use a small part of Python's syntax. A spec file is untrusted input, so an expression cannot
+import, call a method, or take unbounded time or memory.
+"""
 
 import ast
 import operator
@@ -79,6 +83,7 @@ def _is_allowed(node: ast.AST) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> ast.expr:
+    """Parse an expression, and refuse any syntax that is not allowed."""
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"an expression has at most {MOST_CHARACTERS} characters; name its parts")
     try:
@@ -101,11 +106,17 @@ def _checked(expr: bool | int | float | str) -> bool | int | float | str:
 
 
 Expr = Annotated[bool | int | float | str, AfterValidator(_checked)]
-"""A literal, or text such as `"hidden_size // num_attention_heads"`."""
+"""A literal, or an expression as text, such as `"hidden_size // num_attention_heads"`."""
 
 
 def evaluate(expr: Expr, lookup: Lookup, bind: Callable[[str, Any], Lookup]) -> Any:
-    """`bind` gives the lookup inside a comprehension, where one more name has a value."""
+    """Return the value of an expression.
+
+    Args:
+        expr: The expression.
+        lookup: Returns the value of a name.
+        bind: Takes a comprehension's variable and its value, and returns a lookup that knows both.
+    """
 
     def value(node: ast.expr, lookup: Lookup) -> Any:
         match node:
@@ -161,9 +172,9 @@ def _arithmetic(op: ast.operator, left: Any, right: Any) -> Any:
 
 
 def _item(whole: Any, index: Any) -> Any:
-    """What is absent is `None`, so that `or` can supply a default."""
+    """Return `whole[index]`, or `None` if the item is absent, so that `or` can give a default."""
     if isinstance(whole, Mapping):
-        # JSON has numbers as text where they are keys, and transformers pads them with zeros.
+        # JSON stores integer keys as text, and transformers pads that text with zeros.
         numbered = (item for key, item in whole.items() if str(key).isdigit() and int(key) == index)
         return next(numbered, None) if type(index) is int else whole.get(index)
     return whole[index] if whole is not None and -len(whole) <= index < len(whole) else None

@@ -1,4 +1,4 @@
-"""Tensors that are several projections in one: the general rule, and its two usual forms."""
+"""Rules for Megatron tensors that hold several projections in one matrix."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -18,39 +18,65 @@ _PARTS = "q", "k", "v", "gate", "up"
 
 
 class Module(Data):
-    """An HF module, and the sections that its rows are."""
+    """One Hugging Face module of a `Fused` rule, and the sections that make up its rows.
+
+    With `sections=("q", "gate")` and `groups=2`, the module's rows are `[q0 gate0 | q1 gate1]`.
+
+    >>> module = Module(hf="self_attn.q_proj", sections=("q", "gate"), groups="num_attention_heads")
+    """
 
     hf: str
+    """The module's name."""
     sections: tuple[str, ...] = Field(min_length=1)
+    """The sections that the module holds, in order."""
     groups: Expr = 1
-    """Its rows are this many groups, each with a share of every section in turn."""
+    """The rows form this many groups, each with its share of every section in turn."""
     when: Expr = True
+    """The module exists only where this condition is true."""
 
 
 class Fused(Rule):
-    """A column-parallel module whose rows are sections, such as Q, K and V."""
+    """Map a column-parallel module whose rows are several sections, such as Q, K and V.
+
+    With sections `a` and `b`, each in an HF module of its own, and two TP ranks:
+
+        groups=0   Megatron  [a0 a1 a2 a3 b0 b1]    ranks  [a0 a1 b0] [a2 a3 b1]
+        groups=2   Megatron  [a0 a1 b0 | a2 a3 b1]  ranks  [a0 a1 b0] [a2 a3 b1]
+                   HF        a_proj [a0 a1 a2 a3]   b_proj [b0 b1]
+
+    >>> modules = Module(hf="a_proj", sections=("a",)), Module(hf="b_proj", sections=("b",))
+    >>> rule = Fused(megatron="in_proj", sections={"a": 4, "b": 2}, groups=2, modules=modules)
+    >>> [link.take for link in rule.links(Scope({"hidden_size": 8}, {}))]
+    [(range(0, 2), range(3, 5)), (range(2, 3), range(5, 6))]
+    """
 
     kind: str = "fused"
     sections: Table[Expr]
-    """Each one's rows, in Megatron's order. Adapters know `q`, `k`, `v`, `gate` and `up`."""
+    """Each section's number of rows, in Megatron's order. LoRA adapters can target the sections
+    named `q`, `k`, `v`, `gate` and `up`."""
     modules: tuple[Module, ...]
+    """The Hugging Face modules that hold the sections."""
     groups: Expr = 0
-    """Megatron's rows are this many groups, each with a share of every section, and TP cuts
-    straight across them. With 0 the sections follow each other, and TP cuts each one apart."""
+    """Megatron's rows form this many groups, each with its share of every section, and TP cuts
+    straight across the groups. With 0 the sections follow each other, and TP cuts each section
+    separately."""
     keyed: bool = False
-    """`torch_dist` stores ungrouped sections under keys of their own: `weight.<section>`."""
+    """`torch_dist` stores each ungrouped section under its own key, `weight.<section>`."""
     grain: Expr = 1
-    """The fewest rows of a section that a rank holds; more ranks repeat them."""
+    """The fewest rows of a section that one rank holds. With more ranks, the rows are repeated."""
     columns: tuple[Expr, ...] = ("hidden_size",)
-    """The weight's shape after its rows."""
+    """The weight's shape after the first axis."""
     bias: Expr = False
+    """Whether the module has a bias."""
     rotary: Table[Expr] = EMPTY
-    """The sections that are rotated, each with the rows of one of its heads."""
+    """The sections that get rotary embeddings, each with the number of rows in one head."""
     spare: Table[str] = EMPTY
-    """Sections that may be in no HF module: the section that each repeats, or "" if unused."""
+    """Sections that Hugging Face may lack, each with the section that it repeats, or "" if Megatron
+    never reads it."""
     transposed: bool = False
+    """Hugging Face stores the weights as `[in, out]`."""
     replicated: bool = False
-    """TP does not cut it after all."""
+    """Every TP rank holds the whole module."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         sizes = {name: scope.size(rows) for name, rows in self.sections.items()}
@@ -80,6 +106,7 @@ class Fused(Rule):
     def _of_module(
         self, module: Module, name: str, whole: Link, stored: dict[str, list[range]], scope: Scope
     ) -> Iterator[tuple[str, Link]]:
+        """Yield the links that fill one HF tensor, each with the name of its section."""
         if unknown := [section for section in module.sections if section not in stored]:
             raise UnshardError(f"the spec's {self.megatron} has no section {unknown[0]}.")
         sizes = {section: sum(map(len, stored[section])) for section in module.sections}
@@ -102,7 +129,7 @@ class Fused(Rule):
 
 
 def _placed(sizes: Mapping[str, int], groups: int) -> dict[str, list[range]]:
-    """The rows of each section, in each group."""
+    """Return the rows of each section, as one range for each group."""
     if uneven := [name for name, size in sizes.items() if size % groups]:
         raise UnshardError(
             f"the config gives {uneven[0]} {sizes[uneven[0]]} rows, which do not divide into "
@@ -117,13 +144,14 @@ def _placed(sizes: Mapping[str, int], groups: int) -> dict[str, list[range]]:
 
 
 def _stretch(runs: list[range], start: int, length: int) -> tuple[range, ...]:
-    """`length` rows of runs that are equally long, counted from row `start`."""
+    """Return `length` rows of equally long ranges, starting at the `start`th of their rows."""
     size = len(runs[0])
     touched = range(start // size, -(-(start + length) // size))
     return tuple(runs[n][max(start - n * size, 0) : start + length - n * size] for n in touched)
 
 
 def _spare(whole: Link, rows: list[range], originals: list[Link]) -> Iterator[Link]:
+    """Yield the links of a section that HF lacks: repeats of `originals`, or else filler."""
     if not originals:
         yield whole._replace(take=tuple(rows), filler=0.0)
     for group, link in enumerate(originals):
@@ -132,7 +160,7 @@ def _spare(whole: Link, rows: list[range], originals: list[Link]) -> Iterator[Li
 
 
 def _modules(names: Mapping[str, str]) -> tuple[Module, ...]:
-    """Sections that are given one HF name share that module."""
+    """Group sections into modules. Sections with the same HF name share one module."""
     return tuple(
         Module.model_construct(hf=hf, sections=tuple(s for s in names if names[s] == hf))
         for hf in dict.fromkeys(names.values())
@@ -140,19 +168,31 @@ def _modules(names: Mapping[str, str]) -> tuple[Module, ...]:
 
 
 class FusedQKV(Rule):
-    """Megatron's QKV matrix: for each KV head, its query heads, then its K, then its V.
+    """Split Megatron's fused QKV matrix into Hugging Face's three.
 
-    Give `q`, `k` and `v` one name if HF holds all Q, all K and all V in one matrix.
+    With 4 query heads and 2 KV heads:
+
+        Megatron  [q0 q1 k0 v0 | q2 q3 k1 v1]
+        HF        q_proj [q0 q1 q2 q3]   k_proj [k0 k1]   v_proj [v0 v1]
+
+    Give `q`, `k` and `v` the same name if HF has one matrix, `[q0 q1 q2 q3 k0 k1 v0 v1]`.
+
+    >>> rule = FusedQKV(megatron="self_attention.linear_qkv", q="q_proj", k="k_proj", v="v_proj")
     """
 
     kind: str = "fused_qkv"
     q: str
+    """The Hugging Face module of the queries. `k` and `v` may name the same module."""
     k: str
     v: str
     bias: Expr = False
+    """Whether the modules have biases."""
     query_dim: Expr = "head_dim"
+    """The number of rows in one query head."""
     value_dim: Expr = "head_dim"
+    """The number of rows in one value head."""
     transposed: bool = False
+    """Hugging Face stores the weights as `[in, out]`."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         heads = scope.size("num_attention_heads", MOST_HEADS)
@@ -175,16 +215,25 @@ class FusedQKV(Rule):
 
 
 class GateUp(Rule):
-    """A gated MLP's first matrix: all gate rows, then all up rows.
+    """Split the first matrix of a gated MLP into its gate and up projections.
 
-    Give `gate` and `up` one name if HF keeps them in one matrix too.
+    With two TP ranks:
+
+        ranks     [g0 g1 u0 u1] [g2 g3 u2 u3]
+        Megatron  [g0 g1 g2 g3 u0 u1 u2 u3]
+        HF        gate_proj [g0 g1 g2 g3]   up_proj [u0 u1 u2 u3]
+
+    >>> rule = GateUp(megatron="mlp.linear_fc1", gate="mlp.gate_proj", up="mlp.up_proj")
     """
 
     kind: str = "gate_up"
     gate: str
+    """The Hugging Face module of the gate. `up` may name the same module."""
     up: str
     width: Expr = "intermediate_size"
+    """The number of gate rows."""
     bias: Expr = False
+    """Whether the modules have biases."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         return Fused.model_construct(

@@ -1,4 +1,4 @@
-"""From a spec and a config to links: layers are numbered, parts placed and names changed."""
+"""Turn a spec and a config into links: number the layers, place the parts, apply renames."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from unshard.arch.language.expr import MOST_LAYERS
 from unshard.arch.language.links import REPLICATED, Layer, Link
 from unshard.arch.language.parts import Part
 from unshard.arch.language.rules import apply, within_limit
-from unshard.arch.language.scope import SAMPLE, ZERO_CENTERED, Scope
+from unshard.arch.language.scope import Scope
 from unshard.arch.language.stack import each_layer, layer_name
 from unshard.arch.megatron.modules import DECODER, MTP, MTP_LAYER
 
@@ -16,45 +16,54 @@ if TYPE_CHECKING:
     from unshard.arch.language.spec import Spec
 
 Config = Mapping[str, Any]
-_TOP_ONLY = "(top only)"
 
 
-def links(spec: "Spec", config: Config, given: Config) -> list[Link]:
-    """`given` holds the names that every part sees besides its config, such as `head`."""
+def links(
+    spec: "Spec", config: Config, given: Config, one_expert: bool = False, layers: bool = True
+) -> list[Link]:
+    """Return the links of a model and of its parts that have a spec.
+
+    Args:
+        spec: The family.
+        config: The model's Hugging Face config.
+        given: Names that every part sees besides its own config, such as `head`.
+        one_expert: Leave out every expert but the first.
+        layers: Whether to include the layers, and not only the rules in `spec.model`.
+    """
     given = {**{name: config[name] for name in ("num_labels",) if name in config}, **given}
     scope = spec.own_scope(config).at(**given)
-    scope = scope.at(**{ZERO_CENTERED: True}) if spec.zero_centered else scope
-    found = within_limit(_own_links(spec, config, scope))
+    scope.one_expert = one_expert
+    found = within_limit(_own_links(spec, config, scope) if layers else apply(spec.model, scope))
     for part in filter(None, (spec.text, *spec.parts)):
         if part.spec and scope.value(part.when):
             around = {name: value for name, value in config.items() if isinstance(value, dict)}
             own = part.config_in(config)
-            # Only the outer config's sub-configs are seen, or its fields would pass for the part's.
+            # A part sees the other sub-configs, but no outer field that could pass for its own.
             around = {name: value for name, value in around.items() if name.endswith("_config")}
-            inner = links(part.spec, {**around, **own}, given)
+            inner = links(part.spec, {**around, **own}, given, one_expert, layers)
             found += _placed(part, inner, is_text=part is spec.text)
     return list(_renamed(found, spec.renames)) if spec.renames else found
 
 
 def sample(spec: "Spec", config: Config) -> list[Link]:
-    """The links of a language model, with one expert for all: enough to tell names and cuts."""
-    return links(spec, config, {"head": "lm", SAMPLE: True})
+    """Return the links of a model with only its first expert, which show all names and cuts."""
+    return links(spec, config, {"head": "lm"}, one_expert=True)
 
 
 def roles(spec: "Spec", config: Config, head: str) -> dict[str, Link]:
-    """The links of the embedding and the head."""
-    found = links(spec, config, {"head": head, "num_labels": 1, _TOP_ONLY: True, SAMPLE: True})
+    """Return the links of the embedding and the head, by their role."""
+    found = links(spec, config, {"head": head, "num_labels": 1}, one_expert=True, layers=False)
     return {link.role: link for link in found if link.role}
 
 
 def whole_parts(spec: "Spec", config: Config) -> list[Part]:
-    """The parts that have no spec, whose links follow from the tensors that are there."""
+    """Return the parts that have no spec. Their links follow from the stored tensors."""
     scope = spec.own_scope(config)
     return [part for part in spec.parts if not part.spec and scope.value(part.when)]
 
 
 def mtp_copies(spec: "Spec", config: Config) -> dict[str, str]:
-    """The tensors that HF repeats inside MTP layers, with the role of each one's original."""
+    """Return the tensors that HF repeats inside MTP layers, each with its original's role."""
     language, found = spec.language, {}
     for scope in _mtp_scopes(language, spec.language_config(config), spec.scope(config)):
         for name, role in language.mtp_copies.items():
@@ -65,7 +74,7 @@ def mtp_copies(spec: "Spec", config: Config) -> dict[str, str]:
 
 def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
     yield from apply(spec.model, scope)
-    if not spec.layer or _TOP_ONLY in scope:
+    if not spec.layer:
         return
     for here, own in each_layer(spec.layer, scope, scope.size("num_hidden_layers", MOST_LAYERS)):
         hf, layers = layer_name(spec.layer_prefix, here["layer"], here), _layers(spec, here)
@@ -113,6 +122,7 @@ def _keys(spec: "Spec", scope: Scope) -> tuple[tuple[str, str], ...]:
 
 
 def _placed(part: Part, found: list[Link], is_text: bool) -> Iterator[Link]:
+    """Yield a part's links under the names that they have in the whole model."""
     prefix = f"{part.megatron}." if part.megatron else ""
     if part.whole:
         shapes = {link.hf: link.hf_shape for link in found if link.hf}
@@ -120,7 +130,7 @@ def _placed(part: Part, found: list[Link], is_text: bool) -> Iterator[Link]:
     for link in found:
         link = link.under(prefix, "")
         if not is_text:
-            # A run's settings describe its language model.
+            # A run's rotary and norm settings describe only its language model.
             link = link._replace(rotary=None, norm_offset=None, role="")
         if link.hf and link.role not in ("score", "score_bias"):
             loaded = link.loaded_as and (part.hf_name(link.loaded_as[0]), *link.loaded_as[1:])

@@ -1,4 +1,4 @@
-"""What every rule comes down to: rows of a Megatron tensor are rows of an HF tensor."""
+"""Links, which every rule produces: rows of a Megatron tensor that are rows of an HF tensor."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -6,22 +6,33 @@ Shape = tuple[int, ...]
 
 
 class Cut(NamedTuple):
-    """How tensor-parallel ranks hold a Megatron tensor."""
+    """How tensor-parallel ranks share a Megatron tensor.
+
+    With two ranks:
+
+        Cut(0)            whole [a0 a1 b0 b1]   ranks [a0 a1] [b0 b1]
+        Cut(0, (2, 2))    whole [a0 a1 b0 b1]   ranks [a0 b0] [a1 b1]
+        Cut(None)         whole [a0 a1 b0 b1]   ranks [a0 a1 b0 b1] [a0 a1 b0 b1]
+
+    >>> Cut.gated(8).sections
+    (8, 8)
+    """
 
     axis: int | None
-    """Each rank has a share of this axis; with `None`, a copy of the whole."""
+    """Each rank has a share of this axis. With `None`, each rank has a whole copy."""
     sections: tuple[int, ...] = ()
-    """Runs of rows that are cut apart: a rank holds its share of each, one after another."""
+    """The lengths of runs of rows that are cut separately. A rank holds its share of each in
+    turn."""
     keys: tuple[str, ...] = ()
-    """What a distributed checkpoint appends to the tensor's key, for each section."""
+    """For each section, the suffix that a distributed checkpoint adds to the tensor's key."""
     whole_too: bool = False
-    """Such a checkpoint may also hold all sections under the plain key."""
+    """A distributed checkpoint may instead hold all sections under the plain key."""
     grain: int = 1
-    """No share has fewer rows than this. With more ranks, neighbours repeat a share."""
+    """The fewest rows in a share. With more ranks, neighbouring ranks hold the same share."""
 
     @classmethod
     def gated(cls, width: int) -> "Cut":
-        """Gate rows, then up rows."""
+        """Return the cut of a gated MLP's first matrix: `width` gate rows, then `width` up rows."""
         return cls(0, (width, width), ("_w", "_v"), whole_too=True)
 
 
@@ -29,14 +40,14 @@ REPLICATED, COLUMN, ROW = Cut(None), Cut(0), Cut(1)
 
 
 class Layer(NamedTuple):
-    """Where in a stack of layers a Megatron tensor is."""
+    """The place of a Megatron tensor in a stack of layers."""
 
     stack: str
     number: int
     stacked: bool | None = None
-    """Whether `torch_dist` has one key for all layers; `None` if it does when they are alike."""
+    """Whether `torch_dist` has one key for all layers. With `None`, it does if they are alike."""
     keys: tuple[tuple[str, str], ...] = ()
-    """Its modules that `torch_dist` does not store under their usual keys, each with its key."""
+    """The modules that `torch_dist` stores under unusual keys, each with its key."""
 
     @property
     def prefix(self) -> str:
@@ -46,8 +57,14 @@ class Layer(NamedTuple):
 class Link(NamedTuple):
     """Rows `take` of one Megatron tensor, joined in order, are rows `put` of one HF tensor.
 
-    A link holds no data and no direction: the same links convert both ways. Give its fields
-    by name.
+        Megatron  [q0 q1 k0 v0 q2 q3 k1 v1]    take=(range(0, 2), range(4, 6))
+        HF        [q0 q1 q2 q3]                put=range(0, 4)
+
+    A link holds no data and has no direction, so the same links convert both ways. Give the
+    fields by keyword.
+
+    >>> Link.whole("decoder.final_layernorm.weight", "model.norm.weight", (64,)).put
+    range(0, 64)
     """
 
     megatron: str
@@ -57,33 +74,37 @@ class Link(NamedTuple):
     hf_shape: Shape
     put: range
     transposed: bool = False
-    """HF stores the matrix as `[in, out]`, so `put` counts its columns."""
+    """Hugging Face stores the matrix as `[in, out]`, so `put` counts its columns."""
     slot: int | None = None
-    """HF stacks matrices on a first axis, and this is the index there."""
+    """The matrix's index, if Hugging Face stacks several matrices on a first axis."""
     part: Literal["", "q", "k", "v", "gate", "up"] = ""
-    """Which share of a fused layer this is, for adapters that train one share alone."""
+    """The section of a fused layer that the rows are, for adapters that train one section alone."""
     rotary: tuple[int, int] | None = None
-    """The rows are attention heads of this size, with this many rotary channels each."""
+    """For rows that are attention heads: the size of a head, and its number of rotary channels."""
     norm_offset: int | None = None
-    """For a norm's scale: what HF's model adds to the stored value."""
+    """For a norm's scale: the number that the Hugging Face model adds to the stored value."""
     role: Literal["", "embedding", "lm_head", "score", "score_bias"] = ""
+    """Marks the embedding and the heads, which are padded, tied or replaced."""
     keep_dtype: bool = False
+    """The tensor is never cast."""
     expert: int | None = None
+    """The number of the routed expert that the rows belong to."""
     loaded_as: tuple[str, int, int] | None = None
-    """Where transformers 5 keeps it in memory: a fused tensor, which share of it, of how many."""
+    """Where transformers 5 keeps the rows in memory: a fused tensor's name, the index of their
+    share, and the number of shares."""
     cut: Cut | None = None
-    """`None` leaves it to Megatron's own modules, or to what the shards' shapes prove."""
+    """How TP ranks share the Megatron tensor. `None` leaves that to Megatron's own modules."""
     columns: tuple[range, ...] = ()
-    """Megatron's columns in HF's order, if the orders differ."""
+    """Megatron's columns in Hugging Face's order, if the orders differ."""
     repeats: bool = False
-    """Megatron keeps these rows equal to those that another link puts in the same place."""
+    """Megatron keeps these rows equal to the rows that another link puts in the same place."""
     filler: float | None = None
-    """HF lacks these rows, and Megatron never reads them. They are given this value."""
+    """For rows that Hugging Face lacks and Megatron never reads: the value to fill them with."""
     layer: Layer | None = None
 
     @classmethod
     def whole(cls, megatron: str, hf: str, shape: Shape, **traits: Any) -> "Link":
-        """The same tensor under two names."""
+        """Return a link that maps a whole tensor. `traits` are further fields of the link."""
         rows = range(shape[0] if shape else 0)
         return cls(
             megatron=megatron,
@@ -96,7 +117,7 @@ class Link(NamedTuple):
         )
 
     def under(self, megatron: str, hf: str, layer: Layer | None = None) -> "Link":
-        """This link with both names prefixed."""
+        """Return this link with a prefix on each of its names."""
         if layer is None and self.layer:
             layer = self.layer._replace(stack=megatron + self.layer.stack)
         return self._replace(

@@ -1,4 +1,4 @@
-"""Models made of models, and one model under several producers' names."""
+"""The parts of a multimodal model, and the ways in which producers of one model differ."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,37 +13,44 @@ if TYPE_CHECKING:
     from unshard.arch.language.spec import Spec
 
 Producer = Literal["bridge", "megatron-lm", "mbridge", "swift", "slime"]
-"""The code that builds a Megatron model, and so decides its names and the order of its rows."""
+"""The library that builds a Megatron model, and so decides its names and its order of rows."""
 
 
 class Part(Data):
-    """A model inside a model, such as a vision tower."""
+    """A model inside a model, such as a vision tower.
+
+    >>> tower = Part(name="vision tower", megatron="visual", hf="model.visual")
+    """
 
     name: str = Field(min_length=1)
+    """What messages call the part, and the key by which `derive` replaces it."""
     spec: "Spec | None" = None
-    """Without one, it is an HF module kept whole, with whatever tensors it has."""
+    """The part's own spec. Without one, the part is an HF module whose tensors are all copied."""
     whole: bool = False
-    """Megatron holds the HF module itself: under HF's names, and a copy on each TP rank."""
+    """Megatron holds the HF module itself, under HF's names, with a copy on each TP rank."""
     varies: bool = False
-    """For a language model: its config's `model_type` may name another registered family."""
+    """For a language model: the `model_type` in its config may name another registered family."""
     config: str = ""
-    """The dotted path of its own config. A flat config, which lacks that, serves as it is."""
+    """The dotted path of the part's config. A flat config without that path is used as it is."""
     megatron: str = ""
-    """The module that it is under in Megatron's model."""
+    """The module that holds the part in Megatron's model."""
     hf: str = ""
-    """And in HF's."""
+    """The module that holds the part in the Hugging Face model."""
     moved: Table[str] = EMPTY
-    """Starts of its HF names that change: as its spec has one -> as this model does."""
+    """Maps the start of an HF name in the part's spec to its start in this model."""
     depth: Table[Expr] = EMPTY
-    """For a part with no spec: a list of like layers in it -> their number."""
+    """For a part with no spec: maps each of its lists of identical layers to the list's length."""
     when: Expr = True
+    """The part exists only where this condition is true."""
 
     def config_in(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the part's own config, given the whole model's config."""
         for step in filter(None, self.config.split(".")):
             config = config[step] if isinstance(config.get(step), dict) else config
         return config
 
     def hf_name(self, name: str) -> str:
+        """Return the name that one of the part's tensors has in the whole HF model."""
         for start, moved in self.moved.items():
             if name.startswith(start):
                 return moved + name.removeprefix(start)
@@ -51,9 +58,15 @@ class Part(Data):
 
 
 class Naming(Data):
-    """What some producers do differently. Its fields change a spec as those of `derive` do."""
+    """What some producers build differently from the spec's own form.
+
+    The fields change the spec as the arguments of `Spec.derive` do.
+
+    >>> naming = Naming(producers=("swift",), renames={"q_layernorm": "q_norm"})
+    """
 
     producers: tuple[Producer, ...] = ()
+    """The producers that build this form. If empty, any producer may."""
     renames: Table[str] = EMPTY
     values: Table[Expr] = EMPTY
     dist_keys: Table[str] = EMPTY

@@ -1,4 +1,4 @@
-"""What a rule is, and the kinds that map one tensor or module whole."""
+"""The base class of rules, and the rules that map one whole tensor or module."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,25 +11,39 @@ from unshard.arch.errors import UnshardError
 from unshard.arch.language.data import Data
 from unshard.arch.language.expr import Expr
 from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
-from unshard.arch.language.scope import ZERO_CENTERED, Scope
+from unshard.arch.language.scope import Scope
 from unshard.arch.megatron.modules import cut_of
 
 Parallel = Literal["column", "row", "replicated"]
-"""Megatron's words for a module whose outputs are cut over TP ranks, its inputs, or nothing."""
+"""How TP ranks share a module: by its outputs, by its inputs, or as whole copies."""
 
-MOST_LINKS = 2_000_000
+MOST_LINKS = 500_000
 
 
 class Rule(Data):
-    """How one Megatron module or tensor appears in an HF model. Subclass it for a new kind."""
+    """A description of how one Megatron module or tensor appears in a Hugging Face model.
+
+    To add a kind of rule, subclass this class, give `kind` a default, and implement `links`:
+
+    >>> class Scalar(Rule):
+    ...     kind: str = "scalar"
+    ...
+    ...     def links(self, scope):
+    ...         yield Link.whole(self.megatron, "scale", (1,))
+    >>> [link.hf for link in Scalar(megatron="alpha").links(Scope({}, {}))]
+    ['scale']
+    """
 
     kind: str
+    """The name by which a spec file chooses this class."""
     megatron: str
+    """The module or tensor in Megatron's model."""
     when: Expr = True
+    """The rule applies only where this condition is true."""
 
     @abstractmethod
     def links(self, scope: Scope) -> Iterator[Link]:
-        """The rule's links, named relative to the layer if the rule belongs to one."""
+        """Yield the rule's links. In a layer, their names are relative to the layer."""
 
 
 def _kinds(parent: Any) -> Iterator[type[Rule]]:
@@ -39,11 +53,11 @@ def _kinds(parent: Any) -> Iterator[type[Rule]]:
 
 
 def _rule(data: Any) -> Any:
-    """A rule given as plain data becomes the class that its `kind` names."""
+    """Turn a rule that is given as a dict into the class that its `kind` names."""
     if not isinstance(data, Mapping):
         return data
     kinds: dict[str, type[Rule]] = {}
-    # A plugin's kind outranks a built-in one, which a later release may have added.
+    # A plugin's kind wins over a built-in kind, because a later release may add the same name.
     for kind in sorted(_kinds(Rule), key=lambda kind: kind.__module__.startswith("unshard.arch.")):
         if "kind" in kind.__annotations__:
             kinds.setdefault(str(kind.model_fields["kind"].default), kind)
@@ -56,19 +70,26 @@ Rules = tuple[Annotated[SerializeAsAny[Rule], BeforeValidator(_rule)], ...]
 
 
 def check_count(links: int) -> None:
-    """Counts multiply, as of layers and experts, so each can be within its own limit."""
+    """Refuse a model with too many links.
+
+    The counts of layers and experts have their own limits, but their product can still be huge.
+    """
     if links > MOST_LINKS:
-        raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct it.")
+        raise UnshardError(f"the config implies over {MOST_LINKS:,} tensors. Correct the config.")
 
 
 def within_limit(links: Iterable[Link]) -> list[Link]:
+    """Collect links into a list, and refuse as soon as there are too many."""
     found = list(islice(links, MOST_LINKS + 1))
     check_count(len(found))
     return found
 
 
 def apply(rules: Iterable[Rule], scope: Scope) -> Iterator[Link]:
-    """The links of the rules that hold here. Megatron's own modules need not declare a cut."""
+    """Yield the links of the rules whose condition is true in this scope.
+
+    A link of one of Megatron's own modules is given that module's cut, if it declares none.
+    """
     holding = (rule for rule in rules if scope.value(rule.when))
     links = within_limit(link for rule in holding for link in rule.links(scope))
     shapes = {link.megatron: link.megatron_shape for link in links}
@@ -79,7 +100,7 @@ def apply(rules: Iterable[Rule], scope: Scope) -> Iterator[Link]:
 
 
 def parameters(columns: Shape, bias: bool) -> list[tuple[str, Shape]]:
-    """A linear layer's tensors, each with its shape after the rows."""
+    """Return the names of a linear layer's tensors, each with its shape after the first axis."""
     return [("weight", columns), ("bias", ())] if bias else [("weight", columns)]
 
 
@@ -90,18 +111,24 @@ def _cut(parallel: Parallel | None, shape: Shape) -> Cut | None:
 
 
 class Direct(Rule):
-    """One tensor under two names."""
+    """Map one tensor, unchanged, between its two names.
+
+    >>> rule = Direct(megatron="mlp.router.expert_bias", hf="mlp.gate.bias", shape=("num_experts",))
+    """
 
     kind: str = "direct"
     hf: str
+    """The tensor's Hugging Face name."""
     shape: tuple[Expr, ...] = Field(min_length=1)
+    """The tensor's shape in Megatron."""
     keep_dtype: bool = False
-    """It is never cast."""
+    """The tensor is never cast."""
     cut: Parallel | None = None
+    """How TP ranks share the tensor. Megatron's own modules need not say."""
     transposed: bool = False
-    """HF stores it as `[in, out]`."""
+    """Hugging Face stores the matrix as `[in, out]`."""
     unsqueezed: bool = False
-    """HF gives it a first axis of length one."""
+    """Hugging Face adds a first axis of length one."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = tuple(map(scope.size, self.shape))
@@ -117,12 +144,16 @@ class Direct(Rule):
 
 
 class Unused(Rule):
-    """A tensor that Megatron's model has but never reads, and that HF's lacks."""
+    """Declare a tensor that Megatron's model has but never reads, and that Hugging Face lacks.
+
+    >>> rule = Unused(megatron="self_attention.k_layernorm.weight", shape=("head_dim",), filler=1.0)
+    """
 
     kind: str = "unused"
     shape: tuple[Expr, ...] = Field(min_length=1)
+    """The tensor's shape."""
     filler: float = 0.0
-    """The value that `to-megatron` gives it."""
+    """The value that `to-megatron` fills the tensor with."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = tuple(map(scope.size, self.shape))
@@ -130,16 +161,25 @@ class Unused(Rule):
 
 
 class Linear(Rule):
-    """A linear module under two names: its weight, and its bias if it has one."""
+    """Map a linear module: its weight, and its bias if it has one.
+
+    >>> shape = "hidden_size", "intermediate_size"
+    >>> rule = Linear(megatron="mlp.linear_fc2", hf="mlp.down_proj", shape=shape)
+    """
 
     kind: str = "linear"
     hf: str
+    """The Hugging Face module."""
     shape: tuple[Expr, Expr]
+    """The weight's `[out, in]` shape."""
     bias: Expr = False
+    """Whether the module has a bias."""
     cut: Parallel | None = None
+    """How TP ranks share the module. Megatron's own modules need not say."""
     transposed: bool = False
+    """Hugging Face stores the weight as `[in, out]`."""
     swapped_inputs: Expr = False
-    """HF's module takes the two halves of its input in the other order."""
+    """The Hugging Face module takes the two halves of its input in the other order."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         rows, width = map(scope.size, self.shape)
@@ -156,23 +196,33 @@ class Linear(Rule):
 
 
 class Norm(Rule):
-    """A norm's scale and bias. `per_head` norms act on Q or K, so they follow the rotary order."""
+    """Map a norm: its scale, and its bias if it has one.
+
+    One is added to or taken from the scale if only one side stores it zero-centred.
+
+    >>> rule = Norm(megatron="pre_mlp_layernorm", hf="post_attention_layernorm")
+    """
 
     kind: str = "norm"
     hf: str
+    """The Hugging Face module."""
     width: Expr = "hidden_size"
+    """The length of the scale."""
     per_head: bool = False
+    """The norm acts on one head of Q or K, so its channels follow the rotary order."""
     zero_centered: bool = False
-    """HF stores the scale minus one."""
+    """Hugging Face stores this scale minus one."""
     like_others: bool = True
-    """The spec's own `zero_centered` holds for it too."""
+    """The spec's `zero_centered` applies to this norm too."""
     bias: Expr = False
+    """Whether the norm has a bias."""
     cut: Parallel | None = None
+    """How TP ranks share the norm. By default each has a copy."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = (scope.size(self.width),)
         rotary = (scope.size("head_dim"), scope.size("rotary_dim")) if self.per_head else None
-        centred = self.like_others and ZERO_CENTERED in scope
+        centred = self.like_others and scope.zero_centered
         for name, _ in parameters((), scope.value(self.bias)):
             yield Link.whole(
                 f"{self.megatron}.{name}",
@@ -185,10 +235,14 @@ class Norm(Rule):
 
 
 class Embedding(Rule):
-    """The token embedding. Megatron pads its vocabulary; HF does not."""
+    """Map the token embedding, whose vocabulary Megatron pads and Hugging Face does not.
+
+    >>> rule = Embedding(megatron="embedding.word_embeddings", hf="model.embed_tokens")
+    """
 
     kind: str = "embedding"
     hf: str
+    """The Hugging Face module."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = scope.size("vocab_size"), scope.size("hidden_size")
@@ -197,13 +251,20 @@ class Embedding(Rule):
 
 
 class Head(Rule):
-    """The output layer: a padded, perhaps tied, language head, or a value or reward head."""
+    """Map the output layer, which is a language head, a value head or a reward head.
+
+    A language head is padded like the embedding, and may be tied to the embedding.
+
+    >>> rule = Head(megatron="output_layer", hf="lm_head")
+    """
 
     kind: str = "head"
     hf: str
+    """The Hugging Face module of the language head."""
     score: str = "score"
+    """The module of the reward head."""
     token_score: str = ""
-    """The value head's module, if that is not the reward head's."""
+    """The module of the value head, if that differs from `score`."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         weight, hidden = f"{self.megatron}.weight", scope.size("hidden_size")

@@ -1,4 +1,4 @@
-"""What the names in a spec's expressions stand for."""
+"""The values of the names in a spec's expressions."""
 
 import re
 from collections.abc import Mapping
@@ -8,29 +8,52 @@ from unshard.arch.errors import MissingFieldError, UnshardError
 from unshard.arch.language.expr import Expr, Lookup, evaluate
 
 MOST_EXPERTS = 1 << 13
-SAMPLE = "(sample)"
-"""Set in a scope, it lets the first expert stand for all. No config has a field of this name."""
-ZERO_CENTERED = "(zero-centred)"
 _MOST_LOOKUPS = 1_000_000
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
 class Scope:
-    """A model's config fields, and the values that a spec works out from them."""
+    """A model's config fields, and the values that a spec computes from them.
+
+    Args:
+        fields: The config.
+        values: Named expressions. They take precedence over fields of the same name.
+        origin: What error messages call the source of the fields.
+        one_expert: Make links for the first expert only. That is enough to tell names and cuts.
+        zero_centered: Hugging Face stores the scales of this model's norms minus one.
+
+    >>> scope = Scope({"hidden_size": 64, "heads": 4}, {"head_dim": "hidden_size // heads"})
+    >>> scope.size("2 * head_dim")
+    32
+    """
 
     def __init__(
-        self, fields: Mapping[str, Any], values: Mapping[str, Expr], origin: str = "the config"
+        self,
+        fields: Mapping[str, Any],
+        values: Mapping[str, Expr],
+        origin: str = "the config",
+        *,
+        one_expert: bool = False,
+        zero_centered: bool = False,
     ) -> None:
+        self.one_expert = one_expert
+        self.zero_centered = zero_centered
         self._fields = fields
         self._values = values
         self._origin = origin
         self._open: set[str] = set()
         self._lookups = [0]  # Shared with the scopes of comprehensions, to bound their work too.
-        self._asked: set[str] = set()  # Shared with all scopes that are made from this one.
+        self._asked: set[str] = set()  # Shared with every scope that `at` makes from this one.
 
     def at(self, **fields: Any) -> "Scope":
-        """This scope with more names, such as `layer`."""
-        inner = Scope({**self._fields, **fields}, self._values, self._origin)
+        """Return a copy of this scope with more fields, such as `layer`."""
+        inner = Scope(
+            {**self._fields, **fields},
+            self._values,
+            self._origin,
+            one_expert=self.one_expert,
+            zero_centered=self.zero_centered,
+        )
         inner._asked = self._asked
         return inner
 
@@ -56,6 +79,7 @@ class Scope:
         return self._fields[name]
 
     def value(self, expr: Expr) -> Any:
+        """Return the value of an expression."""
         try:
             return evaluate(expr, self.__getitem__, self._bound)
         except UnshardError:
@@ -66,7 +90,7 @@ class Scope:
             ) from None
 
     def size(self, expr: Expr, most: int = 1 << 31) -> int:
-        """The value of an expression that counts something."""
+        """Return the value of an expression that must be a whole number from 1 to `most`."""
         value = self.value(expr)
         if type(value) is not int or not 0 < value <= most:
             raise UnshardError(
@@ -76,13 +100,13 @@ class Scope:
         return value
 
     def text(self, template: str) -> str:
-        """A name, with each `{expression}` in it worked out."""
+        """Return a name with each `{expression}` replaced by its value."""
         return _PLACEHOLDER.sub(lambda found: str(self.value(found[1])), template)
 
     def experts(self) -> range:
-        """The experts to make links for."""
+        """Return the numbers of the experts to make links for."""
         count = self.size("num_experts", MOST_EXPERTS)
-        return range(1 if self._fields.get(SAMPLE) else count)
+        return range(1 if self.one_expert else count)
 
     def _bound(self, name: str, value: Any) -> Lookup:
         inner = self.at(**{name: value})
@@ -91,5 +115,5 @@ class Scope:
 
 
 def was_asked(scope: Scope, name: str) -> bool:
-    """Whether anything has looked the name up, in this scope or one that is related by `at`."""
+    """Return whether a name has been looked up in this scope, or in one related to it by `at`."""
     return name in scope._asked

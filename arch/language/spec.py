@@ -1,4 +1,4 @@
-"""A spec: all that unshard knows about one family, as frozen data."""
+"""The spec: everything that unshard knows about one family, as immutable data."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -36,92 +36,109 @@ _RULES = "model", "layer", "mtp"
 
 
 class Spec(BaseModel):
-    """One family's names, rules and config fields."""
+    """One family's names, config fields and rules.
+
+    Most families are written with `derive`, as a difference from a built-in family:
+
+    >>> from unshard.arch.families.llama import LLAMA
+    >>> heron = LLAMA.derive("heron", classes="Heron", values={"qk_norm": True})
+    >>> heron.hf_class()
+    'HeronForCausalLM'
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
 
+    # Identity
+
     name: str = Field(min_length=1)
-    """The short name, which is also HF's `model_type` unless that is given."""
+    """The family's short name, which `--arch` takes."""
     model_type: str = ""
+    """The `model_type` in its Hugging Face configs, if that differs from `name`."""
     classes: str
-    """What HF's class names start with: `Llama` for `LlamaForCausalLM`."""
+    """The start of its Hugging Face class names: `Llama` for `LlamaForCausalLM`."""
     class_names: Table[str] = {}
-    """Kind of head -> its whole class name, where that has another form."""
+    """Maps a kind of head (`lm`, `token`, `sequence`) to a class name of another form."""
     shares_classes: bool = False
-    """Its classes and `model_type` are another spec's, so it answers to its name alone."""
+    """Another spec owns the classes and the `model_type`, so only `name` selects this spec."""
     overrides: bool = False
-    """This spec takes its names from any other spec that claims them."""
+    """This spec wins over any other spec that claims the same names."""
+
+    # Config
 
     defaults: Table[Any] = {}
-    """What an absent config field means."""
+    """The values of config fields that a config may leave out."""
     synonyms: Table[str] = {}
-    """Config fields that go by a second name."""
+    """Maps a config field to a second name that configs use for it."""
     values: Table[Expr] = {}
-    """Names for expressions. Inside its own definition, a name means the config's field."""
+    """Named expressions. Inside its own definition, a name means the config's field."""
+    settings: Table[str] = {}
+    """Maps a config field to the Megatron setting that must equal it."""
+    expects: Table[Expr] = {}
+    """Maps a Megatron setting to the value that the config implies. `run` is the run's value."""
+    exhaustive: bool = False
+    """If true, refuse a run that turns on a feature which `settings` and `expects` omit."""
+    from_run: Table[Expr] = {}
+    """Maps a config field to an expression over Megatron's settings, for runs with no config."""
+    derivable: bool = True
+    """Whether `settings` and `from_run` give every config field that affects the logits."""
+    needs: Table[str] = {}
+    """Maps a condition that a config must meet for Megatron to build the model to the reason."""
+
+    # Tensors
 
     model: Rules = ()
-    """Rules that apply once."""
+    """The rules that apply once, outside the layers."""
     layer: Rules = ()
-    """Rules for each of `num_hidden_layers`."""
+    """The rules that apply to each of the `num_hidden_layers` layers."""
     layer_prefix: str = "model.layers"
-    """What HF's layers are under."""
+    """The Hugging Face module that holds the layers."""
     zero_centered: bool = False
-    """HF stores the scale of every `Norm` minus one."""
+    """Hugging Face stores the scale of every `Norm` minus one."""
     rotary_interleaved: bool = False
-    """HF's model rotates adjacent channels, not the two halves of a head."""
+    """The Hugging Face model rotates adjacent channels, not the two halves of a head."""
     loaded_names: Table[str] = {}
-    """A layer's tensors that transformers renames on loading: name on disk -> name in memory."""
+    """Maps a layer's tensor on disk to its name in memory, if unshard does not know the class."""
     hf_only: tuple[str, ...] = ()
-    """Globs of HF names that have no place in the Megatron model."""
+    """Globs of Hugging Face tensors that the Megatron model does not have."""
     hf_only_switch: str = ""
-    """The config field that makes HF's model build those. Without them, it is set to false."""
+    """The config field that makes HF build the `hf_only` tensors. It is false without them."""
+    text: Part | None = None
+    """The language model of a multimodal family. That part has the layers and the settings."""
+    parts: tuple[Part, ...] = ()
+    """The towers and projectors of a multimodal family."""
+
+    # Multi-token prediction
 
     mtp: Rules = ()
-    """What a multi-token-prediction layer holds besides an ordinary layer."""
+    """The rules for what a multi-token-prediction (MTP) layer adds to an ordinary layer."""
     mtp_count: str = "num_nextn_predict_layers"
-    """The config field that counts such layers."""
+    """The config field that counts the MTP layers."""
     mtp_prefix: str | None = None
-    """The HF module that `mtp` is under; by default, a further layer after the last."""
+    """The Hugging Face module of the `mtp` rules. By default it is a layer after the last."""
     mtp_layer_prefix: str | None = None
-    """That of its ordinary layer; by default the same, and with "" it has none."""
+    """The module of the MTP layer's ordinary layer: `mtp_prefix` by default, "" if it has none."""
     mtp_copies: Table[Literal["embedding", "lm_head"]] = {}
-    """Tensors that HF repeats inside each such layer."""
+    """The tensors that Hugging Face repeats inside each MTP layer, each with its original."""
 
-    text: Part | None = None
-    """The language model of a multimodal family, which then has the layers and the settings."""
-    parts: tuple[Part, ...] = ()
-    """Its towers and projectors."""
+    # Producers
 
     namings: tuple[Naming, ...] = ()
-    """What other producers do differently."""
+    """What other producers build differently."""
     producers: tuple[Producer, ...] = ()
-    """Those that need no naming; by default, all that none names."""
+    """The producers that build the spec's own form. By default, all that no naming lists."""
     renames: Table[str] = {}
-    """Pieces of the rules' Megatron names -> what the model calls them."""
+    """Maps a piece of the rules' Megatron names to the name that the model uses."""
     sublayers: tuple[tuple[str, ...], ...] = ()
-    """Megatron makes several layers of each, with these modules in turn."""
+    """If Megatron makes several layers of each HF layer: the modules in each of them."""
     stacked: Expr | None = None
-    """Whether `torch_dist` has one key for all layers; by default, if they are alike."""
+    """Whether `torch_dist` has one key for all layers. By default it does if they are alike."""
     dist_keys: Table[str] = {}
-    """A layer's module -> its key in `torch_dist`, where that is not the usual one."""
-
-    settings: Table[str] = {}
-    """Config field -> the Megatron setting that it equals."""
-    expects: Table[Expr] = {}
-    """Megatron setting -> the value that this config stands for. `run` is the recorded one."""
-    exhaustive: bool = False
-    """Those two name all its features, so a run with any other is refused, not only reported."""
-    from_run: Table[Expr] = {}
-    """Config field -> an expression over Megatron's settings, for a run that has no config."""
-    derivable: bool = True
-    """Whether `settings` and `from_run` give every field that affects the logits."""
-    needs: Table[str] = {}
-    """A condition on the config, without which no Megatron model matches it -> why."""
+    """Maps a layer's module to its key in `torch_dist`, if that is not the usual key."""
 
     @model_validator(mode="before")
     @classmethod
     def _read_version(cls, data: Any) -> Any:
-        """Version 2 only added fields, so version 1, which may be unmarked, needs no change."""
+        """Check and remove `format_version`. Later versions only added fields."""
         if not isinstance(data, Mapping) or "format_version" not in data:
             return data
         check_version(data["format_version"])
@@ -132,17 +149,21 @@ class Spec(BaseModel):
         return {"format_version": FORMAT_VERSION, **fields(self)}
 
     def derive(self, name: str, *, without: tuple[str, ...] = (), **changes: Any) -> "Spec":
-        """A family, as its difference from this one.
+        """Return a new family that differs from this one by `changes`.
 
-        Tables are merged. A rule replaces those with the same `megatron` name, or is added, and a
-        part likewise by its `name`. `without` names inherited rules, parts and entries to drop.
+        Args:
+            name: The new family's name.
+            without: The inherited rules (by `megatron` name), parts and table entries to drop.
+            changes: Fields of `Spec`. A table is merged with the inherited table. A rule replaces
+                the inherited rules with the same `megatron` name, and a part replaces the part
+                with the same `name`. Any other field replaces the inherited value.
         """
         fields: dict[str, Any] = dict(self) | {
             "name": name,
             "overrides": False,
             "exhaustive": False,
         }
-        # With no classes of its own it is, to transformers, still its parent.
+        # To transformers, a family without classes of its own is still its parent.
         if "classes" in changes:
             fields |= {"model_type": "", "class_names": {}, "shares_classes": False}
         else:
@@ -165,44 +186,50 @@ class Spec(BaseModel):
 
     @property
     def hf_model_type(self) -> str:
+        """Return the `model_type` of the family's Hugging Face configs."""
         return self.model_type or self.name
 
     def hf_class(self, head: HeadKind = "lm") -> str:
+        """Return the name of the Hugging Face class that has this kind of head."""
         return self.class_names.get(head) or self.classes + CLASS_ENDINGS[head]
 
     @property
     def language(self) -> "Spec":
-        """The spec of its language model: its own, unless it is multimodal."""
+        """Return the spec of the language model, which is this spec unless it is multimodal."""
         return self.text.spec.language if self.text and self.text.spec else self
 
     def language_config(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the language model's config, given the whole model's config."""
         if self.text and self.text.spec:
             return self.text.spec.language_config(self.text.config_in(config))
         return config
 
     def scope(self, config: Mapping[str, Any]) -> Scope:
-        """Of its language model."""
+        """Return the scope of the language model, given the whole model's config."""
         return self.language.own_scope(self.language_config(config))
 
     def own_scope(self, config: Mapping[str, Any]) -> Scope:
+        """Return the scope in which this spec's own expressions are evaluated."""
         fields = dict(config)
         for name, other in self.synonyms.items():
             if fields.get(name) is None and fields.get(other) is not None:
                 fields[name] = fields[other]
             elif fields.get(other) not in (None, fields.get(name)):
                 raise UnshardError(f"the config's {name} and {other} differ. Remove the wrong one.")
-        return Scope({self.mtp_count: 0, **self.defaults, **fields}, self.values)
+        fields = {self.mtp_count: 0, **self.defaults, **fields}
+        return Scope(fields, self.values, zero_centered=self.zero_centered)
 
     def links(self, config: Mapping[str, Any], head: HeadKind = "lm") -> list[Link]:
-        """Every link of the model that `config` describes, but for parts that have no spec."""
+        """Return every link of the model that `config` describes, except in parts with no spec."""
         return linking.links(self, config, {"head": head})
 
     def role_names(self, config: Mapping[str, Any]) -> dict[str, str]:
-        """The HF names of the embedding and of every kind of head."""
+        """Return the Hugging Face names of the embedding and of every kind of head."""
         found = (linking.roles(self, config, head) for head in CLASS_ENDINGS)
         return {role: link.hf for roles in found for role, link in roles.items()}
 
     def unmet_needs(self, config: Mapping[str, Any]) -> list[str]:
+        """Return a message for each of `needs` that the config does not meet."""
         scope = self.scope(config)
         return [
             f"a {self.name} config needs `{need}` to match a Megatron model: {why}."
@@ -211,11 +238,13 @@ class Spec(BaseModel):
         ]
 
     def mtp_layers(self, config: Mapping[str, Any]) -> int:
+        """Return the number of multi-token-prediction layers that the config describes."""
         scope, field = self.scope(config), self.language.mtp_count
         return scope.size(field, MOST_LAYERS) if self.language.mtp and scope[field] else 0
 
 
 def check_version(version: object) -> None:
+    """Refuse a spec file whose `format_version` this release cannot read."""
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise UnshardError(
             f"its format_version is {version!r}, and this unshard reads the numbers up to "

@@ -1,23 +1,33 @@
-"""A run of layers."""
+"""The rule for a numbered list of layers."""
 
 from collections.abc import Iterable, Iterator
 
 from unshard.arch.language.expr import MOST_LAYERS, Expr
 from unshard.arch.language.links import Layer, Link
-from unshard.arch.language.rules import MOST_LINKS, Rule, Rules, apply, check_count
-from unshard.arch.language.scope import SAMPLE, Scope, was_asked
+from unshard.arch.language.rules import Rule, Rules, apply, check_count
+from unshard.arch.language.scope import Scope, was_asked
 
 
 class Stack(Rule):
-    """Layers `<megatron>.<n>`, whose rules see their number as `layer`."""
+    """Map the layers `<megatron>.<n>`, whose rules see the number `n` as `layer`.
+
+    >>> from unshard.arch import Norm
+    >>> rules = (Norm(megatron="patch_norm", hf="norm"),)
+    >>> stack = Stack(megatron="mergers", hf="merger_list", count=2, rules=rules)
+    >>> [link.hf for link in stack.links(Scope({"hidden_size": 8}, {}))]
+    ['merger_list.0.norm.weight', 'merger_list.1.norm.weight']
+    """
 
     kind: str = "stack"
     hf: str
-    """HF's layers are `<hf>.<n>`, unless this holds an `{expression}` for their number."""
+    """The Hugging Face layers are `<hf>.<n>`, unless this name has an `{expression}` for their
+    number."""
     count: Expr
+    """The number of layers."""
     rules: Rules
+    """The rules of one layer."""
     stacked: bool | None = None
-    """Whether `torch_dist` has one key for all layers; by default, if they are alike."""
+    """Whether `torch_dist` has one key for all layers. By default it does if they are alike."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         layers = each_layer(self.rules, scope, scope.size(self.count, MOST_LAYERS))
@@ -30,9 +40,12 @@ class Stack(Rule):
 def each_layer(
     rules: Iterable[Rule], scope: Scope, count: int
 ) -> Iterator[tuple[Scope, list[Link]]]:
-    """Rules that never ask which layer they are in are worked out only for the first."""
+    """Yield the scope and the links of each of `count` layers.
+
+    If the rules never look up `layer`, all layers are alike and the first layer's links are reused.
+    """
     links: list[Link] = []
-    varies, counted = True, False
+    varies = True
     for number in range(count):
         here = scope.at(layer=number)
         if varies:
@@ -40,24 +53,9 @@ def each_layer(
             varies = was_asked(here, "layer")
             if not varies:
                 check_count(len(links) * count)
-            elif not counted and len(links) * count > MOST_LINKS:
-                _count_ahead(rules, scope, count)
-                counted = True
         yield here, links
 
 
-def _count_ahead(rules: Iterable[Rule], scope: Scope, count: int) -> None:
-    """Making links up to the limit takes half a minute, so one expert stands for a layer's."""
-    total = 0
-    for number in range(count):
-        here = scope.at(layer=number)
-        experts = [link.expert for link in apply(rules, here.at(**{SAMPLE: True}))]
-        total += len(experts)
-        if set(experts) - {None} == {0} and "num_experts" in here:
-            total += experts.count(0) * (len(here.experts()) - 1)
-        check_count(total)
-
-
 def layer_name(prefix: str, number: int, scope: Scope) -> str:
-    """What the HF names in the scope's layer start with."""
+    """Return the prefix of the HF names in one layer."""
     return f"{scope.text(prefix)}." if "{" in prefix else f"{prefix}.{number}."

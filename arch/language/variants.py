@@ -1,4 +1,4 @@
-"""A spec as each producer builds it."""
+"""The forms in which different producers build one family."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -12,14 +12,16 @@ _IDENTITY = "model_type", "shares_classes", "overrides", "exhaustive"
 
 
 class Variant(NamedTuple):
+    """One form of a family, and the producers that build it."""
+
     producers: tuple[str, ...]
     spec: Spec
-    """With the namings of these producers applied, and no others left."""
+    """The spec with these producers' naming applied, and with no other namings left."""
 
 
 @lru_cache(maxsize=64)
 def variants(spec: Spec) -> list[Variant]:
-    """The spec's own form first."""
+    """Return every form of a family, starting with the spec's own form."""
     claimed = {producer for naming in spec.namings for producer in naming.producers}
     plain = spec.producers or tuple(p for p in PRODUCERS if p not in claimed)
     own = [Variant(plain, spec.model_copy(update={"namings": ()}))]
@@ -28,6 +30,7 @@ def variants(spec: Spec) -> list[Variant]:
 
 
 def named(spec: Spec, naming: Naming) -> Spec:
+    """Return the spec with one naming applied."""
     changes: dict[str, Any] = {name: value for name, value in naming if value or value is False}
     changes.pop("producers", None)
     changed = spec.derive(spec.name, **changes)
@@ -35,6 +38,7 @@ def named(spec: Spec, naming: Naming) -> Spec:
 
 
 def with_language(spec: Spec, language: Spec) -> Spec:
+    """Return the spec with its language model replaced."""
     if not (spec.text and spec.text.spec):
         return language
     text = spec.text.model_copy(update={"spec": with_language(spec.text.spec, language)})
@@ -42,7 +46,7 @@ def with_language(spec: Spec, language: Spec) -> Spec:
 
 
 def _with_text(outer: Variant) -> Iterator[Variant]:
-    """One producer builds both the wrapper and the language model in it."""
+    """Pair a wrapper's form with each form of its language model that the same producer builds."""
     if outer.spec.language is outer.spec:
         yield outer
         return

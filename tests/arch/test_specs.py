@@ -1,11 +1,14 @@
 """The spec language, spec files and the registry's names."""
 
+import doctest
 import json
 import pickle
+import pkgutil
 import re
 import subprocess
 import sys
 from collections import Counter
+from importlib import import_module
 
 import pytest
 import yaml
@@ -13,6 +16,7 @@ from pydantic import ValidationError
 
 from support.corpus import CORPUS
 from support.families import TINY
+from unshard import arch
 from unshard.arch import (
     Direct,
     Linear,
@@ -23,7 +27,7 @@ from unshard.arch import (
     UnknownArchitectureError,
     UnshardError,
 )
-from unshard.arch.language import experts, rules, stack
+from unshard.arch.language import rules
 from unshard.registry import convert, get_spec, load_spec
 from unshard.registry.lookup import all_specs, names_of
 
@@ -148,33 +152,8 @@ def test_layers_that_are_alike_are_counted_from_the_first():
     rule = Direct(megatron="s", hf="s", shape=(3,))
     inner = Stack(megatron="inner", hf="inner", count=2000, rules=(rule,))
     outer = Stack(megatron="outer", hf="outer", count=2000, rules=(inner,))
-    with pytest.raises(UnshardError, match="over 2,000,000 tensors"):
+    with pytest.raises(UnshardError, match="over 500,000 tensors"):
         next(outer.links(get_spec("llama").scope(TINY["llama"])))
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
-def test_too_many_experts_are_refused_after_one_layer_of_them(monkeypatch, name):
-    real, made = experts._matrices, []
-
-    def matrices(rule, expert, *rest, **named):
-        made.append(expert)
-        return real(rule, expert, *rest, **named)
-
-    monkeypatch.setattr(experts, "_matrices", matrices)
-    sizes = {"num_hidden_layers": 2000, "num_experts": 1000, "n_routed_experts": 1000}
-    with pytest.raises(UnshardError, match="over 2,000,000 tensors"):
-        get_spec(name).links({**TINY[name], **sizes})
-    assert made.count(999) == 1
-
-
-def test_counting_ahead_lets_a_model_at_the_limit_pass(monkeypatch):
-    spec = get_spec("qwen3_moe")
-    config = {**TINY["qwen3_moe"], "num_hidden_layers": 6, "mlp_only_layers": [1, 2, 3, 4]}
-    links = spec.links(config)
-    assert sum(link.hf.startswith("model.layers.0.") for link in links) * 6 > len(links)
-    for module in rules, stack:
-        monkeypatch.setattr(module, "MOST_LINKS", len(links))
-    assert spec.links(config) == links
 
 
 @pytest.mark.parametrize(("count", "wanted"), [(2, "00 01 10 11"), ("layer + 1", "00 10 11")])
@@ -262,3 +241,11 @@ def test_a_family_loads_without_the_other_lineages():
 def test_a_bad_spec_file_is_refused(refused, tmp_path, text, words):
     (tmp_path / "spec.yaml").write_text(text)
     refused(CORPUS / CASE / "ckpt", "--spec", tmp_path / "spec.yaml", words=words)
+
+
+def test_the_examples_in_the_docstrings_of_the_language_run():
+    names = (module.name for module in pkgutil.iter_modules(arch.language.__path__))
+    modules = arch.errors, *(import_module(f"unshard.arch.language.{name}") for name in names)
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) >= len(arch.__all__)
+    assert sum(result.failed for result in results) == 0

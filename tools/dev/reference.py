@@ -135,6 +135,18 @@ def _described(*kinds):
     return _table(("Class", "Fields", "Meaning"), rows)
 
 
+def _spec():
+    """`Spec` has a table under each of its headings, which are the comments between its fields."""
+    texts, fields = _fields(arch.Spec), inspect.getsource(arch.Spec).partition("    @")[0]
+    tables = []
+    for heading, group in re.findall(r"(?s)\n    # ([^\n]+)(.*?)(?=\n    # |$)", fields):
+        names = [name for name in texts if f"\n    {name}:" in group]
+        rows = ((f"`{name}`", texts[name]) for name in names)
+        tables.append(f"### {heading}\n\n{_table(('Field', 'Meaning'), rows)}")
+    others = _described(arch.Part, arch.Naming, arch.Module, arch.Link, arch.Cut)
+    return "\n".join([*tables, f"### Classes that specs use\n\n{others}"])
+
+
 def _has_doc(kind):
     return ast.get_docstring(ast.parse(inspect.getsource(kind)).body[0])
 
@@ -149,10 +161,10 @@ def _rules():
     public = (getattr(arch, name) for name in arch.__all__)
     kinds = (kind for kind in public if issubclass(kind, arch.Rule) and kind is not arch.Rule)
     rows = (
-        (f"`{k.__name__}`", f"`{k.model_fields['kind'].default}`", inspect.getdoc(k), fields(k))
+        (f"`{k.__name__}`", f"`{k.model_fields['kind'].default}`", _summary(k), fields(k))
         for k in kinds
     )
-    return _table(("Class", "`kind`", "Maps", "Fields"), rows)
+    return _table(("Class", "`kind`", "Does", "Fields"), rows)
 
 
 def _limits():
@@ -168,7 +180,7 @@ _TABLES = {
     "results": lambda: _described(
         registry.Report, registry.Verification, Comparison, Difference, LogitCheck
     ),
-    "spec": lambda: _described(arch.Spec, arch.Part, arch.Naming, arch.Module, arch.Link, arch.Cut),
+    "spec": _spec,
     "rules": _rules,
     "limits": _limits,
 }
