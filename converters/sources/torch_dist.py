@@ -16,6 +16,24 @@ from unshard.converters.storage.inputs import read_json
 from unshard.converters.storage.protocol import StoragePath
 
 MARKER = "metadata.json"
+COMMON = "common.pt"
+
+
+def require_torch_dist(folder: StoragePath) -> None:
+    """Refuse a `dist_checkpointing` folder that is unfinished, or that has another backend."""
+    if not (folder / MARKER).exists():
+        raise UnshardError(
+            f"{folder} has no {MARKER}, which Megatron writes last: the save never finished. "
+            "Use an earlier one."
+        )
+    backend = read_json(folder / MARKER).get("sharded_backend")
+    if type(backend) is not str:
+        raise UnshardError(f"{folder / MARKER} names no sharded_backend. Copy it again.")
+    if backend != "torch_dist":
+        raise UnshardError(
+            f"{folder} is in Megatron's {backend} format, which unshard does not read. "
+            "Save it again with `--ckpt-format torch_dist`."
+        )
 
 
 class TorchDist(Checkpoint):
@@ -23,8 +41,8 @@ class TorchDist(Checkpoint):
 
     @classmethod
     def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
-        if "common.pt" in names or MARKER not in names:
-            return "common.pt" in names
+        if COMMON in names or MARKER not in names:
+            return COMMON in names
         try:
             # Other trainers give this name to their own notes.
             return "sharded_backend" in read_json(folder / MARKER)
@@ -33,19 +51,7 @@ class TorchDist(Checkpoint):
 
     @cached_property
     def _dcp(self) -> Dcp:
-        if not (self.path / MARKER).exists():
-            raise UnshardError(
-                f"{self.path} has no {MARKER}, which Megatron writes last: the save never "
-                "finished. Use an earlier one."
-            )
-        backend = read_json(self.path / MARKER).get("sharded_backend")
-        if type(backend) is not str:
-            raise UnshardError(f"{self.path / MARKER} names no sharded_backend. Copy it again.")
-        if backend != "torch_dist":
-            raise UnshardError(
-                f"{self.path} is in Megatron's {backend} format, which unshard does not read. "
-                "Save it again with `--ckpt-format torch_dist`."
-            )
+        require_torch_dist(self.path)
         return Dcp(self.path)
 
     def _keys(self) -> list[str]:
@@ -58,8 +64,8 @@ class TorchDist(Checkpoint):
     @cached_property
     def _common(self) -> Any:
         """The state that is not sharded."""
-        if (self.path / "common.pt").exists():
-            with open_torch(self.path / "common.pt") as file:
+        if (self.path / COMMON).exists():
+            with open_torch(self.path / COMMON) as file:
                 return file.root
         saved = self._dcp.saved_object("common_state/shard_0_1")
         return saved[0] if type(saved) is list and saved else None
@@ -68,7 +74,7 @@ class TorchDist(Checkpoint):
         return run_args.from_args(self._common.get("args")) if type(self._common) is dict else {}
 
     def files(self) -> list[StoragePath]:
-        own = (self.path / name for name in (MARKER, "common.pt", "integrity.json"))
+        own = (self.path / name for name in (MARKER, COMMON, "integrity.json"))
         return [*self._dcp.files(), *(path for path in own if path.exists())]
 
     def read(self, hints: Hints) -> Catalogue:

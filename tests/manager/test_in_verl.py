@@ -75,9 +75,11 @@ def load_elsewhere(base, path):
     from peers import judging
 
     from support import verl_engine
-    from unshard.registry import iter_hf_weights
+    from unshard.registry import UnshardError, iter_hf_weights
 
-    engine = verl_engine.start(base, ours=True)
+    with pytest.raises(UnshardError, match=r"cannot be resumed.*tp was 1 and is 2"):
+        verl_engine.start(base, ours=True).load_checkpoint(str(path))
+    engine = verl_engine.start(base, ours=True, checkpoint={"load_contents": ["model", "extra"]})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         engine.load_checkpoint(str(path))
@@ -86,10 +88,9 @@ def load_elsewhere(base, path):
     return " ".join(str(warning.message) for warning in caught)
 
 
-def test_at_another_layout_a_run_of_verls_gives_its_weights_and_says_so(base, tmp_path):
+def test_at_another_layout_a_run_of_verls_resumes_only_with_a_fresh_optimizer(base, tmp_path):
     VERL_071.run(save_with_verl, base, tmp_path / "actor")
     told, _ = VERL_071.run(load_elsewhere, base, tmp_path / "actor", tp=2)
-    assert "optimizer starts afresh" in told and "tp was 1 and is 2" in told
     assert "RNG state is not restored" in told
 
 

@@ -198,15 +198,10 @@ def test_verls_reshardable_optimizer_resumes_at_another_layout(tmp_path):
         assert job.train(3) == pytest.approx(losses, rel=1e-4)
 
         # The tied embedding has a padded bucket of its own, which this release would save wrongly.
-        job = start(TIED | {"vocab_size": 51}, 0, config=config)
-        job.train(1)
-        told = warned(job.manager.save_checkpoint, tmp_path / "this")
-        losses = job.train(2)
-        job.manager.load_checkpoint(tmp_path / "this")
-        assert job.train(2) == losses
-        return told
+        with pytest.raises(UnshardError, match="saves wrong optimizer state"):
+            start(TIED | {"vocab_size": 51}, 0, config=config)
 
-    assert "fully_reshardable is not followed" in run_ranks(2, run)[0]
+    run_ranks(2, run)
 
 
 def test_another_bucket_size_is_refused_before_anything_is_loaded(tmp_path):

@@ -113,6 +113,24 @@ def test_verls_checkpoints_give_their_weights_to_model_and_optimizer():
         assert "optimizer state, the scheduler and RNG state are not read" in text
 
 
+def test_optimizer_state_in_another_trainers_format_is_not_passed_over(tmp_path):
+    from support.corpus import folder_of
+
+    case = folder_of("run-lm-qwen3moe-ep2")
+
+    def run():
+        mcore.init_parallel()
+        config = json.loads((case / "expected" / "config.json").read_text())
+        models, optimizer, _ = start(config, 1)
+        keywords = {"model": models, "hf_config": config, "optimizer": optimizer}
+        with pytest.raises(UnshardError, match=r"cannot be resumed.*load_contents"):
+            CheckpointManager(**keywords).load_checkpoint(case / "ckpt")
+        fresh = {"load_contents": ["model"]}
+        CheckpointManager(**keywords, checkpoint_contents=fresh).load_checkpoint(case / "ckpt")
+
+    run_ranks(1, run)
+
+
 def test_the_adapter_files_of_verl_0_7_go_into_the_adapters(tmp_path):
     from support.lora_modules import add_lora
     from unshard.registry import load_hf
@@ -169,8 +187,13 @@ def test_the_keywords_of_verls_releases(tmp_path):
         mcore.train_step(models, optimizer, IDS, scheduler)
         new.load_checkpoint(str(tmp_path / "new"))
         assert scheduler.num_steps == 1
-        assert "without `optimizer`" in warned(new.load_checkpoint, tmp_path / "old")
-        assert "ignores tokeniser" in warned(CheckpointManager, **shared, tokeniser=None)
+        with pytest.raises(UnshardError, match=r"cannot be resumed.*without `optimizer`"):
+            new.load_checkpoint(tmp_path / "old")
+        with pytest.raises(UnshardError, match=r"no keyword `optimiser`.*mean `optimizer`"):
+            CheckpointManager(**shared, optimiser=None)
+        with pytest.raises(UnshardError, match=r"no keyword `load_content`.*`load_contents`"):
+            CheckpointManager(**shared, checkpoint_config={"load_content": ["model"]})
+        CheckpointManager(**shared, checkpoint_config={"mbridge_config": {}})
         with pytest.raises(UnshardError, match="cannot hold optimiser"):
             CheckpointManager(**shared, checkpoint_contents=["optimiser"])
         assert old.checkpoint_config.async_save is new.checkpoint_config.async_save is False

@@ -1,1 +1,1 @@
-"""Saving and resuming a Megatron job. The public name is `unshard.tools.CheckpointManager`."""
+"""Save and resume a Megatron job. The public name is `unshard.tools.CheckpointManager`."""

@@ -1,4 +1,4 @@
-"""A LoRA run's adapters: their settings, which no shard records, and verl 0.7's files of them."""
+"""A LoRA run's adapters: their settings, which no shard records, and verl 0.7's adapter files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,11 +18,12 @@ from unshard.tools.manager.failures import jointly, warn
 
 
 def is_adapter(name: str) -> bool:
+    """Return whether a Megatron parameter is a LoRA factor."""
     return factor_of(name, megatron=True) is not None
 
 
 def settings(group: Group, job: ManagerConfig, chunks: Sequence[Any]) -> dict[str, Any] | None:
-    """Under PEFT's names. `None` for a model with no adapter."""
+    """Return the adapters' settings under PEFT's names, or `None` for a model with no adapter."""
     with jointly(group, "the adapters could not be described"):
         named = [(c, name) for c in chunks for name, _ in c.named_parameters() if is_adapter(name)]
         own = {adapter_alpha(chunk, name) for chunk, name in named}
@@ -45,7 +46,10 @@ def settings(group: Group, job: ManagerConfig, chunks: Sequence[Any]) -> dict[st
 
 
 def load_rank_file(group: Group, folder: Path, chunks: Sequence[Any]) -> None:
-    """verl 0.7 writes a file for each rank, which holds its first virtual stage alone."""
+    """Load this rank's adapters from the file that verl 0.7 wrote for it.
+
+    Such a file holds only the rank's first virtual stage.
+    """
     with jointly(group, f"{folder} could not be loaded"):
         path = folder / f"{_rank_name()}_adapter.pt"
         saved = torch.load(path, "cpu", weights_only=True) if path.exists() else {}
@@ -63,6 +67,7 @@ def load_rank_file(group: Group, folder: Path, chunks: Sequence[Any]) -> None:
 
 
 def _rank_name() -> str:
+    """Return Megatron's name for this rank, such as `mp_rank_01_000`."""
     name = f"mp_rank_{mpu.get_tensor_model_parallel_rank():02}"
     for group in mpu.get_pipeline_model_parallel_group(), mpu.get_expert_model_parallel_group():
         name += f"_{group.rank():03}" if group.size() > 1 else ""

@@ -1,4 +1,4 @@
-"""Writing and reading one `dist_checkpointing` folder."""
+"""Write and read one `dist_checkpointing` folder, with every error raised on all ranks."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,17 +7,18 @@ from typing import Any
 # Megatron imports these when it first saves; `saving_jointly` needs them before that.
 import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
 from megatron.core import dist_checkpointing
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from unshard.converters.group import Group
 from unshard.converters.tensors.lazy import Shape
+from unshard.tools.manager import screening
 from unshard.tools.manager.failures import jointly, saving_jointly
 
 State = dict[str, Any]
 
 
 def write(group: Group, folder: Path, state: Callable[[], State], doing: str) -> None:
+    """Save the sharded state that `state` returns. `doing` starts the message of any error."""
     with jointly(group, doing):
         folder.mkdir(parents=True, exist_ok=True)
         sharded = state()
@@ -26,20 +27,22 @@ def write(group: Group, folder: Path, state: Callable[[], State], doing: str) ->
 
 
 def entries(folder: Path) -> State:
-    """What it holds, tensors and objects, by key."""
-    return FileSystemReader(folder).read_metadata().state_dict_metadata
+    """Return torch's record of each tensor and object in the folder, by key."""
+    return screening.read_metadata(folder).state_dict_metadata
 
 
 def shapes(folder: Path) -> dict[str, Shape]:
+    """Return the whole shape of each tensor in the folder, by key."""
     stored = entries(folder).items()
     return {key: tuple(e.size) for key, e in stored if isinstance(e, TensorStorageMetadata)}
 
 
 def read(group: Group, folder: Path, state: Callable[[], State]) -> State:
+    """Load the sharded state that `state` returns, and the folder's common state with it."""
     doing = f"{folder} could not be loaded"
+    read_common(group, folder)  # This screens the folder, and `load` would fail on one rank alone.
     with jointly(group, doing):
         sharded = state()
-        dist_checkpointing.load_common_state_dict(str(folder))  # `load` would fail alone on this.
     with jointly(group, doing):
         # Only rank 0 would validate, and fail alone. The same sharding passed when it was saved.
         loaded: State = dist_checkpointing.load(
@@ -49,7 +52,10 @@ def read(group: Group, folder: Path, state: Callable[[], State]) -> State:
 
 
 def read_common(group: Group, folder: Path) -> State:
-    """The part that is the same on every rank."""
-    with jointly(group, f"{folder} could not be loaded"):
+    """Screen the folder's pickles, and return the state that is the same on every rank."""
+    doing = f"{folder} could not be loaded"
+    with jointly(group, doing, slow=True):
+        screening.screen(folder, group.rank, group.size)
+    with jointly(group, doing):
         common: State = dist_checkpointing.load_common_state_dict(str(folder))
     return common

@@ -1,4 +1,4 @@
-"""A checkpoint's folder as a destination: what a save replaces there, and what it leaves."""
+"""A checkpoint's folder while it is written: what a save replaces there, and what it keeps."""
 
 import uuid
 import warnings
@@ -32,6 +32,8 @@ _VERLS = (
 
 
 class CheckpointFolder(Destination):
+    """A destination whose manifest decides whether it holds a checkpoint."""
+
     switches = (MANIFEST,)
     stage_suffix = ".saving"
     needs_lock = False
@@ -50,6 +52,7 @@ class CheckpointFolder(Destination):
         return [name for name in names if name in _OURS] if MARKER in names else []
 
     def rescue(self, replaced: Path) -> None:
+        """Delete the replaced checkpoint, and keep any other files that were in the way."""
         with suppress(UnshardError, OSError):
             (replaced / MARKER).unlink(missing_ok=True)
             if old := manifests.read(replaced):
@@ -60,7 +63,7 @@ class CheckpointFolder(Destination):
 
 
 class Draft:
-    """A local checkpoint in the making. Every rank may ask for `folder`; rank 0 does the rest."""
+    """A local checkpoint that is being written. Any rank may use `folder`; rank 0 does the rest."""
 
     def __init__(self, target: Path) -> None:
         self._destination = CheckpointFolder(path=target, fsync=True)
@@ -73,19 +76,19 @@ class Draft:
         return on_disk(stage_for(self._destination).folder)
 
     def open(self) -> None:
-        """Starts an empty checkpoint."""
+        """Start an empty checkpoint."""
         self._commit = self._held.enter_context(staged(self._destination, 0)).commit
         (self.folder / MARKER).touch()
 
     def seal(self, manifest: Manifest) -> None:
-        """Adds the manifest, and puts everything on the disk."""
+        """Add the manifest, and sync every file to the disk."""
         files = [path for path in files_under(self.folder) if path.name != MARKER]
         sizes = {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files}
         (self.folder / MANIFEST).write_text(manifest.model_copy(update={"files": sizes}).text())
         sync(*files_under(self.folder))
 
     def finish(self) -> None:
-        """Puts the open checkpoint in its place. With none, undoes what a killed save began."""
+        """Put the open checkpoint in its place. If none is open, undo what a killed save began."""
         if self._commit:
             self._commit()
             self.discard()
@@ -93,5 +96,6 @@ class Draft:
             recover(self._destination)
 
     def discard(self) -> None:
+        """Delete the open checkpoint, unless it has been put in its place."""
         self._commit = None
         self._held.close()

@@ -1,4 +1,4 @@
-"""Raising one rank's error on all ranks, also from inside Megatron's saver."""
+"""Raise one rank's error on all ranks, even from inside Megatron's saver."""
 
 import sys
 import warnings
@@ -14,7 +14,7 @@ from unshard.converters.group import Group
 Step = Callable[..., Any]
 _PACKAGE = "megatron.core.dist_checkpointing"
 # Between its collectives, Megatron's saver has steps that can fail on one rank, most often rank 0
-# on a full disk, and the others then wait for it. A step that a release lacks is passed over.
+# on a full disk, and the others then wait for it. A step that a release lacks is skipped.
 _ON_EVERY_RANK = (
     ("state_dict_utils", "validate_sharding_integrity"),
     ("strategies.common", "TorchCommonSaveStrategy.save_common"),
@@ -30,9 +30,9 @@ _ON_RANK_0 = (
 
 @contextmanager
 def jointly(group: Group, doing: str, slow: bool = False) -> Iterator[None]:
-    """`team.together()`, with other libraries' errors told as ours.
+    """Raise any rank's error in the block on all ranks, as an `UnshardError` that starts `doing`.
 
-    A `slow` block has no collective, and may take one rank longer than the group's timeout.
+    A `slow` block has no collective in it, and may take one rank longer than the group's timeout.
     """
     with group.sync_errors_slow() if slow else group.sync_errors():
         try:
@@ -40,15 +40,15 @@ def jointly(group: Group, doing: str, slow: bool = False) -> Iterator[None]:
         except UnshardError:
             raise
         except CheckpointException as error:  # Not an `Exception`, and pages long.
-            causes = dict.fromkeys(_told(cause) for cause, _ in error.failures.values())
+            causes = dict.fromkeys(_described(cause) for cause, _ in error.failures.values())
             raise UnshardError(f"{doing}: {'; '.join(causes) or 'see rank 0'}") from error
         except Exception as error:
-            raise UnshardError(f"{doing}: {_told(error)}") from error
+            raise UnshardError(f"{doing}: {_described(error)}") from error
 
 
 @contextmanager
 def saving_jointly(group: Group, doing: str) -> Iterator[None]:
-    """`jointly`, for a block that calls `dist_checkpointing.save`."""
+    """Do as `jointly` does, for a block that calls `dist_checkpointing.save`."""
     held: list[Exception] = []
 
     def shared(step: Step) -> Step:
@@ -85,9 +85,10 @@ def saving_jointly(group: Group, doing: str) -> Iterator[None]:
 
 
 def warn(group: Group, text: str) -> None:
+    """Warn on rank 0 only."""
     if group.rank == 0:
         warnings.warn(text, stacklevel=3)
 
 
-def _told(error: BaseException) -> str:
+def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:2000]

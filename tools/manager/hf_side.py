@@ -1,4 +1,4 @@
-"""The checkpoint's `huggingface` folder: config and tokenizer always, weights on request."""
+"""The checkpoint's `huggingface` folder: the config and tokenizer, and weights on request."""
 
 import json
 import re
@@ -21,12 +21,13 @@ _HEADS: dict[str, HeadKind] = {"critic": "token", "reward": "sequence"}
 
 
 def write(group: Group, folder: Path, job: ManagerConfig, manifest: Manifest, doing: str) -> None:
+    """Write the folder, with the converted weights if the manifest lists `hf_model`."""
     head = _HEADS.get(manifest.role) if manifest.value_head else None
     with jointly(group, doing):
         if group.rank == 0:
             _describe(folder, job, head)
     if "hf_model" in manifest.contents:
-        # From the folder just written, so that it is what `unshard convert` makes of the shards.
+        # Export with the config just written, which is the one that `unshard convert` would use.
         described = folder.with_name(".described")
         with jointly(group, doing):
             if group.rank == 0:
@@ -41,10 +42,13 @@ def write(group: Group, folder: Path, job: ManagerConfig, manifest: Manifest, do
 
 
 def _describe(folder: Path, job: ManagerConfig, head: HeadKind | None) -> None:
+    """Write the config, the tokenizer and the other side files."""
     config = dict(config_dict(job.hf_config))
     folder.mkdir()
     copies = side_files(config_folder(job.hf_config))
-    for name, path in (copies if job.tokenizer is None else without_tokenizer(copies)).items():
+    if job.tokenizer is not None:
+        copies = without_tokenizer(copies)
+    for name, path in copies.items():
         (folder / name).parent.mkdir(exist_ok=True)
         copy_file(path, folder / name, fsync=False)
     if job.tokenizer is not None:
@@ -58,7 +62,10 @@ def _describe(folder: Path, job: ManagerConfig, head: HeadKind | None) -> None:
 
 
 def require_same_vocabulary(folder: Path, job: ManagerConfig) -> None:
-    """Megatron takes any difference for padding, and would drop rows or fill them with zeros."""
+    """Refuse a checkpoint whose vocabulary has another size than the model's.
+
+    Megatron takes any difference for padding, and would drop rows or fill them with zeros.
+    """
     if (folder / CONFIG).exists():
         saved, now = (
             language_config(config_dict(config), None).get("vocab_size")

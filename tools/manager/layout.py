@@ -9,11 +9,13 @@ from megatron.core import parallel_state as mpu
 from unshard.tools.manager.manifest import Layout
 
 OPTIMIZER = "tp", "pp", "vpp", "ep", "etp", "order"
+"""The axes that must be unchanged for optimizer state that was saved by bucket to load."""
 RNG = "tp", "pp", "cp", "dp", "ep", "etp"
-"""What must be as it was for that state to load."""
+"""The axes that must be unchanged for RNG state to load."""
 
 
 def current(chunks: Sequence[Any]) -> Layout:
+    """Return the size of each parallel axis, and the order of the axes among the ranks."""
     ranks = {axis: dist.get_process_group_ranks(group) for axis, group in _groups().items()}
     sizes = {axis: len(members) for axis, members in ranks.items()}
     if not getattr(getattr(chunks[0], "config", None), "num_moe_experts", None):
@@ -28,12 +30,13 @@ def current(chunks: Sequence[Any]) -> Layout:
 
 
 def place() -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The grid of all ranks, and this rank's cell in it."""
+    """Return the shape of the grid of all ranks, and this rank's cell in the grid."""
     groups = [_groups()[axis] for axis in ("pp", "tp", "cp", "dp")]
     return tuple(map(dist.get_world_size, groups)), tuple(map(dist.get_rank, groups))
 
 
 def changes(saved: Layout, now: Layout, axes: Sequence[str]) -> str:
+    """Describe how the layout has changed along `axes`. An empty string means no change."""
     changed = [axis for axis in axes if saved.get(axis) != now[axis]]
     changed = [axis for axis in changed if axis != "order"] or changed
     return ", ".join(f"{axis} was {saved.get(axis)} and is {now[axis]}" for axis in changed)

@@ -1,4 +1,4 @@
-"""One load: refuse what cannot work before anything changes, then restore part by part."""
+"""Load one checkpoint: refuse what cannot work before anything changes, then restore each part."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,19 +19,22 @@ from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MANIFEST, MAR
 from unshard.tools.manager.remote import Remote
 
 WEIGHTS = "model", "hf_model"
-_WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
+WITHOUT_OPTIMIZER = 'checkpoint_contents={"load_contents": ["model", "extra"]}'
 
 
 def find(group: Group, path: Path, remote: Remote | None) -> Manifest | None:
-    """Makes sure that `path` holds a checkpoint. One that another tool wrote has no manifest."""
-    stage, doing, absent = Draft(path), f"{path} could not be loaded", False
+    """Make sure that `path` holds a checkpoint, downloading it if need be, and return its manifest.
+
+    A checkpoint that another tool wrote has no manifest, and gives `None`.
+    """
+    draft, doing, absent = Draft(path), f"{path} could not be loaded", False
     with jointly(group, doing):
         if group.rank == 0:
-            stage.finish()
+            draft.finish()
             names = names_in(path)
             absent = not names or (MARKER in names and MANIFEST not in names)
     if group.first(absent) and remote:
-        remote.download(stage, group)
+        remote.download(draft, group)
     with jointly(group, doing):
         names = names_in(path)
         if not names:
@@ -53,6 +56,7 @@ def load(
     saved: Manifest,
     now: Manifest,
 ) -> None:
+    """Restore the job from a checkpoint of this manager's. `now` describes the running job."""
     doing = f"{path} could not be loaded"
     with jointly(group, doing):
         parts = _parts(group, job, path, saved, now)
@@ -69,7 +73,7 @@ def load(
         folder, kind = path / FOLDERS["optimizer"], saved.optimizer_sharding
         state |= optimizer.load(group, folder, job.optimizer, chunks, kind)
     elif set(WEIGHTS) & set(parts):
-        follow_weights(group, job)
+        refresh_masters(group, job)
     if "extra" in parts:
         folder = path / FOLDERS["extra"]
         if changed := layout.changes(saved.layout, now.layout, layout.RNG):
@@ -84,6 +88,7 @@ def load(
 
 
 def restore_scheduler(group: Group, job: ManagerConfig, path: Path, state: State) -> None:
+    """Restore the scheduler from the loaded `state`, unless the job asked to keep its own."""
     if job.scheduler is not None and job.restore_scheduler:
         if "lr_scheduler" in state:
             optimizer.load_scheduler(job.scheduler, state["lr_scheduler"])
@@ -94,7 +99,7 @@ def restore_scheduler(group: Group, job: ManagerConfig, path: Path, state: State
 def _parts(
     group: Group, job: ManagerConfig, path: Path, saved: Manifest, now: Manifest
 ) -> list[str]:
-    """The parts to read."""
+    """Return the parts to read, and refuse a checkpoint that lacks one which the job needs."""
     if saved.value_head != now.value_head:
         has, lacks = ("it", "this model") if saved.value_head else ("this model", "it")
         raise UnshardError(
@@ -109,15 +114,17 @@ def _parts(
                 f"{path} was saved without model weights. Leave `model` out of load_contents."
             )
         # `unshard prune` deletes the shards, and leaves a model that was exported beside them.
-        parts.append(next((p for p in held if names_in(path / FOLDERS[p])), held[0]))
-    if {"hf_model", "optimizer"} <= {*parts} & {*saved.contents} and LORA_SETTINGS in saved.files:
+        parts.append(next((part for part in held if names_in(path / FOLDERS[part])), held[0]))
+    resumes_optimizer = "optimizer" in parts and "optimizer" in saved.contents
+    if resumes_optimizer and "hf_model" in parts and LORA_SETTINGS in saved.files:
         raise UnshardError(
             f"{path} has its adapters folded into `hf_model`, and its optimizer would add them "
-            f"again. Go on with new adapters and a fresh optimizer: {_WITHOUT_OPTIMIZER}."
+            f"again. Go on with new adapters and a fresh optimizer: {WITHOUT_OPTIMIZER}."
         )
-    for part in parts:
-        if part not in saved.contents:
-            warn(group, f"{path} was saved without `{part}`, so that state is not restored.")
+    if "optimizer" in parts and "optimizer" not in saved.contents:
+        raise cannot_resume(path, "the checkpoint was saved without `optimizer`")
+    if "extra" in parts and "extra" not in saved.contents:
+        warn(group, f"{path} was saved without `extra`, so RNG state is not restored.")
     return [part for part in parts if part in saved.contents]
 
 
@@ -129,19 +136,28 @@ def _require_fit(
     saved: Manifest,
     now: Manifest,
 ) -> None:
+    """Refuse optimizer state that this job's layout or optimizer cannot take."""
     folder, kind = path / FOLDERS["optimizer"], saved.optimizer_sharding
     changed = (
         layout.changes(saved.layout, now.layout, layout.OPTIMIZER) if kind == BY_BUCKET else ""
     )
     if why := changed or optimizer.misfit(group, folder, job.optimizer, chunks, kind):
-        raise UnshardError(
-            f"the optimizer state in {path} does not fit this job: {why}. Resume as it "
-            f"was saved, or with a fresh optimizer: {_WITHOUT_OPTIMIZER}."
-        )
+        raise cannot_resume(path, why)
 
 
-def follow_weights(group: Group, job: ManagerConfig) -> None:
-    """Or the optimizer's own copy of the old weights would be back after the next step."""
+def cannot_resume(path: Path, why: str) -> UnshardError:
+    """Return the error for an optimizer that was to be resumed from `path`, and cannot be."""
+    return UnshardError(
+        f"the optimizer cannot be resumed from {path}: {why}. Resume the job as it was saved, or "
+        f"start a fresh optimizer with {WITHOUT_OPTIMIZER}."
+    )
+
+
+def refresh_masters(group: Group, job: ManagerConfig) -> None:
+    """Copy the loaded weights into the optimizer's fp32 master weights.
+
+    Without this, the next step would put the old weights back.
+    """
     with jointly(group, "the optimizer could not take the loaded weights"):
         if job.optimizer is not None:
             job.optimizer.reload_model_params()

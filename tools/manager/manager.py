@@ -1,8 +1,8 @@
 """`CheckpointManager`, a stand-in for verl's Megatron checkpoint manager."""
 
+import inspect
 import operator
 import os
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,22 +15,39 @@ from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.storage.paths import Location, text_of
 from unshard.tools.manager import foreign, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
-from unshard.tools.manager.config import ManagerConfig, contents, setting, wants_resharding
+from unshard.tools.manager.config import (
+    ManagerConfig,
+    contents,
+    refuse_unknown,
+    setting,
+    wants_resharding,
+)
 from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.remote import Remote
 
-# verl passes these too. The model and the optimizer say the same, and cannot be mistaken.
-_WORKED_OUT = {
+# verl passes these too. The manager reads the same facts from the model and the optimizer.
+_UNUSED_KEYWORDS = {
     *("transformer_config", "param_dtype", "share_embeddings_and_output_weights"),
     *("use_distributed_optimizer", "use_dist_checkpointing", "bridge", "provider"),
 }
 
 
 class CheckpointManager:
-    """Saves and resumes a Megatron job. Every rank calls each method, with the same arguments.
+    """Save and resume a Megatron job. Every rank makes each call, with the same arguments.
 
-    Only `model` (a chunk or a list of them, wrapped or not) and `hf_config` (a transformers
-    config, a dict or a folder) are required. docs/checkpoint-manager.md describes the rest.
+    Args:
+        model: One model chunk or a list of chunks, wrapped or not.
+        hf_config: A transformers config, a dict or a folder. It must agree with the model.
+        optimizer: What `get_megatron_optimizer` returned.
+        optimizer_scheduler: Any object with `state_dict` and `load_state_dict`.
+        checkpoint_contents: The parts to save and load: `model`, `optimizer`, `extra`, `hf_model`.
+
+    docs/checkpoint-manager.md describes the other keywords, which are verl's.
+
+    Example:
+        manager = CheckpointManager(model=chunks, hf_config=config, optimizer=optimizer)
+        manager.save_checkpoint("run/global_step_20", global_step=20)
+        step = manager.load_checkpoint("run/global_step_20")
     """
 
     def __init__(
@@ -54,9 +71,9 @@ class CheckpointManager:
         use_megatron_fsdp: bool = False,
         **others: Any,
     ) -> None:
-        if unknown := sorted(others.keys() - _WORKED_OUT):
-            # Not an error: each verl release adds keywords of its own.
-            warnings.warn(f"CheckpointManager ignores {listing(unknown)}.", stacklevel=2)
+        refuse_unknown(
+            others, {*inspect.signature(CheckpointManager).parameters, *_UNUSED_KEYWORDS}
+        )
         if hf_config is None and model_config is None:
             raise UnshardError("hf_config is missing. Give the model's Hugging Face config.")
         if optimizer is not None and not hasattr(optimizer, "sharded_state_dict"):
@@ -92,6 +109,7 @@ class CheckpointManager:
             adapters_only=bool(setting(given, "save_lora_only")),
             reshardable=wants_resharding(config, role),
         )
+        saving.require_resumable(TorchGroup(), self._job)
         self._saved: list[Path] = []
 
     def save_checkpoint(
@@ -101,7 +119,14 @@ class CheckpointManager:
         global_step: int = 0,
         max_ckpt_to_keep: int | None = None,
     ) -> None:
-        """Returns once the checkpoint is whole, uploaded, and older ones have made way."""
+        """Save a checkpoint, and return once it is whole and uploaded.
+
+        Args:
+            local_path: The folder to write, on a file system that all ranks share.
+            hdfs_path: An fsspec URL to upload a copy to.
+            global_step: The step to record, which `load_checkpoint` returns.
+            max_ckpt_to_keep: How many of this run's checkpoints to keep, counting the new one.
+        """
         group, doing = TorchGroup(), f"{local_path} could not be saved"
         with jointly(group, doing):
             step, keep = operator.index(global_step), operator.index(max_ckpt_to_keep or 0)
@@ -123,7 +148,13 @@ class CheckpointManager:
         hdfs_path: Location | None = None,
         del_local_after_load: bool = False,
     ) -> int | None:
-        """Returns the step that was saved, if the checkpoint records it. No path loads nothing."""
+        """Restore a checkpoint, and return the step that it records, if any.
+
+        Args:
+            local_path: The folder to read. `None` loads nothing.
+            hdfs_path: An fsspec URL to download from, if `local_path` holds no whole checkpoint.
+            del_local_after_load: Delete the local folder afterwards, if the URL holds a copy.
+        """
         if local_path is None:
             if hdfs_path:
                 raise UnshardError(f"{hdfs_path} needs a local_path to be downloaded to.")
@@ -148,6 +179,10 @@ class CheckpointManager:
     def _begin(
         self, group: Group, local_path: Location, hdfs_path: Location | None, doing: str
     ) -> tuple[Path, Remote | None, list[Any]]:
+        """Check that the ranks agree and that the weights are ready, for a save or a load.
+
+        Returns the absolute path, the remote copy if there is one, and the bare model chunks.
+        """
         with jointly(group, doing):
             if "://" in text_of(local_path):
                 raise UnshardError(f"{local_path} is a URL. Give it as hdfs_path.")

@@ -1,4 +1,4 @@
-"""The on-disk format. Users keep these folders: a change of meaning needs a new version."""
+"""A checkpoint's manifest. Users keep these folders, so a new meaning needs a new version."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,9 @@ from unshard.converters.storage.protocol import StoragePath
 
 FORMAT_VERSION = 1
 MANIFEST = "unshard_checkpoint.json"
-"""Arrives last and leaves first."""
+"""Written last and deleted first, so a folder that has a manifest is whole."""
 MARKER = ".unshard_checkpoint"
-"""Arrives first and leaves last: without it, an unfinished folder would pass for one of verl's."""
+"""Written first and deleted last, so an unfinished folder cannot pass for one of verl's."""
 SETTINGS = "transformer_config.json"
 LORA_SETTINGS = "lora_train_meta.json"
 FOLDERS = {
@@ -31,9 +31,11 @@ Layout = dict[str, int | str]
 
 
 class Manifest(BaseModel, frozen=True):
+    """What a checkpoint holds, and the layout of the job that saved it."""
+
     format_version: int = FORMAT_VERSION
     id: str
-    """Tells a copy of this save from another save of the same step."""
+    """A random id, which tells a copy of this save from another save of the same step."""
     role: str
     value_head: bool
     global_step: int
@@ -45,14 +47,16 @@ class Manifest(BaseModel, frozen=True):
     """Sizes in bytes, by relative path."""
 
     def text(self) -> str:
+        """Return the manifest as JSON."""
         return json.dumps(self.model_dump(), indent=2) + "\n"
 
     def files_of(self, parts: Iterable[str]) -> list[str]:
+        """Return the relative paths of the files of these parts."""
         folders = tuple(f"{FOLDERS[part]}/" for part in parts)
         return [name for name in self.files if name.startswith(folders)]
 
     def damaged(self, folder: Path, names: Sequence[str]) -> list[str]:
-        """Those of the files that are missing or have another size."""
+        """Return the names of the files that are missing or have another size."""
 
         def intact(name: str) -> bool:
             path = folder / name
@@ -63,6 +67,7 @@ class Manifest(BaseModel, frozen=True):
         return [name for name in names if not intact(name)]
 
     def require(self, folder: Path, names: Sequence[str]) -> None:
+        """Refuse the folder if any of the named files is missing or has another size."""
         if damaged := self.damaged(folder, names):
             raise UnshardError(
                 f"{folder} is not whole. Missing or of another size: {listing(damaged)}. "
@@ -70,6 +75,7 @@ class Manifest(BaseModel, frozen=True):
             )
 
     def require_role(self, replaced: "Manifest | None", where: object) -> None:
+        """Refuse to replace the checkpoint of another role."""
         if replaced and replaced.role != self.role:
             raise UnshardError(
                 f"{where} holds the {replaced.role}'s checkpoint, and this is the {self.role}. "
@@ -78,6 +84,7 @@ class Manifest(BaseModel, frozen=True):
 
 
 def parse(text: str | bytes, where: object) -> Manifest:
+    """Parse and validate a manifest. `where` names the file in any error."""
     with about(str(where)):
         fields = parse_json(text)
         version = fields.get("format_version")
@@ -97,11 +104,13 @@ def parse(text: str | bytes, where: object) -> Manifest:
 
 
 def read(folder: StoragePath) -> Manifest | None:
+    """Return the folder's manifest, or `None` if it has none."""
     path = folder / MANIFEST
     return parse(read_bytes(path), path) if path.exists() else None
 
 
 def unfinished(where: object) -> UnshardError:
+    """Return the error for a folder whose save never finished."""
     return UnshardError(
         f"{where} is an unfinished checkpoint: it has no {MANIFEST}, which is written last. "
         "Resume from another step."
@@ -109,7 +118,7 @@ def unfinished(where: object) -> UnshardError:
 
 
 def delete(folder: Path, manifest: Manifest) -> None:
-    """Deletes what the manifest lists, and the folders that this leaves empty."""
+    """Delete the files that the manifest lists, and the folders that are then empty."""
     if any((folder / place).is_symlink() for place in _folders(manifest)):
         raise UnshardError(f"{folder} holds a link to another folder, so it is not deleted.")
     names = set(manifest.files)

@@ -1,4 +1,4 @@
-"""The state of Megatron's optimizers, and of the scheduler."""
+"""Save and restore the state of Megatron's optimizers, and of the scheduler."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,12 @@ _GROUP_IDENTITY = "wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr"
 
 
 def is_distributed(optimizer: Any) -> bool:
+    """Return whether the optimizer shards its state over the data-parallel ranks."""
     return any(isinstance(part, DistributedOptimizer) for part in _parts(optimizer))
 
 
 def sharding(optimizer: Any, reshardable: bool) -> str | None:
-    """How a distributed optimizer's state is cut; `None` for any other optimizer."""
+    """Return the format to save a distributed optimizer in, or `None` for any other optimizer."""
     if not is_distributed(optimizer):
         return None
     if not hasattr(DistributedOptimizer, "sharded_param_state_dp_reshardable"):
@@ -33,7 +34,10 @@ def sharding(optimizer: Any, reshardable: bool) -> str | None:
 
 
 def misplaces_parameters(optimizer: Any) -> bool:
-    """Before 0.21, a save by parameter takes wrong values from any bucket after a padded one."""
+    """Return whether a reshardable save of this optimizer would hold wrong values.
+
+    Before 0.21, megatron-core reads from the wrong offset in any bucket that follows a padded one.
+    """
     buffers = (buffer for part in _parts(optimizer) for buffer in getattr(part, "buffers", ()))
     buckets = (bucket for buffer in buffers for bucket in buffer.buckets[:-1])
     return RELEASE < (0, 21) and any(b.numel_unpadded < b.grad_data.numel() for b in buckets)
@@ -41,6 +45,7 @@ def misplaces_parameters(optimizer: Any) -> bool:
 
 @torch.no_grad()
 def sharded(optimizer: Any, chunks: Sequence[Any], metadata: State, loading: bool) -> State:
+    """Return the optimizer's sharded state, to be saved or to be filled by a load."""
     _allocate(optimizer, loading)
     keywords: State = {"is_loading": loading}
     if "metadata" in inspect.signature(DistributedOptimizer.sharded_state_dict).parameters:
@@ -54,14 +59,19 @@ def sharded(optimizer: Any, chunks: Sequence[Any], metadata: State, loading: boo
 def misfit(
     group: Group, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
 ) -> str:
-    """Why the folder's state cannot load, if it cannot. Megatron would stop halfway."""
+    """Return why the folder's state cannot be loaded, or an empty string.
+
+    Megatron would find out only halfway through, after the weights had changed.
+    """
     if (kind is not None) != any(group.gather(is_distributed(optimizer))):
         return "use_distributed_optimizer has changed"
     with jointly(group, f"{folder} could not be loaded"):
         stored = dist_io.shapes(folder)
         unreadable = formats.unreadable(kind, stored)
         by_bucket = kind == BY_BUCKET and not unreadable
-        state = sharded(optimizer, chunks, formats.of(kind), loading=False) if by_bucket else {}
+        state = (
+            sharded(optimizer, chunks, formats.metadata(kind), loading=False) if by_bucket else {}
+        )
         own = {s.key: s.global_shape for s in nested_values(state) if isinstance(s, ShardedTensor)}
     wanted = set().union(*group.gather(formats.buckets(own)))
     if by_bucket and wanted != formats.buckets(stored):
@@ -72,10 +82,11 @@ def misfit(
 def load(
     group: Group, folder: Path, optimizer: Any, chunks: Sequence[Any], kind: str | None
 ) -> State:
-    """Restores the optimizer, and returns all that the folder holds."""
+    """Restore the optimizer, and return all the state that the folder holds."""
 
     def wanted() -> State:
-        return sharded(optimizer, chunks, formats.as_stored(kind, dist_io.shapes(folder)), True)
+        metadata = formats.metadata_as_stored(kind, dist_io.shapes(folder))
+        return sharded(optimizer, chunks, metadata, loading=True)
 
     loaded = dist_io.read(group, folder, wanted)
     with jointly(group, f"{folder} could not be loaded"), torch.no_grad():
@@ -87,6 +98,7 @@ def load(
 
 
 def _group_settings(optimizer: Any) -> list[list[State]]:
+    """Return the settings of each parameter group, for each optimizer of a chain."""
     return [
         [
             {name: value for name, value in param_group.items() if name != "params"}
@@ -97,7 +109,10 @@ def _group_settings(optimizer: Any) -> list[list[State]]:
 
 
 def _match_groups(optimizer: Any, before: list[list[State]]) -> None:
-    """Early releases deal out rank 0's groups by position, and so can swap weight decays."""
+    """Give each parameter group its own saved settings.
+
+    Before 0.14, Megatron assigns rank 0's groups by position, which can swap weight decays.
+    """
     if RELEASE >= (0, 14):
         return
     for part, own, saved in zip(_parts(optimizer), before, _group_settings(optimizer)):
@@ -107,12 +122,14 @@ def _match_groups(optimizer: Any, before: list[list[State]]) -> None:
 
 
 def load_scheduler(scheduler: Any, state: State) -> None:
+    """Restore a scheduler's state."""
     if hasattr(scheduler, "num_steps"):
         scheduler.num_steps = 0  # Megatron's adds the saved steps to those it has taken.
     scheduler.load_state_dict(state)
 
 
 def _parts(optimizer: Any) -> Iterator[Any]:
+    """Yield each optimizer of a chain that has parameters on this rank."""
     if hasattr(optimizer, "chained_optimizers"):
         for part in optimizer.chained_optimizers:
             yield from _parts(part)
@@ -121,18 +138,19 @@ def _parts(optimizer: Any) -> Iterator[Any]:
 
 
 def _allocate(optimizer: Any, loading: bool) -> None:
-    """Adam has no state before its first step, and Megatron cannot describe one that has none."""
+    """Create Adam's state before its first step, since Megatron cannot describe an empty state."""
     for part in _parts(optimizer):
-        plain = _is_torch_adam(part.optimizer)
-        unborn = not loading and not part.optimizer.state
-        if (plain or unborn) and getattr(part, "init_state_fn", None):
+        torch_adam = _is_torch_adam(part.optimizer)
+        before_first_step = not loading and not part.optimizer.state
+        if (torch_adam or before_first_step) and getattr(part, "init_state_fn", None):
             part.init_state_fn(part.optimizer, part.config)
-        for state in part.optimizer.state.values() if plain else ():
-            state.setdefault("step", torch.tensor(0.0))
+        if torch_adam:
+            for state in part.optimizer.state.values():
+                state.setdefault("step", torch.tensor(0.0))
 
 
 def _trim_padding(state: State) -> None:
-    """In 0.16 a bucket's last padding can run past its end, and the save is then refused."""
+    """Cut padding that runs past a bucket's end, for which megatron-core 0.16 refuses to save."""
     for shard in nested_values(state):
         if isinstance(shard, ShardedTensor) and len(shard.global_shape) == 1:
             room = shard.global_shape[0] - shard.global_offset[0]
@@ -141,9 +159,14 @@ def _trim_padding(state: State) -> None:
 
 
 def _restore_steps(optimizer: Any) -> None:
-    """Megatron leaves torch's Adam with one counter for all parameters, and with a stale value."""
+    """Give each parameter its own step counter, as torch's Adam expects.
+
+    Megatron leaves one counter for all parameters, with a stale value.
+    """
     for part in _parts(optimizer):
-        for param_group in part.optimizer.param_groups if _is_torch_adam(part.optimizer) else ():
+        if not _is_torch_adam(part.optimizer):
+            continue
+        for param_group in part.optimizer.param_groups:
             for parameter in param_group["params"]:
                 state = part.optimizer.state[parameter]
                 step = param_group.get("step", state.get("step", 0))
@@ -152,5 +175,5 @@ def _restore_steps(optimizer: Any) -> None:
 
 
 def _is_torch_adam(inner: Any) -> bool:
-    """Megatron's fallback, where neither TransformerEngine nor Apex is installed."""
+    """Return whether this is the Adam that Megatron uses without TransformerEngine and Apex."""
     return isinstance(inner, torch.optim.Adam | torch.optim.AdamW)

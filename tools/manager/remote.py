@@ -1,4 +1,4 @@
-"""A checkpoint's copy at an fsspec URL."""
+"""Upload and download a checkpoint's copy at an fsspec URL."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -28,28 +28,32 @@ _FILES_AT_ONCE = 4
 
 
 class Remote:
+    """The URL that holds a checkpoint's second copy."""
+
     def __init__(self, url: Location) -> None:
         self.url = text_of(url)
         self._root = absolute(place(url))
         self._destination = CheckpointFolder(path=self._root)
 
     def is_at(self, local: StoragePath) -> bool:
-        """Whether the URL leads back to the local folder, and so is no second copy."""
+        """Return whether the URL leads back to the local folder, and so is no second copy."""
         return real(local) == real(self._root)
 
     def manifest(self) -> Manifest | None:
+        """Return the manifest that is at the URL now, if any."""
         forget(self._root)
         return manifests.read(self._root)
 
     def holds(self, manifest: Manifest) -> bool:
-        """Whether this very save is there, whole."""
+        """Return whether the URL holds a whole copy of this very save."""
         return self.manifest() == manifest and manifest.files.items() <= self._sizes().items()
 
     def upload(self, folder: StoragePath, manifest: Manifest, group: Group) -> None:
+        """Copy a local checkpoint to the URL, the manifest last. All ranks share the work."""
         doing = f"{folder} is saved, but its upload to {self.url} failed"
         with ExitStack() as stack:
             stage = None
-            with group.sync_errors_slow(), _told(doing):
+            with group.sync_errors_slow(), _explained(doing):
                 if group.rank == 0:
                     stage = stack.enter_context(
                         staged(self._destination, 0, [MARKER, *manifest.files])
@@ -59,37 +63,39 @@ class Remote:
                     copy_file(folder / MANIFEST, stage.folder / MANIFEST, False)
             to = group.first(stage.weights if stage else folder)
             _copy(group, folder, to, manifest.files, to / MARKER, doing)
-            with group.sync_errors_slow(), _told(doing):
+            with group.sync_errors_slow(), _explained(doing):
                 if stage:
                     stage.commit()
                     stack.close()
 
-    def download(self, stage: Draft, group: Group) -> None:
+    def download(self, draft: Draft, group: Group) -> None:
+        """Copy the checkpoint at the URL into the draft, and put the draft in its place."""
         doing = f"{self.url} could not be downloaded"
         manifest, sizes = None, {}
         try:
-            with group.sync_errors_slow(), _told(doing):
+            with group.sync_errors_slow(), _explained(doing):
                 if group.rank == 0:
                     if not self.manifest():
                         recover(self._destination)
                     manifest = self.manifest()
-                    sizes = manifest.files if manifest else self._foreign_files(stage.target)
-                    stage.open()
+                    sizes = manifest.files if manifest else self._foreign_files(draft.target)
+                    draft.open()
             manifest, sizes = group.first((manifest, sizes))
             forget(self._root)
-            _copy(group, self._root, stage.folder, sizes, self._root / next(iter(sizes)), doing)
-            with group.sync_errors_slow(), _told(doing):
+            _copy(group, self._root, draft.folder, sizes, self._root / next(iter(sizes)), doing)
+            with group.sync_errors_slow(), _explained(doing):
                 if group.rank == 0:
                     if manifest:
-                        manifest.require(stage.folder, list(sizes))
-                        stage.seal(manifest)
+                        manifest.require(draft.folder, list(sizes))
+                        draft.seal(manifest)
                     else:
-                        (stage.folder / MARKER).unlink()
-                    stage.finish()
+                        (draft.folder / MARKER).unlink()
+                    draft.finish()
         finally:
-            stage.discard()
+            draft.discard()
 
     def _foreign_files(self, target: StoragePath) -> dict[str, int]:
+        """Return the size of each file of a checkpoint that another tool uploaded."""
         sizes = self._sizes()
         if MARKER in sizes:
             raise manifests.unfinished(self.url)
@@ -110,8 +116,11 @@ def _copy(
     probe: StoragePath,
     doing: str,
 ) -> None:
-    """By the ranks that see `probe`. A store may be rank 0's alone, such as its own disk."""
-    with group.sync_errors(), _told(doing):
+    """Copy the files, shared out among the ranks that can see `probe`.
+
+    Some stores, such as a local disk, are visible to rank 0 alone.
+    """
+    with group.sync_errors(), _explained(doing):
         able = group.rank == 0 or probe.exists()
     ranks = [rank for rank, sees in enumerate(group.gather(able)) if sees]
     owners = shared_out(list(sizes.values()), len(ranks))
@@ -120,12 +129,13 @@ def _copy(
     def copy(name: str) -> None:
         copy_file(inside(source, name), inside(to, name), False)
 
-    with group.sync_errors_slow(), _told(doing), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+    with group.sync_errors_slow(), _explained(doing), ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         list(threads.map(copy, own))
 
 
 @contextmanager
-def _told(doing: str) -> Iterator[None]:
+def _explained(doing: str) -> Iterator[None]:
+    """Start the message of any error in the block with `doing`."""
     try:
         yield
     except (UnshardError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Which earlier checkpoints make way for a new one. The disk is the record, so restarts count."""
+"""Delete a run's oldest checkpoints. They are found on the disk, so earlier jobs' saves count."""
 
 import re
 import warnings
@@ -18,7 +18,10 @@ _STEP = re.compile(
 
 
 def keep_newest(count: int, path: Path, new: Manifest, saved: Sequence[Path]) -> None:
-    """Leaves `count` checkpoints up to the one at `path`. `saved` lists this process's saves."""
+    """Keep the newest `count` checkpoints up to the one at `path`, and delete the older ones.
+
+    `saved` lists the checkpoints that this process has saved.
+    """
     step, named = _earlier_steps(path, new.global_step)
     earlier = (
         list(named)
@@ -45,7 +48,7 @@ def keep_newest(count: int, path: Path, new: Manifest, saved: Sequence[Path]) ->
 
 
 def _earlier_steps(path: Path, global_step: int) -> tuple[int | None, dict[Path, int]]:
-    """The step that the path names, and the paths that differ only by a lower one, oldest first."""
+    """Return the step in the path, and the paths that differ only by a lower step, oldest first."""
     for folder in path, path.parent:
         match = _STEP.fullmatch(folder.name)
         if match and (match[1] or int(match[2]) == global_step):
@@ -62,6 +65,7 @@ def _linked(other: Path, path: Path) -> bool:
 
 
 def _whole(folders: Sequence[Path], role: str) -> Iterator[tuple[Path, Manifest]]:
+    """Yield each folder that holds a whole checkpoint of this role, with its manifest."""
     for folder in folders:
         with suppress(UnshardError, OSError):
             found = manifests.read(folder)

@@ -15,6 +15,7 @@ _VERLS_NAMES = {"random": "python", "np": "numpy", "rng_tracker_states": "tracke
 
 
 def capture() -> State:
+    """Return the state of every generator on this rank."""
     numpy_state: Any = np.random.get_state()
     kind, keys, *rest = numpy_state
     # With CUDA graphs, the tracker holds generators in place of their states.
@@ -38,22 +39,25 @@ def _accelerators() -> dict[str, Any]:
 
 
 def sharded(state: State | None) -> State:
+    """Return this rank's state as Megatron's sharded object. `None` stands for a state to load."""
     # Data-parallel ranks are no replicas here: each draws its own samples and dropout masks.
     return {"rng_state": ShardedObject("rng_state", state, *layout.place())}
 
 
-def verls() -> State:
-    """verl keeps one state for all data-parallel ranks."""
+def sharded_as_verl() -> State:
+    """Return the sharded object to load verl's state, which all data-parallel ranks share."""
     grid, cell = layout.place()
     return {"rng_state": ShardedObject("rng_state", None, grid[:2], cell[:2])}
 
 
-def from_verls(saved: list[State]) -> State:
+def from_verl(saved: list[State]) -> State:
+    """Translate the state that verl saved into the form that `capture` gives."""
     state = {name.removesuffix("_rng_state"): value for name, value in saved[0].items()}
     return state | {_VERLS_NAMES[name]: state[name] for name in _VERLS_NAMES}
 
 
 def restore(state: State) -> None:
+    """Set every generator on this rank to a captured state."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])

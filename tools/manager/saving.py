@@ -1,4 +1,4 @@
-"""One save: stage every part, seal, and put it in place."""
+"""Save one checkpoint: write every part to a draft, seal the draft, and put it in place."""
 
 import json
 import uuid
@@ -30,25 +30,28 @@ from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.draft import Draft
-from unshard.tools.manager.failures import jointly, warn
+from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MARKER, SETTINGS, Manifest
 
 
+def require_resumable(group: Group, job: ManagerConfig) -> None:
+    """Refuse a job whose optimizer state would be saved in a form that cannot be resumed."""
+    if not job.reshardable or "optimizer" not in job.save_contents:
+        return
+    if any(group.gather(optimizer.misplaces_parameters(job.optimizer))):
+        raise UnshardError(
+            "for this model, megatron-core before 0.21 saves wrong optimizer state under "
+            "dist_ckpt_optim_fully_reshardable. Upgrade megatron-core, or turn the setting off "
+            "and resume at this layout."
+        )
+
+
 def describe(group: Group, job: ManagerConfig, chunks: Sequence[Any], global_step: int) -> Manifest:
-    """The manifest of a save made now, without its files."""
+    """Return the manifest that a save made now would have, without its list of files."""
     with jointly(group, "the model could not be described"):
         vocab = language_config(config_dict(job.hf_config), None).get("vocab_size") or 4
         own = weights.has_value_head(chunks, vocab // mpu.get_tensor_model_parallel_world_size())
     value_head = any(group.gather(own))
-    reshardable = job.reshardable and not any(
-        group.gather(optimizer.misplaces_parameters(job.optimizer))
-    )
-    if job.reshardable and not reshardable:
-        warn(
-            group,
-            "dist_ckpt_optim_fully_reshardable is not followed: for this model, megatron-core "
-            "before 0.21 would save wrong values. The optimizer resumes only at this layout.",
-        )
     manifest = Manifest(
         id=uuid.uuid4().hex,
         role=job.role or ("critic" if value_head else "actor"),
@@ -56,7 +59,7 @@ def describe(group: Group, job: ManagerConfig, chunks: Sequence[Any], global_ste
         global_step=global_step,
         contents=list(job.save_contents),
         layout=layout.current(chunks),
-        optimizer_sharding=optimizer.sharding(job.optimizer, reshardable),
+        optimizer_sharding=optimizer.sharding(job.optimizer, job.reshardable),
         versions={"megatron-core": megatron.core.__version__, "torch": str(torch.__version__)},
     )
     return group.first(manifest)
@@ -65,47 +68,49 @@ def describe(group: Group, job: ManagerConfig, chunks: Sequence[Any], global_ste
 def save(
     group: Group, job: ManagerConfig, chunks: Sequence[Any], path: Path, manifest: Manifest
 ) -> Manifest:
-    stage, doing = Draft(path), f"{path} could not be saved"
+    """Write the checkpoint at `path`, and return its manifest with the list of files."""
+    draft, doing = Draft(path), f"{path} could not be saved"
     lora = adapters.settings(group, job, chunks)
     try:
         with jointly(group, doing):
             if group.rank == 0:
-                stage.open()
-                manifest.require_role(manifests.read(stage.target), path)
+                draft.open()
+                manifest.require_role(manifests.read(draft.target), path)
         with jointly(group, doing):
-            if not (stage.folder / MARKER).exists():
+            if not (draft.folder / MARKER).exists():
                 raise UnshardError(
                     f"rank {group.rank} does not see what rank 0 wrote beside {path}. "
                     "Save on a file system that all ranks share."
                 )
             states = _states(job, chunks, manifest, adapted=lora is not None)
-        hf_side.write(group, stage.folder / FOLDERS["hf_model"], job, manifest, doing)
+        hf_side.write(group, draft.folder / FOLDERS["hf_model"], job, manifest, doing)
         for part in manifest.contents:
             if part in states:
-                dist_io.write(group, stage.folder / FOLDERS[part], states[part], doing)
+                dist_io.write(group, draft.folder / FOLDERS[part], states[part], doing)
         with jointly(group, doing, slow=True):
             if group.rank == 0:
                 built_by = {"producer": producer_of(packages(list(chunks)))}
                 settings = json.dumps(run_fields(chunks[0]) | built_by, indent=2)
-                (stage.folder / SETTINGS).write_text(settings + "\n")
+                (draft.folder / SETTINGS).write_text(settings + "\n")
                 if lora:
-                    (stage.folder / LORA_SETTINGS).write_text(json.dumps(lora, indent=2) + "\n")
-                stage.seal(manifest)
-                stage.finish()
-                manifest = manifests.read(stage.target) or manifest
+                    (draft.folder / LORA_SETTINGS).write_text(json.dumps(lora, indent=2) + "\n")
+                draft.seal(manifest)
+                draft.finish()
+                manifest = manifests.read(draft.target) or manifest
     finally:
         if group.rank == 0:
-            stage.discard()
+            draft.discard()
     return group.first(manifest)
 
 
 def _states(
     job: ManagerConfig, chunks: Sequence[Any], manifest: Manifest, adapted: bool
 ) -> dict[str, Callable[[], State]]:
+    """Return, for each sharded part, a function that builds the state to save."""
     # Either part may be saved or loaded without the other, and the schedule goes with both.
     schedule = {} if job.scheduler is None else {"lr_scheduler": job.scheduler.state_dict()}
     generators = rng.capture() if "extra" in manifest.contents else None
-    kind = formats.of(manifest.optimizer_sharding)
+    kind = formats.metadata(manifest.optimizer_sharding)
     model = weights.trained if adapted and job.adapters_only else weights.sharded
     return {
         "model": lambda: model(chunks),

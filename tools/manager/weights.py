@@ -1,4 +1,4 @@
-"""The model's own state."""
+"""Save and restore the model's weights as Megatron's shards."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from unshard.tools.manager.failures import jointly
 
 
 def require_present(chunks: Sequence[Any]) -> None:
-    """Touching a parameter whose storage was freed crashes the process."""
+    """Refuse a model whose parameters are offloaded, since touching one crashes the process."""
     freed = [
         name
         for chunk in chunks
@@ -39,7 +39,10 @@ def require_present(chunks: Sequence[Any]) -> None:
 
 
 def has_value_head(chunks: Sequence[Any], share: int) -> bool:
-    """`share` is about how many rows of the vocabulary a TP rank holds."""
+    """Return whether this rank holds a value head in place of a language-model head.
+
+    `share` is roughly the number of vocabulary rows on one TP rank.
+    """
     modules = (
         (name.rpartition(".")[2], module)
         for chunk in chunks
@@ -50,7 +53,7 @@ def has_value_head(chunks: Sequence[Any], share: int) -> bool:
 
 
 def metadata() -> State:
-    """How Megatron is to name and cut its shards: as its own trainer does."""
+    """Return the metadata that makes Megatron name and cut its shards as its own trainer does."""
     return {
         "singleton_local_shards": False,
         "chained_optim_avoid_prefix": True,
@@ -59,6 +62,7 @@ def metadata() -> State:
 
 
 def sharded(chunks: Sequence[Any]) -> State:
+    """Return the sharded state of every model chunk."""
     state = {}
     for stage, (name, chunk) in enumerate(_named(chunks).items()):
         if not hasattr(chunk, "sharded_state_dict"):
@@ -80,7 +84,7 @@ def sharded(chunks: Sequence[Any]) -> State:
 
 
 def trained(chunks: Sequence[Any]) -> State:
-    """The shards of a LoRA run's adapters, and of whatever else it does not freeze."""
+    """Return the shards of a LoRA run's adapters, and of any other weights that are not frozen."""
     named = (pair for chunk in chunks for pair in chunk.named_parameters())
     frozen = {id(value) for name, value in named if not (value.requires_grad or is_adapter(name))}
 
@@ -92,7 +96,7 @@ def trained(chunks: Sequence[Any]) -> State:
 
 
 def load(group: Group, folder: Path, chunks: Sequence[Any]) -> None:
-    """Adapters that were saved without their base leave the model's base as it is."""
+    """Load the model's weights. If only adapters were saved, the base weights stay as they are."""
     doing = f"{folder} could not be loaded"
     with jointly(group, doing):
         stored = dist_io.entries(folder)
@@ -122,9 +126,9 @@ def load(group: Group, folder: Path, chunks: Sequence[Any]) -> None:
         for name, chunk in _named(chunks).items():
             values = loaded.get(name, {})
             # LoRA wrappers list their tensors under names that `load_state_dict` does not know.
-            passed_over = chunk.load_state_dict(values, strict=False).unexpected_keys
-            targets = chunk.state_dict(keep_vars=True) if passed_over else {}
-            for key in passed_over:
+            unexpected = chunk.load_state_dict(values, strict=False).unexpected_keys
+            targets = chunk.state_dict(keep_vars=True) if unexpected else {}
+            for key in unexpected:
                 if isinstance(targets.get(key), torch.Tensor) and "_extra_state" not in key:
                     targets[key].copy_(values[key])
 
