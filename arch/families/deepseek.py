@@ -27,6 +27,7 @@ DEEPSEEK_V3 = SIGMOID_MOE.derive(
     values={
         "q_width": "num_attention_heads * (qk_nope_head_dim + qk_rope_head_dim)",
         "kv_width": "num_attention_heads * (qk_nope_head_dim + v_head_dim)",
+        "attention_letter": "'+'",
     },
     layer=(
         _linear("q_proj", "q_proj", "q_width", H, when=f"not {Q}"),
@@ -157,7 +158,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
         "index_topk": 2048,
         "mlp_layer_types": None,
     },
-    values={"dense": DENSE_BY_TYPE},
+    values={"dense": DENSE_BY_TYPE, "attention_letter": "'D'"},
     layer=indexer(),
     namings=(slime_indexer(),),
     settings={

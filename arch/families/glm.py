@@ -14,6 +14,7 @@ from unshard.arch.families.towers import (
     multimodal,
     towers_at,
 )
+from unshard.arch.names.megatron import hybrid_naming
 
 _AFTER = {"self_attention": "post_self_attn_layernorm", "mlp": "post_mlp_layernorm"}
 
@@ -113,7 +114,8 @@ GLM_MOE_DSA = DEEPSEEK_V32.derive(
         "indexes": "layer >= num_hidden_layers or by_type",
     },
     layer=indexer("indexes"),
-    namings=(slime_indexer("indexes"),),
+    producers=("bridge-0.6", "megatron-lm", "mbridge", "swift"),
+    namings=(hybrid_naming("bridge"), slime_indexer("indexes")),
     expects={"dsa_indexer_rope_interleaved": True},
     from_run={
         "index_topk_freq": "dsa_indexer_topk_freq",

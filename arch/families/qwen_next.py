@@ -14,6 +14,7 @@ from unshard.arch.families.blocks import (
 )
 from unshard.arch.families.qwen import QWEN2_MOE, QWEN3
 from unshard.arch.families.towers import MROPE
+from unshard.arch.names.megatron import hybrid_naming
 
 _QUERIES, _KV = "num_attention_heads * head_dim", "num_key_value_heads * head_dim"
 _GATED_ATTENTION = (
@@ -98,6 +99,7 @@ def _hybrid(plain: Spec, inputs: tuple[Module, ...], swapped_prediction: bool = 
             "by_type": layer_is("linear_attention", "(layer + 1) % full_attention_interval"),
             "predicts": "layer >= num_hidden_layers",
             "linear": "not predicts and by_type",
+            "attention_letter": "'G' if linear else '*'",
             "qk_norm": True,
             "qkv_bias": "attention_bias",
             "o_bias": "attention_bias",
@@ -139,12 +141,18 @@ QWEN3_NEXT = _hybrid(QWEN2_MOE, net.BY_KEY_HEAD, swapped_prediction=True).derive
     },
 )
 
+# Megatron-Bridge 0.8 builds each block of Qwen3.5 as two layers.
+_QWEN3_5_FORMS: dict[str, Any] = {
+    "producers": ("bridge-0.6", "megatron-lm", "mbridge"),
+    "namings": (hybrid_naming("bridge"), *_namings(net.APART, swapped_prediction=False)),
+}
 QWEN3_5_TEXT = _hybrid(QWEN3, net.APART).derive(
     "qwen3_5_text",
     classes="Qwen3_5Text",
     class_names={"lm": "Qwen3_5ForCausalLM"},
     defaults={"num_key_value_heads": 4},
     mtp_count="mtp_num_hidden_layers",
+    **_QWEN3_5_FORMS,
 )
 
 _STACK = "mlp.experts.gate_up_proj"
@@ -169,6 +177,7 @@ QWEN3_5_MOE_TEXT = _hybrid(QWEN2_MOE, net.APART).derive(
         ),
     ),
     mtp_count="mtp_num_hidden_layers",
+    **_QWEN3_5_FORMS,
 )
 
 FAMILIES = QWEN3_NEXT, QWEN3_5_TEXT, QWEN3_5_MOE_TEXT

@@ -89,7 +89,8 @@ def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
         if spec.mtp_layer_prefix != "":
             hf = _mtp_name(spec.mtp_layer_prefix or spec.mtp_prefix, spec, here)
             for link in apply(spec.layer, here):
-                yield link.under(f"{layer.prefix}{MTP_LAYER}.", hf, layer)
+                sublayer = f"layers.{_sublayer(spec, link)}." if spec.sublayers else ""
+                yield link.under(f"{layer.prefix}{MTP_LAYER}.{sublayer}", hf, layer)
 
 
 def _layers(spec: "Spec", scope: Scope) -> list[Layer]:
@@ -97,7 +98,8 @@ def _layers(spec: "Spec", scope: Scope) -> list[Layer]:
     if not count:
         stacked = None if spec.stacked is None else bool(scope.value(spec.stacked))
         return [Layer(DECODER, number, stacked, _keys(spec, scope))]
-    return [Layer(DECODER, number * count + index, stacked=False) for index in range(count)]
+    keys = _keys(spec, scope)
+    return [Layer(DECODER, number * count + index, False, keys) for index in range(count)]
 
 
 def _sublayer(spec: "Spec", link: Link) -> int:

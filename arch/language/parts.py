@@ -1,7 +1,7 @@
 """The parts of a multimodal model, and the ways in which producers of one model differ."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -12,7 +12,7 @@ from unshard.arch.language.rules import Rules
 if TYPE_CHECKING:
     from unshard.arch.language.spec import Spec
 
-Producer = Literal["bridge", "megatron-lm", "mbridge", "swift", "slime"]
+Producer = Annotated[str, Field(min_length=1)]
 """The library that builds a Megatron model, and so decides its names and its order of rows."""
 
 

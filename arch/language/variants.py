@@ -1,36 +1,51 @@
-"""The forms in which different producers build one family."""
+"""Work out the form in which each producer builds a family."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
-from unshard.arch.language.parts import Naming, Producer
+from unshard.arch.language.parts import Naming
 from unshard.arch.language.spec import Spec
 
-PRODUCERS: tuple[Producer, ...] = get_args(Producer)
+PRODUCERS = "bridge", "megatron-lm", "mbridge", "swift", "slime"
+"""The producers that every spec knows. A spec adds another by using its name."""
 _IDENTITY = "model_type", "shares_classes", "overrides", "exhaustive"
 
 
 class Variant(NamedTuple):
-    """One form of a family, and the producers that build it."""
+    """One form of a family, and the producers that build this form."""
 
     producers: tuple[str, ...]
     spec: Spec
-    """The spec with these producers' naming applied, and with no other namings left."""
+    """The family's spec with the naming of these producers applied, and no other namings left."""
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def variants(spec: Spec) -> list[Variant]:
-    """Return every form of a family, starting with the spec's own form."""
-    claimed = {producer for naming in spec.namings for producer in naming.producers}
-    plain = spec.producers or tuple(p for p in PRODUCERS if p not in claimed)
-    own = [Variant(plain, spec.model_copy(update={"namings": ()}))]
-    own += (Variant(n.producers or PRODUCERS, named(own[0].spec, n)) for n in spec.namings)
-    return [variant for each in own for variant in _with_text(each)]
+    """Return every form of the family, starting with the form that the spec's own rules give."""
+    declared = *_declared_producers(spec), *_declared_producers(spec.language)
+    known = tuple(dict.fromkeys((*PRODUCERS, *declared)))
+    outer = _own_variants(spec, known)
+    if spec.language is spec:
+        return outer
+    # One producer builds both the wrapper and the language model inside the wrapper.
+    inner = _own_variants(spec.language, known)
+    return [
+        Variant(both, with_language(wrapper.spec, language.spec))
+        for wrapper in outer
+        for language in inner
+        if (both := tuple(name for name in wrapper.producers if name in language.producers))
+    ]
+
+
+def without_release(producer: str) -> str:
+    """Return a producer's name without its release: `bridge` for `bridge-0.6`."""
+    return re.sub(r"-\d[\d.]*$", "", producer)
 
 
 def named(spec: Spec, naming: Naming) -> Spec:
-    """Return the spec with one naming applied."""
+    """Return the spec with the naming's changes applied."""
     changes: dict[str, Any] = {name: value for name, value in naming if value or value is False}
     changes.pop("producers", None)
     changed = spec.derive(spec.name, **changes)
@@ -38,18 +53,31 @@ def named(spec: Spec, naming: Naming) -> Spec:
 
 
 def with_language(spec: Spec, language: Spec) -> Spec:
-    """Return the spec with its language model replaced."""
+    """Return the spec with another language model in place of its own."""
     if not (spec.text and spec.text.spec):
         return language
     text = spec.text.model_copy(update={"spec": with_language(spec.text.spec, language)})
     return spec.model_copy(update={"text": text})
 
 
-def _with_text(outer: Variant) -> Iterator[Variant]:
-    """Pair a wrapper's form with each form of its language model that the same producer builds."""
-    if outer.spec.language is outer.spec:
-        yield outer
-        return
-    for inner in variants(outer.spec.language):
-        if both := tuple(p for p in outer.producers if p in inner.producers):
-            yield Variant(both, with_language(outer.spec, inner.spec))
+def _declared_producers(spec: Spec) -> Iterator[str]:
+    yield from spec.producers
+    for naming in spec.namings:
+        yield from naming.producers
+
+
+def _own_variants(spec: Spec, known: tuple[str, ...]) -> list[Variant]:
+    """Apply each of the spec's namings, and leave its language model as it is."""
+    declared = set(_declared_producers(spec))
+    silent = [name for name in known if name not in declared]
+
+    def with_releases(producers: tuple[str, ...]) -> tuple[str, ...]:
+        """Add the older releases that this spec does not tell apart from the current ones."""
+        return *producers, *(name for name in silent if without_release(name) in producers)
+
+    unclaimed = tuple(name for name in silent if without_release(name) not in declared)
+    plain = spec.model_copy(update={"namings": ()})
+    return [
+        Variant(with_releases(spec.producers) or unclaimed, plain),
+        *(Variant(with_releases(n.producers) or known, named(plain, n)) for n in spec.namings),
+    ]

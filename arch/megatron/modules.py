@@ -11,6 +11,8 @@ from typing import Any
 from unshard.arch.language.links import COLUMN, REPLICATED, ROW, Cut, Link, Shape
 
 DECODER, MTP, MTP_LAYER = "decoder.layers", "mtp.layers", "transformer_layer"
+HYBRID_MTP_LAYER = "mtp_model_layer"
+"""What a `HybridModel` calls `MTP_LAYER`."""
 MTP_SUBLAYERS = f"{MTP}.0.{MTP_LAYER}.layers"
 """The stack within a hybrid model's first MTP layer."""
 PRE_CORE_ROOT = "language_model"
@@ -40,7 +42,7 @@ _REWRITES = [
     for pattern, replacement in (
         (r"^(module\.|_orig_mod\.|base_model\.model\.)+", ""),
         (r"\.(to_wrap|base_layer)\.", "."),
-        (r"\.mtp_model_layer\.", f".{MTP_LAYER}."),
+        (rf"\.{HYBRID_MTP_LAYER}\.", f".{MTP_LAYER}."),
         (r"\.conv1d_(weight|bias)$", r".conv1d.\1"),
         *((rf"\b{re.escape(at)}\.layer_norm_", f"{norm}.") for at, norm in _FUSED_NORMS.items()),
         (r"\bexperts\.(?:local_experts|experts)\.(\d+)\.", r"experts.\1."),

@@ -1,5 +1,6 @@
 """What each of Megatron's settings means for a conversion."""
 
+import re
 from typing import Any
 
 TIED = "share_embeddings_and_output_weights"
@@ -69,6 +70,16 @@ ROUTING = (
     *("moe_router_num_groups", "moe_router_group_topk"),
 )
 """Trainers often set these a little unlike the config, and still export with that config."""
+CONTEXT_LENGTH = "rope_scaling", "softmax_scale_factor"
+"""The settings that a run changes in order to train a model on a longer context."""
+
+TWO_LAYER_BLOCKS = re.compile(r"([^-EM][-E])+")
+"""A `hybrid_layer_pattern` in which an MLP (`-`) or experts (`E`) follow each attention layer."""
+LINEAR_ATTENTION_LETTERS = "GK"
+PER_LAYER_LISTS = (
+    *("no_rope_freq", "window_attn_skip_freq", "linear_attention_freq", "csa_compress_ratios"),
+)
+"""Settings of attention that may have an entry for each of Megatron's layers."""
 
 ACTIVATIONS = {
     "silu": ("silu", "swish"),

@@ -1,29 +1,58 @@
-"""Other models that hold any plain transformer, and how to tell who built a Megatron model."""
+"""Megatron's other model classes, and the signs of which producer built a model."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unshard.arch.language.fused import Fused, Module
 from unshard.arch.language.parts import Naming
+from unshard.arch.megatron.modules import HYBRID_MTP_LAYER, MTP_LAYER
 
 
 class ModelClass(NamedTuple):
-    """A model class other than `GPTModel`."""
+    """A model class other than `GPTModel` that can hold any plain transformer."""
 
     name: str
     marker: str
-    """A piece of a name that only this class has."""
+    """A piece of a tensor's name that only this class has."""
     naming: Naming
 
 
+def hybrid_naming(
+    *producers: str, attention: tuple[str, ...] = (), mlp: tuple[str, ...] = (), **changes: Any
+) -> Naming:
+    """Return the naming of producers that build each block as two layers of a `HybridModel`.
+
+        HF        layers.0                              layers.1
+        Megatron  layers.0 (attention), layers.1 (MLP)  layers.2 (attention), layers.3 (MLP)
+
+    An MTP layer is split in the same way, and the last norm is called `final_norm`.
+
+    Args:
+        producers: The producers that build this form.
+        attention: Further modules of the block that go in its first layer.
+        mlp: Further modules that go in its second layer.
+        changes: Other fields of the `Naming`. Its `renames` apply after the split, so a module of
+            each layer may get the same name.
+
+    Example:
+        namings=(hybrid_naming("bridge", mlp=("post_mlp_layernorm",)),)
+    """
+    renames = {"decoder.final_layernorm": "decoder.final_norm", **changes.pop("renames", {})}
+    return Naming(
+        producers=producers,
+        sublayers=(
+            ("input_layernorm", "self_attention", *attention),
+            ("pre_mlp_layernorm", "mlp", *mlp),
+        ),
+        renames=renames,
+        dist_keys={MTP_LAYER: HYBRID_MTP_LAYER, **changes.pop("dist_keys", {})},
+        **changes,
+    )
+
+
+HYBRID = ModelClass("hybrid", "decoder.final_norm", hybrid_naming())
+"""Megatron-LM's `HybridModel`, which replaces `GPTModel`."""
+
 _KV_ROWS = "num_key_value_heads * head_dim"
-HYBRID = ModelClass(
-    "hybrid",
-    "decoder.final_norm",
-    Naming(
-        renames={"decoder.final_layernorm": "decoder.final_norm"},
-        sublayers=(("input_layernorm", "self_attention"), ("pre_mlp_layernorm", "mlp")),
-    ),
-)
 VERL_MODULES = ModelClass(
     "verl",
     "model.layers",
@@ -50,20 +79,25 @@ VERL_MODULES = ModelClass(
         ),
     ),
 )
+"""The Llama and Qwen2 classes that early releases of verl built from Megatron's linear layers."""
 MODEL_CLASSES = HYBRID, VERL_MODULES
 
+DEFAULT_PRODUCER = "bridge"
+"""The producer that `to-megatron` writes for, unless the user names another."""
+OLDER_RELEASES = ("bridge-0.6",)
+"""Releases that build some families differently. For any other family they mean the current one."""
 SPELLINGS = {
-    "megatronbridge": "bridge",
+    "megatron-bridge": "bridge",
+    "bridge-0.8": "bridge",
     "nemo": "bridge",
     "lm": "megatron-lm",
     "megatron": "megatron-lm",
-    "megatronlm": "megatron-lm",
     "mcore": "megatron-lm",
-    "msswift": "swift",
-    "mcorebridge": "swift",
-    "hybridmodel": "hybrid",
+    "ms-swift": "swift",
+    "mcore-bridge": "swift",
+    "hybrid-model": "hybrid",
 }
-"""What users also call the producers, without dashes."""
+"""Other names that users give the producers."""
 PACKAGES = {
     "mcore_bridge": "swift",
     "swift": "swift",
@@ -73,7 +107,7 @@ PACKAGES = {
     "megatron.bridge": "bridge",
     "megatron.core": "megatron-lm",
 }
-"""Whose classes a producer builds with. Each may also use those of the ones after it."""
+"""The Python package of each producer. A producer may also use the packages listed later."""
 ARGUMENTS = {
     "tuner_type": "swift",
     "train_type": "swift",
@@ -81,4 +115,9 @@ ARGUMENTS = {
     "rollout_batch_size": "slime",
     "make_vocab_size_divisible_by": "megatron-lm",
 }
-"""Arguments that a producer adds to those of the ones after it."""
+"""An argument that shows each producer. A producer may also have the arguments listed later."""
+SETTINGS_IN_CODE: dict[str, dict[str, Any]] = {
+    # This router feeds log-odds to Megatron's sigmoid, which gives back the softmax probabilities.
+    "megatron.bridge.models.ernie.ernie_router": {"moe_router_score_function": "softmax"},
+}
+"""Python modules that change what a model computes, with the settings that the model then has."""

@@ -10,7 +10,7 @@ from unshard.arch.megatron.settings import ACTIVATIONS, SWITCHES_OFF
 from unshard.converters.configs.compare_with_run import disagreements, hf_activation
 from unshard.converters.configs.hf_config import Config, normalised
 from unshard.converters.configs.rope import scaling_of
-from unshard.converters.configs.run_args import Doubtful
+from unshard.converters.configs.run_defaults import Doubtful
 from unshard.converters.findings import Findings, Problems
 
 _WAY_OUT = "Pass the model's config with --hf-config."

@@ -23,6 +23,7 @@ from support.corpus import (
     read_json,
 )
 from unshard.arch.language.variants import variants
+from unshard.converters.sources.torch_dist import TorchDist
 from unshard.registry import convert, get_spec, inspect, to_megatron
 from unshard.registry.lookup import all_specs, spec_for
 
@@ -91,6 +92,11 @@ def test_to_megatron_writes_the_producers_own_keys_and_tensors(case, out):
     import torch
 
     producer = "hybrid" if "hybridmodel" in case else producer_of(case)
+    if (
+        producer == "bridge"
+        and "Bridge 0.6" in read_json(folder_of(case) / "case.json")["written_by"]
+    ):
+        producer = "bridge-0.6"
     to_megatron(folder_of(case) / "expected", out, producer=producer)
     ours, theirs = dist_tensors(out), dist_tensors(folder_of(case) / "ckpt")
     assert theirs.keys() - ours.keys() == set()
@@ -106,6 +112,7 @@ def test_to_megatron_writes_the_producers_own_keys_and_tensors(case, out):
     ("case", "producer"),
     [
         ("text-qwen3next-tp2-ep2", "bridge"),
+        ("text-qwen35-hybrid-tp2", "bridge"),
         ("text-qwen3next-swift-tp2", "swift"),
         ("text-qwen3next-slime-tp2", "slime"),
         ("vision-qwen35-mbridge-tp2", "mbridge"),
@@ -129,6 +136,41 @@ def test_an_unknown_producer_is_refused_with_the_choices(refused):
     refused(folder_of(case) / "ckpt", *case_args(case), "--producer", "x", words="slime")
 
 
+@pytest.mark.parametrize("producer", ["bridge", "bridge-0.6", "Megatron_Bridge"])
+@pytest.mark.parametrize("case", ["text-qwen35-tp2", "text-qwen35-hybrid-tp2"])
+def test_reading_needs_no_release(case, producer, cli, out):
+    cli("convert", folder_of(case) / "ckpt", out, *case_args(case), "--producer", producer)
+    assert_converted(out, case)
+
+
+@pytest.mark.parametrize(
+    ("case", "pattern"),
+    [
+        ("text-qwen35-hybrid-tp2", "G-*-G-"),
+        ("text-qwen35moe-hybrid-ep2-mtp", "GE*E/*E"),
+        ("text-glm5-hybrid-tp2-ep2", "D-DE"),
+        ("vision-qwen35-hybrid-bridge-tied-tp2", "G-*-"),
+    ],
+)
+def test_to_megatron_records_the_layer_pattern_that_bridge_has(case, pattern, tmp_path, out):
+    to_megatron(folder_of(case) / "expected", tmp_path / "start", layout="release")
+    args = TorchDist(tmp_path / "start" / "release").settings()
+    assert args["hybrid_layer_pattern"] == pattern
+    convert(tmp_path / "start", out)
+    assert_converted(out, case)
+
+
+def test_a_hybrid_run_with_another_depth_is_refused(tmp_path, refused):
+    case = copy_case("text-glm5-hybrid-tp2-ep2", tmp_path)
+    edit_json(case / "hf" / "config.json", num_hidden_layers=4)
+    refused(case / "ckpt", *case_args(case), words="num_hidden_layers")
+
+
+def test_ernies_sigmoid_router_is_a_softmax_only_with_bridges_own_router(refused):
+    case = folder_of("text-ernie45moe-tp2-ep2")
+    refused(case / "ckpt", "--hf-config", case / "hf", words="sigmoid")
+
+
 def only_attention(folder, producer):
     """With no delta net, ms-swift's keys and shapes are Megatron-Bridge's. Its rows are not."""
     hf = copy_case("text-qwen35-tp2", folder / producer) / "expected"
@@ -144,7 +186,7 @@ def only_attention(folder, producer):
     return ckpt, kept
 
 
-@pytest.mark.parametrize("producer", ["bridge", "swift"])
+@pytest.mark.parametrize("producer", ["bridge-0.6", "swift"])
 def test_names_that_do_not_tell_the_order_of_rows_need_the_flag(producer, tmp_path, refused, out):
     ckpt, wanted = only_attention(tmp_path, producer)
     refused(ckpt, words="--producer")

@@ -80,6 +80,27 @@ def test_a_plugin_outranks_a_built_in_of_the_same_name(site, out):
     assert "overridden by older" in unshard(site, "archs").stdout
 
 
+ACME = """
+naming = Naming(producers=("acme",), renames={"linear_proj": "attention_out"})
+@hookimpl
+def unshard_architectures():
+    return [get_spec("qwen2").derive("qwen2", overrides=True, namings=(naming,))]
+"""
+
+
+def test_a_plugin_adds_a_producer_by_naming_it(site, tmp_path, out):
+    source, start = CORPUS / CASE / "expected", tmp_path / "start"
+    assert "acme" in unshard(site, "to-megatron", source, start, "--producer=acme", status=2).stderr
+    install(site, "acme", ACME)
+    unshard(site, "to-megatron", source, start, "--producer", "acme")
+    metadata = next(start.rglob(".metadata")).read_bytes()
+    assert b"attention_out.weight" in metadata
+    assert b"linear_proj.weight" not in metadata
+    assert json.loads(unshard(site, "inspect", start, "--json").stdout)["producer"] == "acme"
+    unshard(site, "convert", start, out)
+    assert_converted(out, CASE)
+
+
 def test_two_plugins_claims_on_a_name_are_an_error_only_for_that_name(site, out):
     for name in "first", "rival":
         install(site, name, providing("get_spec('llama').derive('qwen2')"))
