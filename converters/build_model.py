@@ -1,166 +1,194 @@
-"""Making the plan of one conversion, and proving it before a byte is written."""
+"""Building a Hugging Face model from what a checkpoint holds, and proving that it is whole.
 
+    catalogues -> gather_sources -> Contents -> build_model -> HfModel -> in_output_form
+
+All three steps work on metadata. Values are read only through `equal`, to learn whether a tied
+head still equals its embedding.
+"""
+
+import logging
 import re
+from collections import Counter
 from dataclasses import replace
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters import lora
 from unshard.converters.configs.hf_config import class_of, finished
 from unshard.converters.findings import Findings
-from unshard.converters.gather.gatherer import Contents, Stored, gather, is_quantised
-from unshard.converters.hf_model import Model
-from unshard.converters.passes.cast import cast_all, main_dtype
-from unshard.converters.passes.choose_head import with_one_head
+from unshard.converters.gather.gatherer import Contents, gather, is_quantised
+from unshard.converters.hf_model import HfModel, Origin
+from unshard.converters.passes.cast import cast_all
+from unshard.converters.passes.choose_head import choose_head
 from unshard.converters.passes.completeness import check_counts
 from unshard.converters.passes.fix_config import described
-from unshard.converters.passes.shared import without_copies
-from unshard.converters.passes.tying import tied
+from unshard.converters.passes.norm_offsets import report_conventions
+from unshard.converters.passes.tying import tied, without_copies
 from unshard.converters.passes.with_base import assemble, gaps
-from unshard.converters.plan import Output, Plan
 from unshard.converters.quant.dequantise import decoded, holds_codes, quantization_of
-from unshard.converters.quant.operations import RoundingErrors
-from unshard.converters.request import Equal, Request
-from unshard.converters.tensors.computed import Shift, shifted
-from unshard.converters.tensors.lazy import zeros
+from unshard.converters.request import Request
+from unshard.converters.sources.catalogue import Catalogue
+from unshard.converters.tensors.lazy import Equal, main_dtype, zeros
+
+log = logging.getLogger(__name__)
 
 
-def make_plan(
-    own: Stored, base: Stored | None, request: Request, equal: Equal, findings: Findings
-) -> Plan:
-    """Refuses if there are problems, which are then in `findings` too."""
-    request.lora_settings.refuse_other_methods()
-    reading_notes: list[str] = []
-    if _stays_quantised(own, request):
+def keeping_codes(catalogue: Catalogue, request: Request, findings: Findings) -> Request | None:
+    """Return a request to copy a quantised model by name, if it has the wanted form already.
+
+    Quantising such a model again would only lose precision.
+    """
+    if not holds_codes(catalogue) or request.quantize not in ("keep", "config"):
+        return None
+    if quantization_of(request.config) == catalogue.quantization:
         findings.assume(
-            "It stays quantised, so its tensors are copied by name, and nothing proves that all "
-            "are there. `--quantize none` dequantises it."
+            "The model stays quantised, so its tensors are copied by name, and nothing proves "
+            "that all are there. `--quantize none` dequantises it."
         )
-        request = replace(request, spec=None, quantize="keep")
-    else:
-        own = decoded(own, request.stored_as[0], reading_notes)
-    if base:
-        base = decoded(base, request.stored_as[1], reading_notes)
-    findings.notes += reading_notes
-    sources = [
-        gather(s, request.spec, request.config, findings, request.producer, request.hub_names)
-        for s in filter(None, (own, base))
-    ]
-    model = _read(sources, request, equal, findings)
-    adapters, adapter, whole, errors = [], None, None, RoundingErrors()
-    with findings.problems.noted():
-        adapters = lora.find(model, request.lora_settings, request.lora)
-        if adapters and request.lora in ("adapter", "beside"):
-            tensors, config = lora.exported(
-                adapters, model, request.lora_settings, request.lora, findings
-            )
-            adapter = Output(cast_all(tensors, model, request.dtype, findings), config)
-    if request.lora != "adapter":
-        merging = adapters if request.lora == "merge" else []
-        model = tied(model, {x.name for x in merging}, request.lora_settings, equal, findings)
-        model = without_copies(model, equal)
-        findings.problems += gaps(model)
-        if not (model.spec or findings.problems):
-            check_counts(model, findings)
-        findings.problems.refuse()
-        whole = _output(lora.merged(merging, model, request.lora_settings), request, findings)
-        if request.quantize not in ("keep", "none"):
-            from unshard.converters.quant.quantise import quantised
-
-            whole = quantised(whole, model, request, errors, findings)
-    elif request.quantize != "keep":
-        findings.problems.append("an adapter is not quantised. Leave out --quantize, or merge it.")
-    findings.problems.refuse()
-    if adapters and request.lora == "merge":
-        findings.lose("The adapters are merged in.", asked=True)
-    elif adapters and request.lora == "adapter" and not model.own.adapter_only:
-        findings.lose("It holds only the adapter.", asked=True)
-    replicas = tuple(replica for source in sources for replica in source.catalogue.replicas)
-    return Plan(
-        source=model,
-        model=whole,
-        adapter=adapter,
-        adapters=len(adapters),
-        replicas=replicas,
-        reading_notes=tuple(reading_notes),
-        errors=errors,
-    )
-
-
-def _stays_quantised(own: Stored, request: Request) -> bool:
-    """Quantising again what is in the wanted form already would only lose precision."""
-    stated = request.stored_as[0]
-    if not holds_codes(own, stated) or request.quantize not in ("keep", "config"):
-        return False
-    if quantization_of(request.config) == stated:
-        return True
+        return replace(request, spec=None, quantize="keep")
     if request.quantize == "keep":
         raise UnshardError(
             "the weights are quantised, and the given config's quantization_config is not theirs. "
             "Leave out --hf-config, or say with --quantize what to write."
         )
-    return False
+    return None
 
 
-def _read(sources: list[Contents], request: Request, equal: Equal, findings: Findings) -> Model:
-    if any(base.factors for base in sources[1:]):
-        raise UnshardError(
-            "the base has LoRA adapters of its own, which would not be applied. Convert it "
-            "first, and give the result as --base."
-        )
-    head, headed, config = with_one_head(sources, request, equal, findings)
-    # An adapter alone has no config to correct.
-    config = described(
-        config, headed, request, Findings() if request.lora == "adapter" else findings
+def gather_sources(
+    checkpoint: Catalogue, base: Catalogue | None, request: Request, findings: Findings
+) -> Contents:
+    """Join the shards of a checkpoint and of its base model into whole tensors."""
+
+    def gathered(catalogue: Catalogue) -> Contents:
+        spec, config = request.spec, request.config
+        return gather(catalogue, spec, config, findings, request.producer, request.hub_names)
+
+    contents = gathered(checkpoint)
+    if base:
+        contents.base = gathered(decoded(base))
+        if contents.base.factors:
+            raise UnshardError(
+                "the base has LoRA adapters of its own, which would not be applied. Convert it "
+                "first, and give the result as --base."
+            )
+    return contents
+
+
+def build_model(
+    checkpoint: Contents, request: Request, equal: Equal, findings: Findings
+) -> HfModel:
+    """Return the model that a checkpoint holds, or its adapter if the request asks for that.
+
+    Problems are raised. Mismatches and drops stay in `findings`, for the caller to refuse.
+    """
+    model = _assembled(checkpoint, request, equal, findings)
+    settings, adapters, adapter = request.lora_settings, [], None
+    with findings.problems.noted():
+        adapters = lora.find(model, checkpoint, settings, request.lora)
+        model = replace(model, origin=_origin(checkpoint, request, len(adapters)))
+        if adapters and request.lora in ("adapter", "beside"):
+            adapter = lora.exported(adapters, model, checkpoint, settings, request.lora)
+    log.debug("The model has the %s head, and adapters on %d matrices.", model.head, len(adapters))
+
+    if request.lora == "adapter":
+        findings.problems.refuse()
+        if adapter is None:
+            raise UnshardError(
+                "the adapter was asked for, but there are no LoRA adapters. Leave out --lora, or "
+                "give the checkpoint that has them."
+            )
+        if not checkpoint.adapter_only:
+            findings.changed("It holds only the adapter.")
+        return adapter
+
+    merging = adapters if request.lora == "merge" else []
+    model = tied(model, checkpoint, {each.name for each in merging}, settings, equal)
+    model = without_copies(model, checkpoint, equal)
+    findings.problems += gaps(model, checkpoint)
+    if not (model.spec or findings.problems):
+        check_counts(model)
+    findings.problems.refuse()
+    if merging:
+        findings.changed("The adapters are merged in.")
+    return _in_layer_order(replace(lora.merged(merging, model, settings), adapter=adapter))
+
+
+def in_output_form(model: HfModel, request: Request) -> HfModel:
+    """Cast and quantise a model as the request asks, and make its config say so."""
+    cast = replace(
+        model,
+        tensors=cast_all(model.tensors, model, request.dtype),
+        value_head=cast_all(model.value_head, model, request.dtype),
+        adapter=model.adapter and in_output_form(model.adapter, replace(request, quantize="keep")),
     )
-    model = assemble(headed, request.spec, config, head, findings)
-    own = sources[0]
-    findings.notes += own.catalogue.notes
-    unused = [n for n, t in own.left_out.items() if not equal(t, zeros(t.shape, t.dtype))]
-    if own.catalogue.others:
-        findings.lose(f"Left out, as not the model's: {listing(own.catalogue.others)}.")
-    if unused:
-        findings.lose(f"The run trained {listing(unused, 2)}, for which HF's model has no place.")
-    if not (request.spec or (request.stored_as[0] and is_quantised(own.body))):
-        kept = "have the Hub's names" if own.hub.known else "keep their names"
-        name = class_of(config) or config.get("model_type")
+    if model.is_adapter:
+        if request.quantize not in ("keep", "none"):
+            raise UnshardError("an adapter is not quantised. Leave out --quantize, or merge it.")
+        return cast
+    cast = replace(cast, config=finished(model.config, model.spec, main_dtype(cast.tensors)))
+    if request.quantize in ("keep", "none"):
+        return cast
+    from unshard.converters.quant.quantise import quantised  # Most conversions need none of it.
+
+    return quantised(cast, request)
+
+
+def _assembled(checkpoint: Contents, request: Request, equal: Equal, findings: Findings) -> HfModel:
+    """Put the checkpoint's tensors, and its base's, under Hugging Face's names."""
+    for source in checkpoint.with_base:
+        findings.notes += source.catalogue.dequantised
+    head, config, value_head = choose_head(checkpoint, request, equal, findings)
+    # An adapter alone has no config to correct.
+    corrections = Findings() if request.lora == "adapter" else findings
+    config = described(config, checkpoint, request, corrections)
+    model = assemble(checkpoint, request.spec, config, head, findings)
+    findings.notes += checkpoint.catalogue.notes
+    _report_left_out(checkpoint, equal, findings)
+    stays_quantised = checkpoint.catalogue.quantization and is_quantised(checkpoint.body)
+    if not (request.spec or stays_quantised):
+        kept = "have the Hub's names" if checkpoint.hub.known else "keep their names"
         findings.assume(
-            f"{name} is not a registered architecture: its tensors {kept}, and nothing proves that "
-            "all are there."
+            f"{class_of(config) or config.get('model_type')} is not a registered architecture: "
+            f"its tensors {kept}, and nothing proves that all are there."
         )
-    if own.layout and model.link_table:
-        _report_conventions(model, equal, findings)
-    return model
+    if checkpoint.layout and model.link_table:
+        report_conventions(checkpoint.hf_tensors, model.link_table, equal, findings)
+    replicas = [replica for each in checkpoint.with_base for replica in each.catalogue.replicas]
+    return replace(model, value_head=value_head, replicas=tuple(replicas))
 
 
-def _report_conventions(model: Model, equal: Equal, findings: Findings) -> None:
-    assert model.link_table is not None
-    if model.link_table.reorders_rotary:
-        findings.notes.append(
-            "The run's rotary_interleaved is not HF's, so Q and K rows are put in HF's order."
-        )
-    stores = {t: t.pieces[0].store for t in model.from_own.values() if t.pieces}
-    shifts = {tensor: store for tensor, store in stores.items() if isinstance(store, Shift)}
-    if not shifts:
-        return
-    names, first = listing((s.name for s in shifts.values()), 1), next(iter(shifts.values()))
-    centred, plain = "zero-centred", "plain scales"
-    ours, theirs = (centred, plain) if first.by > 0 else (plain, centred)
-    text = f"The run's norms are {ours} and HF's {theirs}, so {first.by:+g} is added to {names}."
-    if model.own.settings.get(ZERO_CENTERED) is None:
-        findings.assume(f"{text} The run does not record {ZERO_CENTERED}; that is the family's.")
-    else:
-        findings.notes.append(text)
-    if not all(equal(shifted(s.name, t, -s.by), s.source) for t, s in shifts.items()):
-        findings.lose("The zero-centred norms are rounded.", asked=True)
+def _report_left_out(checkpoint: Contents, equal: Equal, findings: Findings) -> None:
+    """Record the weights that the checkpoint holds and the model has no place for."""
+    if others := checkpoint.catalogue.others:
+        findings.drop(f"The save also holds {listing(others)}, which the output leaves out.")
+    trained = [
+        name
+        for name, tensor in checkpoint.left_out.items()
+        if equal(tensor, zeros(tensor.shape, tensor.dtype)) is False
+    ]
+    if trained:
+        findings.drop(f"The run trained {listing(trained, 2)}, for which HF's model has no place.")
 
 
-def _output(model: Model, request: Request, findings: Findings) -> Output:
+def _origin(checkpoint: Contents, request: Request, adapted: int) -> Origin:
+    catalogue = checkpoint.catalogue
+    dtypes = Counter(tensor.dtype.name for tensor in catalogue.tensors.values())
+    return Origin(
+        architecture=request.spec.name if request.spec else None,
+        producers=checkpoint.layout.producers if checkpoint.layout else (),
+        settings=catalogue.settings,
+        parallel_sizes=catalogue.layout,
+        dtypes=dict(dtypes.most_common()),
+        adapted=adapted,
+        dequantised=tuple(n for each in checkpoint.with_base for n in each.catalogue.dequantised),
+    )
+
+
+def _in_layer_order(model: HfModel) -> HfModel:
+    """Sort the tensors layer by layer, with the head last, so that the largest two lie apart."""
+
     def order(name: str) -> tuple[bool, str]:
-        """Layer by layer, and the head last, so that the two largest tensors are far apart."""
-        return name == model.roles.get("lm_head"), re.sub(r"\d+", lambda n: n[0].zfill(6), name)
+        padded = re.sub(r"\d+", lambda number: number[0].zfill(6), name)
+        return name == model.roles.get("lm_head"), padded
 
-    model = replace(model, tensors={n: model.tensors[n] for n in sorted(model.tensors, key=order)})
-    tensors = cast_all(model.tensors, model, request.dtype, findings)
-    return Output(tensors, finished(model.config, model.spec, main_dtype(tensors)))
+    return replace(model, tensors={n: model.tensors[n] for n in sorted(model.tensors, key=order)})

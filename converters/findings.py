@@ -1,29 +1,37 @@
-"""What reading and planning find, gathered so that one run shows it all."""
+"""What unshard finds out about a model, gathered so that one run reports all of it."""
 
-from collections.abc import Iterator
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from math import sqrt
+from typing import NamedTuple
 
 from unshard.arch import UnshardError
 
+Sums = dict[str, tuple[float, float]]
+
 
 class Problems(list[str]):
+    """Reasons to refuse, which no flag overrides."""
+
     @contextmanager
     def noted(self, about: str = "") -> Iterator[None]:
-        """Records a refusal inside the block, and goes on after it."""
+        """Record an `UnshardError` that the block raises, and go on after the block."""
         try:
             yield
         except UnshardError as error:
             self.extend(f"{about}: {text}" if about else text for text in error.problems)
 
     def refuse(self) -> None:
+        """Raise all the problems as one error, if there are any."""
         if self:
             raise UnshardError(*dict.fromkeys(self))
 
 
 class about:  # A class, since it is entered for every chunk and a generator would be slow.
-    """Names the file or tensor in any refusal from the block."""
+    """Put the name of a file or tensor before any `UnshardError` that the block raises."""
 
     def __init__(self, subject: object) -> None:
         self._subject = subject
@@ -36,16 +44,8 @@ class about:  # A class, since it is entered for every chunk and a generator wou
             raise UnshardError(*(f"{self._subject}: {text}" for text in error.problems)) from None
 
 
-class Loss(NamedTuple):
-    """A way in which the output holds less than the source's weights."""
-
-    text: str
-    asked: bool = False
-    """It follows from an option, such as a cast, so it is no surprise."""
-
-
 class Mismatch(NamedTuple):
-    """The config or an option contradicts the run."""
+    """A contradiction between the config, an option and the run's own files."""
 
     text: str
     setting: str = ""
@@ -53,48 +53,105 @@ class Mismatch(NamedTuple):
     """It changes which rows go where, not only what the model computes."""
 
 
-Strictness = Literal["strict", "allowing", "live"]
+class RoundingErrors:
+    """The squared error of quantising each tensor, and the tensor's squared norm, so far."""
+
+    def __init__(self) -> None:
+        self.sums: Sums = defaultdict(lambda: (0.0, 0.0))
+        self._lock = threading.Lock()
+
+    def add(self, name: str, error: float, norm: float) -> None:
+        """Count one more block of a tensor."""
+        with self._lock:
+            errors, norms = self.sums[name]
+            self.sums[name] = errors + error, norms + norm
+
+    def pool(self, members: Iterable[Sums]) -> None:
+        """Replace this process's sums with the total of a whole group's, its own included."""
+        members, self.sums = list(map(dict, members)), defaultdict(lambda: (0.0, 0.0))
+        for sums in members:
+            for name, (error, norm) in sums.items():
+                self.add(name, error, norm)
+
+    def worst(self) -> tuple[float, str] | None:
+        """Return the largest relative error, and the name of the tensor that has it."""
+        ratios = ((sqrt(error / norm), name) for name, (error, norm) in self.sums.items() if norm)
+        return max(ratios, default=None)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Findings:
-    """All that planning has to say. The summary, `verify` and `prune` share its losses."""
+    """Everything that is known about how a model differs from its checkpoint.
 
-    notes: list[str] = field(default_factory=list)
-    losses: list[Loss] = field(default_factory=list)
-    mismatches: list[Mismatch] = field(default_factory=list)
+    One rule decides where a finding goes. If the result may not be the model that the run trained,
+    the finding is a problem, a mismatch or a drop, and `refuse` raises it. A note is only for
+    something that leaves the model right.
+    """
+
+    allow_mismatch: bool = False
+    allow_lossy: bool = False
     problems: Problems = field(default_factory=Problems)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    """Weights of the checkpoint that the result lacks, although nobody asked for that."""
+    changes: list[str] = field(default_factory=list)
+    """Differences from the checkpoint that follow from an option, such as a cast."""
+    notes: list[str] = field(default_factory=list)
     unproven: list[str] = field(default_factory=list)
-    """What was taken on trust, and would go unnoticed if it were wrong."""
+    """What no file shows, and so could be wrong without anything noticing."""
+    rounding: RoundingErrors = field(default_factory=RoundingErrors)
+    """Filled while quantised tensors are computed."""
 
-    def lose(self, text: str, asked: bool = False) -> None:
-        self.losses.append(Loss(text, asked))
+    def mismatch(self, text: str, setting: str = "") -> None:
+        """Record a contradiction, as a clause with no full stop. It needs `allow_mismatch`."""
+        self.mismatches.append(Mismatch(text, setting))
+
+    def drop(self, text: str) -> None:
+        """Record weights that the result would lack, as a sentence. That needs `allow_lossy`."""
+        self.dropped.append(text)
+
+    def changed(self, text: str) -> None:
+        """Record a change that the user asked for, as a sentence. It needs no flag."""
+        self.changes.append(text)
+
+    def leave_out(self, text: str) -> None:
+        """Record weights that have no place in the kind of model that was chosen, as a sentence."""
+        self.changed(text)
+        self.notes.append(text)
 
     def assume(self, text: str) -> None:
+        """Record a note about something that the files cannot show."""
         self.notes.append(text)
         self.unproven.append(text)
 
-    def settle(self, strictness: Strictness) -> None:
-        """Makes each mismatch a problem or a note.
+    @property
+    def refusals(self) -> list[str]:
+        """Every reason to stop, each with its way out."""
+        found = list(self.problems)
+        if not self.allow_mismatch:
+            way_out = "Correct it, or go on with --allow-mismatch (allow_mismatch=True in Python)."
+            found += (f"{mismatch.text}. {way_out}" for mismatch in self.mismatches)
+        if not self.allow_lossy:
+            way_out = "To accept that, give --allow-lossy (allow_lossy=True in Python)."
+            found += (f"{text} {way_out}" for text in self.dropped)
+        return list(dict.fromkeys(found))
 
-        A training job cannot be told to go on, so it is stopped only for wrong weights.
-        """
-        for text, _, moves_rows in dict.fromkeys(self.mismatches):
-            if strictness == "strict":
-                self.problems.append(f"{text}. Correct it, or go on with --allow-mismatch.")
-            elif strictness == "allowing":
-                self.notes.append(f"Going on although {text}.")
-            elif moves_rows:
-                self.problems.append(f"{text}. Give this model's config and weights.")
-            else:
-                self.notes.append(f"The model and its config differ: {text}.")
+    def refuse(self) -> None:
+        """Raise all the refusals as one error, if there are any."""
+        if refusals := self.refusals:
+            raise UnshardError(*refusals)
 
     @property
     def remarks(self) -> list[str]:
-        """What the user did not ask for, and should know."""
-        surprises = (loss.text for loss in self.losses if not loss.asked)
-        return list(dict.fromkeys([*self.notes, *surprises]))
+        """What the user should know about a result: the notes, and whatever a flag let pass."""
+        found = list(self.notes)
+        if self.allow_mismatch:
+            found += (f"Going on although {mismatch.text}." for mismatch in self.mismatches)
+        if self.allow_lossy:
+            found += self.dropped
+        return list(dict.fromkeys(found))
 
     @property
-    def lost(self) -> list[str]:
-        return list(dict.fromkeys(loss.text for loss in self.losses))
+    def losses(self) -> list[str]:
+        """Every way in which the result holds less than the checkpoint, asked for or not."""
+        return list(dict.fromkeys([*self.dropped, *self.changes]))

@@ -1,44 +1,46 @@
-"""What the planner is given."""
+"""The user's options, resolved against the registry and the files around a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
 from unshard.arch import Spec
 from unshard.arch.language.spec import HeadKind
 from unshard.converters.configs.hf_config import Config
-from unshard.converters.lora import LoraMode, LoraSettings
+from unshard.converters.lora import LoraSettings
+from unshard.converters.options import LoraMode, Quantize
+from unshard.converters.runs.save import Save
+from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import DType
-from unshard.converters.tensors.lazy import LazyTensor
-
-Equal = Callable[[LazyTensor, LazyTensor], bool | None]
-"""Whether two tensors hold the same bits; `None` if their values are not to be read."""
-Quantize = Literal["keep", "none", "fp8", "mxfp4", "int4", "config"]
-
-
-def unread(a: LazyTensor, b: LazyTensor) -> None:
-    return None
+from unshard.converters.tensors.lazy import Tensors
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """Which model to build from a checkpoint or from a running job."""
+
     spec: Spec | None
-    """Without one, nothing proves that the tensors are complete."""
+    """The family. Without a spec, nothing proves that the tensors are complete."""
     config: Config
+    config_folder: StoragePath | None = None
+    config_derived: bool = False
+    """Whether the config was worked out from the run's settings."""
+    side_files: Mapping[str, StoragePath] = field(default_factory=dict)
+    base: Save | None = None
     producer: str | None = None
     dtype: DType | None = None
     quantize: Quantize = "keep"
-    stored_as: tuple[Mapping[str, Any], Mapping[str, Any]] = {}, {}
-    """The `quantization_config` that the checkpoint came with, and that of its base."""
-    example: Mapping[str, LazyTensor] = field(default_factory=dict)
-    """For `quantize="config"`: the tensors of the model whose config it is, if they are at hand."""
+    example: Tensors = field(default_factory=dict)
+    """For `quantize="config"`: the tensors of the model that the config belongs to, if at hand."""
     head: HeadKind | None = None
     any_head: bool = False
-    """The config is of a model that is to be filled, whose head need not be the source's."""
+    """Whether the config describes a model to be filled, whose head need not be the source's."""
+    is_critic: bool = False
+    """Whether the run saved the model as its critic."""
     lora: LoraMode = "merge"
     lora_settings: LoraSettings = field(default_factory=LoraSettings)
     tokens: int | None = None
     """How many ids the tokenizer has."""
     vocab_known: bool = True
+    """False if the config was derived from a run that records only its padded vocabulary."""
     hub_names: bool = True
-    """False to check an output of a release that kept an unregistered model's names."""
+    """False to repeat a conversion whose record has version 1, which kept the stored names."""

@@ -1,4 +1,4 @@
-"""Which registered families could be that of a Megatron run that saved no config."""
+"""Finding the families that fit a Megatron run which saved no config."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.arch.names import transformers
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.findings import Findings
-from unshard.converters.gather.gatherer import Stored, mtp_in, whole_tensors
+from unshard.converters.gather.gatherer import mtp_in, whole_tensors
 from unshard.converters.gather.producer_spec import kind_of
 from unshard.converters.gather.producers import detect
 from unshard.converters.runs.save import Save
-from unshard.converters.sources.catalogue import Hints
+from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.registry.lookup import all_specs
 
 
@@ -25,10 +25,10 @@ class Guess(NamedTuple):
 
 
 def fitting_families(source: Save) -> list[Spec]:
-    """Those whose config follows from the run's settings, and has just its kinds of tensor."""
+    """Return the families whose derived config implies the save's tensors, the likeliest first."""
     if not (source.checkpoint.needs_spec and source.settings):
         return []
-    stored = Stored(source.read(Hints(None, {})), source.settings, source.producer)
+    stored = source.read(Hints(None, {}))
     guesses = []
     for spec in (provided.spec for provided in all_specs()):
         with suppress(UnshardError):
@@ -36,15 +36,15 @@ def fitting_families(source: Save) -> list[Spec]:
     return [guess.spec for guess in sorted(guesses, key=lambda guess: guess.peculiarities)]
 
 
-def _guesses(spec: Spec, stored: Stored) -> list[Guess]:
-    config, catalogue = derive_config(spec, stored.settings, Findings()), stored.catalogue
-    config[spec.mtp_count] = mtp_in(catalogue)
-    layout = detect(catalogue, spec, config, stored.producer, None)
-    kinds = set(map(kind_of, catalogue.names))
-    if any(layout.misfit(kinds, catalogue.keyed)) or spec.unmet_needs(config):
+def _guesses(spec: Spec, stored: Catalogue) -> list[Guess]:
+    config = derive_config(spec, stored.settings, Findings())
+    config[spec.mtp_count] = mtp_in(stored)
+    layout = detect(stored, spec, config, stored.producer, None)
+    kinds = set(map(kind_of, stored.names))
+    if any(layout.misfit(kinds, stored.keyed)) or spec.unmet_needs(config):
         return []
     findings = Findings()
-    tensors = whole_tensors(catalogue, layout, findings).tensors
+    tensors = whole_tensors(stored, layout, findings).tensors
     links = (link for name, link in layout.links.items() if name in tensors and not link.role)
     if findings.problems or any(tensors[k.megatron].shape != k.megatron_shape for k in links):
         return []
@@ -55,7 +55,7 @@ def _guesses(spec: Spec, stored: Stored) -> list[Guess]:
 
 
 def _distance(spec: Spec) -> int:
-    """How much it differs from the family that the others derive from."""
+    """Count how much a family differs from Llama, which the others derive from."""
     tables = "defaults", "values", "expects", "from_run"
     pairs = ((getattr(spec, table), getattr(LLAMA, table)) for table in tables)
     entries = sum(item != plain.get(key, ()) for own, plain in pairs for key, item in own.items())
@@ -63,7 +63,7 @@ def _distance(spec: Spec) -> int:
 
 
 def suggestion(source: Save) -> str:
-    """How to get a config for it."""
+    """Tell the user how to give a config for a save that has none."""
     named = f" (the run names {source.base_model} as its base)" if source.base_model else ""
     text = f"Give the model's config with --hf-config{named}"
     if not source.settings:

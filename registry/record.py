@@ -1,57 +1,100 @@
-"""The options that a model was converted with, from its record or else from its files."""
+"""Reading `unshard.json`, to open a checkpoint again as it was opened for an output."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.checks.folders import BESIDE, Tensors
 from unshard.converters.configs.hf_config import class_of, head_of_class, read_config
-from unshard.converters.lora import LoraMode
+from unshard.converters.hf_model import HfModel
+from unshard.converters.options import HeadChoice, LoraMode, ReadOptions, SourceOptions
+from unshard.converters.runs.save import Save
 from unshard.converters.sources.hf_folder import PeftFolder
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.protocol import StoragePath
-from unshard.converters.writers.folder import RECORD_VERSION
-from unshard.registry.api.open import Options
+from unshard.converters.writers.record import RECORD_VERSION
+from unshard.registry.api.open import open_model
 from unshard.registry.lookup import find_spec
 
 
-def read_record(model: StoragePath) -> dict[str, Any]:
-    record = read_json(model / hf_files.RECORD) if (model / hf_files.RECORD).exists() else {}
-    options, version = record.get("options"), record.get("format_version")
+@dataclass(frozen=True)
+class Record:
+    """What an output's `unshard.json` says. For another tool's output, it is empty."""
+
+    version: int | None = None
+    architecture: str | None = None
+    source_format: str | None = None
+    config_sha256: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether unshard wrote the output."""
+        return "dtype" in self.options
+
+
+def read_record(folder: StoragePath) -> Record:
+    """Read the record in an output's folder, if it has one."""
+    path = folder / hf_files.RECORD
+    fields = read_json(path) if path.exists() else {}
+    options, version = fields.get("options"), fields.get("format_version")
     if type(version) is int and version > RECORD_VERSION:
         raise UnshardError(
-            f"{model / hf_files.RECORD} has format_version {version}, and this unshard reads up "
-            f"to {RECORD_VERSION}. Upgrade unshard."
+            f"{path} has format_version {version}, and this unshard reads up to "
+            f"{RECORD_VERSION}. Upgrade unshard."
         )
-    return {
-        **{name: record.get(name) for name in ("format_version", "architecture", "config_sha256")},
-        **(options if isinstance(options, dict) else {}),
-    }
+    return Record(
+        version=version if type(version) is int else None,
+        architecture=fields.get("architecture"),
+        source_format=fields.get("source_format"),
+        config_sha256=fields.get("config_sha256"),
+        options=options if isinstance(options, dict) else {},
+    )
 
 
-def as_made(model: StoragePath, stored: Tensors, made: dict[str, Any], given: Options) -> Options:
-    config = read_config(model)[1] if (model / hf_files.CONFIG).exists() else {}
-    lora: LoraMode | None = None
-    if PeftFolder.detect(model, names_in(model)):
-        lora = "adapter"
-    elif any(name.startswith(BESIDE) for name in stored):
-        lora = "beside"
+def open_as_recorded(
+    save: Save, folder: StoragePath, record: Record, given: SourceOptions
+) -> HfModel:
+    """Open a save with the options that the output in `folder` was made with.
+
+    What the user gives now wins over the record. Mismatches and drops are let pass, and stay in
+    the model's findings for the caller to judge.
+    """
+    made = record.options
+    config = read_config(folder)[1] if (folder / hf_files.CONFIG).exists() else {}
     alpha = made.get("lora_alpha") if isinstance(made.get("lora_alpha"), int | float) else None
-    own_config = config and made.get("config") in ("given", "derived")
-    unregistered = bool(made["format_version"]) and made["architecture"] is None and not given.arch
-    return replace(
-        given,
-        arch=given.arch or find_spec(made["architecture"]),
-        hf_config=given.hf_config or (model if own_config else None),
+    has_own_config = config and made.get("config") in ("given", "derived")
+    unregistered = bool(record.version) and record.architecture is None and not given.arch
+    options = ReadOptions(
+        arch=given.arch or find_spec(record.architecture),
+        hf_config=given.hf_config or (folder if has_own_config else None),
         producer=given.producer or made.get("producer"),
+        base=given.base,
+        lora_alpha=given.lora_alpha or alpha,
+        allow_mismatch=True,
+        allow_lossy=True,
+        workers=given.workers,
         dtype=made.get("dtype", "keep"),
         quantize=made.get("quantize"),
-        head=made.get("head") or head_of_class(class_of(config)) or "auto",
-        lora=lora,
-        lora_alpha=given.lora_alpha or alpha,
-        strictness="allowing",
-        fallback_config=model,
-        use_spec=not unregistered,
-        hub_names=not (unregistered and made["format_version"] == 1),
+        head=made.get("head") or _head_of(folder, class_of(config)),
+        lora=_lora_mode(folder),
     )
+    return open_model(
+        save,
+        options,
+        fallback_config=folder,
+        use_spec=not unregistered,
+        hub_names=not (unregistered and record.version == 1),
+    )
+
+
+def _head_of(folder: StoragePath, hf_class: str) -> HeadChoice:
+    has_both = (folder / hf_files.VALUE_HEAD).exists()
+    return "auto" if has_both else head_of_class(hf_class) or "auto"
+
+
+def _lora_mode(folder: StoragePath) -> LoraMode | None:
+    if PeftFolder.detect(folder, names_in(folder)):
+        return "adapter"
+    inner = folder / hf_files.ADAPTER_FOLDER
+    return "beside" if PeftFolder.detect(inner, names_in(inner)) else None

@@ -1,26 +1,26 @@
 """`convert --all`: each save of a run to a folder of its own, unless that is done already."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.converters.checks import folders
-from unshard.converters.checks.copies import distances, equal
-from unshard.converters.job import Job
+from unshard.converters.checks.copies import distances
+from unshard.converters.hf_model import HfModel
+from unshard.converters.options import split_options
 from unshard.converters.runs.list_saves import saves_of
 from unshard.converters.runs.locate import choices
 from unshard.converters.sources.catalogue import Replica
 from unshard.converters.sources.deepspeed import DeepSpeedZero
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
-from unshard.converters.storage.paths import Location, path_of, place
+from unshard.converters.storage.paths import Location, place
 from unshard.converters.storage.protocol import StoragePath
-from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.report import Report
 from unshard.registry.api.convert import convert
-from unshard.registry.api.open import Options, open_job, open_save, strictness
+from unshard.registry.api.open import open_model, open_save
 from unshard.registry.plugins import registry
 
 
@@ -53,12 +53,9 @@ def _convert(
     if keywords.get("hf_config") is None and not source.config_folder:
         keywords["hf_config"] = replace(source, given=run).config_folder
     if made:
-        given = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
-        allowing = strictness(bool(keywords.get("allow_mismatch")))
-        options = Options(**given, strictness=allowing, fallback_config=output)
-        workers = keywords.get("workers")
-        job = open_job(source, options, partial(equal, workers=workers))
-        if (difference := _difference(job, output, workers)) is None:
+        options, _ = split_options({k: v for k, v in keywords.items() if k != "progress"})
+        model = open_model(source, options, fallback_config=output)
+        if (difference := _difference(model, output, options.workers)) is None:
             return "done already"
         if not keywords.get("overwrite"):
             raise UnshardError(
@@ -78,35 +75,17 @@ def _was_pruned(save: StoragePath, output: StoragePath) -> bool:
     return left.exported and read_json(output / hf_files.RECORD).get("source_format") != left.format
 
 
-def _difference(job: Job, output: StoragePath, workers: int | None) -> str | None:
-    plan = job.checked()
+def _difference(model: HfModel, output: StoragePath, workers: int | None) -> str | None:
     try:
-        stored, planned = folders.stored_tensors(output), folders.planned_tensors(plan)
+        stored, planned = folders.stored_tensors(output), model.all_tensors
         if stored.keys() != planned.keys():
             return f"only one of them has {min(stored.keys() ^ planned.keys())}"
-        if text := next(folders.config_differences(output, plan, ours=True), None):
+        if text := next(folders.config_differences(output, model, ours=True), None):
             return text
     except UnshardError as error:
         return error.problems[0].rstrip(".")
-    if absent := [name for name in job.side_files if not (output / name).exists()]:
+    if absent := [name for name in model.side_files if not (output / name).exists()]:
         return f"it lacks {absent[0]}"
     pairs = (Replica(name, planned[name], stored[name]) for name in planned)
-    weights = {path_of(blob.path) for blob in blobs_of(stored.values())}
-    unequal = distances(pairs, workers, sample=_untouched(job, output, weights))
+    unequal = distances(pairs, workers)
     return f"{min(unequal)} differs" if unequal else None
-
-
-def _untouched(job: Job, output: StoragePath, weights: set[StoragePath]) -> bool:
-    """Whether no file changed since the conversion. If one may have, every byte is compared."""
-
-    def changed(path: StoragePath) -> int:
-        # A copy can keep its original's mtime, but not its ctime. An object has only the first.
-        status = path.stat()
-        return max(status.st_mtime_ns, getattr(status, "st_ctime_ns", 0))
-
-    recorded = (output / hf_files.RECORD).stat().st_mtime_ns
-    published = max(recorded, changed(output))
-    sources = map(path_of, {blob.path for blob in job.blobs()})
-    return all(changed(path) < recorded for path in sources) and all(
-        path.stat().st_mtime_ns <= published for path in weights
-    )

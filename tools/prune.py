@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from unshard.arch import UnshardError
 from unshard.converters.checks.compare import Tolerance
 from unshard.converters.checks.folders import stored_tensors
+from unshard.converters.options import SourceOptions
 from unshard.converters.reading.workers import Progress
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, INDEX
 from unshard.converters.storage.inputs import names_in, read_json, reason
@@ -27,7 +28,7 @@ from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of
 from unshard.converters.writers.new_files import writing
 from unshard.converters.writers.publish.switch import sync
-from unshard.registry.api.open import Options, open_save
+from unshard.registry.api.open import open_save
 from unshard.registry.api.verify import Verification, against_source
 
 JOURNAL = ".unshard_prune.json"
@@ -90,16 +91,15 @@ def prove(
     found: Prunable,
     checkpoint: Location,
     model: StoragePath,
-    options: Options,
-    workers: int | None,
+    options: SourceOptions,
     progress: Progress | None,
 ) -> Verification:
     """Puts the model on the disk for good, and then verifies every byte of it."""
     before = _versions(found.files)
     if not as_url(model):
         _put_on_disk(model, {real(path.parent) / path.name for path in found.files})
-    result, job = against_source(model, checkpoint, options, Tolerance(), workers, progress)
-    if job.source.checkpoint.path != found.checkpoint:
+    result, expected = against_source(model, checkpoint, options, Tolerance(), progress)
+    if expected.origin.path != found.checkpoint:
         raise UnshardError(
             f"{checkpoint} gained a newer save meanwhile. Name the save's own folder."
         )

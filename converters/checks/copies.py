@@ -1,7 +1,6 @@
-"""Whether tensors that should be copies of each other are."""
+"""Comparing tensors that should be copies of each other."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,18 +12,12 @@ from unshard.converters.sources.catalogue import Replica
 from unshard.converters.tensors.lazy import Box, LazyTensor, blocks
 from unshard.converters.tensors.numpy_math import Array
 
-_SAMPLE = 8192
 _FAR = 0.5
 """Drift moves a copy by less than this share of its size; unrelated values are 1.4 apart."""
 
 
-def distances(
-    replicas: Iterable[Replica], workers: int | None, sample: bool = False
-) -> dict[str, float]:
-    """Those that differ, each with how far apart its first unequal block is, relative to its size.
-
-    With `sample`, only each one's first elements are read.
-    """
+def distances(replicas: Iterable[Replica], workers: int | None) -> dict[str, float]:
+    """Return the copies that differ, each with the relative distance of its first unequal block."""
     found: dict[str, float] = {}
 
     def tasks() -> Iterator[tuple[Replica, Box]]:
@@ -33,14 +26,14 @@ def distances(
             if (kept.shape, kept.dtype) != (copy.shape, copy.dtype):
                 found[replica.name] = float("inf")
                 continue
-            most = _SAMPLE if sample else BLOCK // max(kept.dtype.size, 4)
-            for box in islice(blocks(kept.shape, most), 1 if sample else None):
+            for box in blocks(kept.shape, BLOCK // max(kept.dtype.size, 4)):
                 yield replica, box
                 if replica.name in found:
                     break
 
     def compare(reader: Reader, task: tuple[Replica, Box]) -> None:
-        (name, kept, copy, *_), box = task
+        replica, box = task
+        name, kept, copy = replica.name, replica.kept, replica.copy
         a, b = reader.pair(kept.crop(box), copy.crop(box))
         if not _same_bits(a, b):
             with np.errstate(all="ignore"):
@@ -51,7 +44,7 @@ def distances(
                 gap = np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y))
             found[name] = max(found.get(name, 0.0), float(np.nan_to_num(gap)))
 
-    run_queues([tasks()], compare, workers, small=sample)
+    run_queues([tasks()], compare, workers)
     return dict(sorted(found.items()))
 
 
@@ -63,30 +56,29 @@ def _same_bits(a: Array, b: Array) -> bool:
 
 
 def equal(a: LazyTensor, b: LazyTensor, workers: int | None = None) -> bool:
+    """Tell whether two tensors have the same shape, type and bits."""
     return not distances([Replica("", a, b)], workers if a.nbytes > BLOCK else 1)
 
 
-def check_copies(
-    replicas: Iterable[Replica], workers: int | None, findings: Findings, whole: bool
-) -> None:
-    """Copies that Megatron or a device mesh declares are only sampled, unless `whole`."""
-    declared = [replica for replica in replicas if not replica.inferred]
-    if names := distances((replica for replica in replicas if replica.inferred), workers):
+def check_copies(replicas: Sequence[Replica], workers: int | None, findings: Findings) -> None:
+    """Compare every byte of the tensors that several ranks should hold equal copies of."""
+    apart = distances(replicas, workers)
+    if undeclared := dict.fromkeys(r.name for r in replicas if r.inferred and r.name in apart):
         findings.problems.append(
-            f"ranks hold different values for {listing(names, 4)}, which by their shapes are "
+            f"ranks hold different values for {listing(undeclared, 4)}, which by their shapes are "
             "copies of each other. They may be split over an axis that the checkpoint does not "
             "show, as experts can be. Check the config, and that all files are from one save."
         )
         return
-    apart = distances(declared, workers, sample=not whole)
-    own = {replica.name for replica in declared if replica.statistic}
-    if far := [name for name, gap in apart.items() if gap > _FAR and name not in own]:
+    statistics = {replica.name for replica in replicas if replica.statistic}
+    if differing := [name for name in apart if name not in statistics]:
+        unrelated = any(apart[name] > _FAR for name in differing)
+        how = "have little in common" if unrelated else "differ"
+        cause = "they are shards" if unrelated else "they drifted apart in training"
         text = (
-            f"the ranks' copies of {listing(far, 4)} have little in common, so they are shards, "
-            "or from different saves"
+            f"the ranks' copies of {listing(differing, 4)} {how}, so either the files are from "
+            f"different saves or {cause} (going on uses the first copy)"
         )
-        findings.mismatches.append(Mismatch(text, moves_rows=True))
+        findings.mismatches.append(Mismatch(text, moves_rows=unrelated))
     if apart:
-        findings.lose(
-            f"The ranks' copies of {listing(apart, 4)} have drifted apart; the first is used."
-        )
+        findings.leave_out(f"The ranks' copies of {listing(apart, 4)} differ; the first is used.")

@@ -1,4 +1,4 @@
-"""A model's folder beside the plan that should have made it."""
+"""Comparing a folder's configs and files with the model that it should hold."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,24 +8,21 @@ from unshard.arch.errors import listing
 from unshard.converters.configs.hf_config import Config, finished, read_config
 from unshard.converters.configs.rope import scaling_of
 from unshard.converters.files.safetensors import read_metadata
-from unshard.converters.plan import Plan
+from unshard.converters.hf_model import BESIDE, HfModel
 from unshard.converters.sources.catalogue import Hints
-from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
+from unshard.converters.sources.hf_folder import HfFolder, PeftFolder, read_tensors
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import path_of
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of, cast
 from unshard.converters.tensors.dtypes import DType
-from unshard.converters.tensors.lazy import LazyTensor
-from unshard.converters.writers.folder import FREE_FIELDS
-
-Tensors = dict[str, LazyTensor]
-BESIDE = f"{hf_files.ADAPTER_FOLDER}/"
+from unshard.converters.tensors.lazy import Tensors
+from unshard.converters.writers.record import FREE_FIELDS
 
 
 def stored_tensors(folder: StoragePath) -> Tensors:
-    """Those of a model, of an adapter, or of a model with `lora_adapter/` in it."""
+    """Return a folder's tensors, under the names that `HfModel.all_tensors` gives them."""
     if not folder.is_dir():
         raise UnshardError(f"{folder} is not a folder. Give a Hugging Face model's folder.")
     found: Tensors = {}
@@ -35,32 +32,31 @@ def stored_tensors(folder: StoragePath) -> Tensors:
             found |= {prefix + name: tensor for name, tensor in tensors.items()}
     if not found:
         raise UnshardError(f"{folder} holds no weights. Give a Hugging Face model's folder.")
+    if (folder / hf_files.VALUE_HEAD).exists():
+        found |= read_tensors(folder / hf_files.VALUE_HEAD)
     return found
 
 
-def planned_tensors(plan: Plan) -> Tensors:
-    inside, adapter = BESIDE if plan.model else "", plan.adapter.tensors if plan.adapter else {}
-    return {
-        **(plan.model.tensors if plan.model else {}),
-        **{inside + n: t for n, t in adapter.items()},
-    }
-
-
 def as_dtype(tensors: Tensors, dtype: DType) -> Tensors:
+    """Cast every floating-point tensor, with no exception."""
     return {n: cast(n, t, dtype) if t.dtype.castable else t for n, t in tensors.items()}
 
 
-def config_differences(model: StoragePath, plan: Plan, ours: bool) -> Iterator[str]:
-    """The right bytes under the wrong config are a wrong model."""
-    if plan.model:
-        spec, actual = plan.source.spec, read_config(model)[1]
+def config_differences(folder: StoragePath, model: HfModel, ours: bool) -> Iterator[str]:
+    """Describe each field in which a folder's configs differ from the model's.
+
+    The right bytes under the wrong config are a wrong model. `ours` says that unshard wrote the
+    folder, so that the fields are spelt as the model's are.
+    """
+    if not model.is_adapter:
+        spec, actual = model.spec, read_config(folder)[1]
         if not ours:
             actual = finished(actual, spec, None)  # Another tool writes a field under one name.
         defaults = spec.defaults if spec else {}
-        yield from _unlike(hf_files.CONFIG, actual, plan.model.config, defaults, ours)
-    if plan.adapter:
-        name = (BESIDE if plan.model else "") + hf_files.ADAPTER_CONFIG
-        actual, wanted = read_json(model / name), dict(plan.adapter.config)
+        yield from _unlike(hf_files.CONFIG, actual, model.config, defaults, ours)
+    if adapter := model if model.is_adapter else model.adapter:
+        name = (BESIDE if model.adapter else "") + hf_files.ADAPTER_CONFIG
+        actual, wanted = read_json(folder / name), dict(adapter.config)
         if not ours:
             del wanted["target_modules"]  # Each tool spells them its own way.
         yield from _unlike(name, actual, wanted, {}, ours)
@@ -69,7 +65,7 @@ def config_differences(model: StoragePath, plan: Plan, ours: bool) -> Iterator[s
 def _unlike(
     name: str, actual: Config, wanted: Config, defaults: Mapping[str, Any], ours: bool
 ) -> Iterator[str]:
-    """Another tool may add or drop a field whose default we do not know; we never do."""
+    """Describe the differing fields. Another tool may omit one whose default we do not know."""
     for key in sorted({*wanted, *defaults, "rope_scaling"} - {*FREE_FIELDS}):
         got, value = (config.get(key, defaults.get(key)) for config in (actual, wanted))
         unknown = not (key in actual and key in wanted) and None in (got, value)
@@ -88,7 +84,7 @@ def _unlike(
 
 
 def file_faults(model: StoragePath, stored: Tensors) -> Iterator[str]:
-    """What would stop or mislead a loader, though every tensor is right."""
+    """Describe what would stop or mislead a loader although every tensor is right."""
     files = {path_of(blob.path) for blob in blobs_of(stored.values())}
     for file in sorted(file for file in files if file.suffix == ".safetensors"):
         about = read_metadata(file)

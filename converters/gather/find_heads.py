@@ -13,9 +13,7 @@ from unshard.converters.configs.hf_config import (
     language_config,
 )
 from unshard.converters.gather.cuts import is_value_head
-from unshard.converters.tensors.lazy import LazyTensor
-
-Tensors = dict[str, LazyTensor]
+from unshard.converters.tensors.lazy import LazyTensor, Tensors
 
 
 @dataclass
@@ -24,6 +22,8 @@ class Heads:
     """By role: `lm_head`, `score`, `score_bias` and `reward`."""
     names: dict[str, str] = field(default_factory=dict)
     """What the source calls those, and the `embedding`."""
+    chosen: Tensors = field(default_factory=dict)
+    """The tensors that go into the model, by role. `choose_head` fills this."""
 
     def take(self, role: str, name: str, body: Tensors) -> None:
         if name in body:

@@ -5,26 +5,24 @@ from collections.abc import Mapping
 from unshard.arch import Link
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
+from unshard.converters.configs.hf_config import Config
 from unshard.converters.findings import Findings
 from unshard.converters.gather.link_table import LinkTable
-from unshard.converters.passes.cast import main_dtype
-from unshard.converters.plan import Output
-from unshard.converters.request import Equal
 from unshard.converters.tensors.computed import Shift
 from unshard.converters.tensors.dtypes import FLOAT32
-from unshard.converters.tensors.lazy import LazyTensor
+from unshard.converters.tensors.lazy import Equal, LazyTensor, Tensors, main_dtype
 
 
 def megatron_tensors(
-    model: Output, link_table: LinkTable, equal: Equal, findings: Findings
-) -> dict[str, LazyTensor]:
-    """Says which of the model's tensors `link_table` have no place for."""
-    tensors, spec = model.tensors, link_table.spec
+    tensors: Tensors, config: Config, link_table: LinkTable, equal: Equal, findings: Findings
+) -> Tensors:
+    """Return a Hugging Face model's tensors as Megatron's, and record those that have no place."""
+    spec = link_table.spec
     misfits = [_misfit(name, links[0], tensors) for name, links in link_table.by_hf.items()]
     findings.problems += list(filter(None, misfits))[:8]
     findings.problems.refuse()
     # Megatron's MTP layers use the model's own embedding and head.
-    copies, roles = linking.mtp_copies(spec, model.config), spec.role_names(model.config)
+    copies, roles = linking.mtp_copies(spec, config), spec.role_names(config)
     for name, role in copies.items():
         original = tensors.get(roles[role]) or tensors[roles["embedding"]]
         if (
@@ -32,11 +30,11 @@ def megatron_tensors(
             and tensors[name] != original
             and equal(tensors[name], original) is False
         ):
-            findings.lose(f"{name} is left out, though it is not a plain copy.")
+            findings.drop(f"{name} is left out, though it is not a plain copy.")
     placed = {*link_table.by_hf, *copies, roles.get("lm_head")}
     stored = (name for name, tensor in tensors.items() if any(p.store for p in tensor.pieces))
     if unused := [name for name in stored if name not in placed]:
-        findings.lose(f"The model has no place for the source's {listing(unused, 4)}.")
+        findings.leave_out(f"The model has no place for the source's {listing(unused, 4)}.")
     return link_table.to_megatron(tensors, main_dtype(tensors) or FLOAT32)
 
 

@@ -1,9 +1,7 @@
 """Sorting what a source stored into the model's body, its heads and its LoRA factors."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
@@ -21,29 +19,18 @@ from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.producers import detect
 from unshard.converters.gather.ranks import join_ranks
 from unshard.converters.sources.catalogue import Catalogue, Replica
-from unshard.converters.tensors.lazy import LazyTensor
+from unshard.converters.tensors.lazy import Tensors
 
-Tensors = dict[str, LazyTensor]
 _IN_LAYER = re.compile(r"\.\d+\.")
 _IN_MTP = re.compile(rf"(?<![^.]){re.escape(MTP)}\.(\d{{1,3}})\.")
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A catalogue, and what is known of the run that made it."""
-
-    catalogue: Catalogue
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    producer: str | None = None
-    exported: bool = False
-    """A library wrote it for others to load; it is not a dump of a model's memory."""
-
-
 @dataclass(kw_only=True)
 class Contents:
+    """One source's whole tensors, sorted by kind. Only the steps before `HfModel` see this."""
+
     catalogue: Catalogue
-    """With each tensor whole."""
-    settings: Mapping[str, Any]
+    """The source's catalogue, with the shards of each tensor joined."""
     hub: HfNames
     layout: ProducerSpec | None = None
     """For a Megatron model, whose names the body then has. Any other has the Hub's."""
@@ -56,26 +43,43 @@ class Contents:
     left_out: Tensors = field(default_factory=dict)
     """Tensors that the Hub's model has no place for."""
     adapter_only: bool = False
-    """It holds adapters without the weights that they adapt."""
+    """Whether the source holds adapters without the weights that they adapt."""
+    base: "Contents | None" = None
+    """The model that the run started from, if one was given."""
+    hf_tensors: Tensors = field(default_factory=dict)
+    """The body and the chosen head under Hugging Face's names. `assemble` fills this."""
+    present: set[str] = field(default_factory=set)
+    """The names of `hf_tensors`, and of the tensors that are stored but were found faulty."""
+
+    @property
+    def with_base(self) -> list["Contents"]:
+        """This source, and then its base if it has one."""
+        return [self, self.base] if self.base else [self]
+
+    @property
+    def lacks_base(self) -> bool:
+        """Whether the weights that the adapters adapt are nowhere to be had."""
+        return self.adapter_only and self.base is None
 
 
 def gather(
-    stored: Stored,
+    stored: Catalogue,
     spec: Spec | None,
     config: Config,
     findings: Findings,
     producer: str | None = None,
     hub_names: bool = True,
 ) -> Contents:
-    catalogue, layout = stored.catalogue, None
-    if catalogue.naming == "megatron":
+    """Join a source's shards, and sort the whole tensors into body, heads and LoRA factors."""
+    catalogue, layout = stored, None
+    if stored.naming == "megatron":
         assert spec is not None
-        sized = with_language(config, spec, **{spec.language.mtp_count: mtp_in(catalogue)})
-        layout = detect(catalogue, spec, sized, stored.producer, producer)
-        if catalogue.in_rank_order:
+        sized = with_language(config, spec, **{spec.language.mtp_count: mtp_in(stored)})
+        layout = detect(stored, spec, sized, stored.producer, producer)
+        if stored.in_rank_order:
             _check_sections_apart(stored, layout)
-        catalogue = whole_tensors(catalogue, layout, findings)
-    contents = Contents(catalogue=catalogue, settings=stored.settings, hub=HfNames(), layout=layout)
+        catalogue = whole_tensors(stored, layout, findings)
+    contents = Contents(catalogue=catalogue, hub=HfNames(), layout=layout)
     _unwrap(contents)
     contents.adapter_only = bool(contents.factors) and _lacks_adapted_weights(contents)
     if layout:
@@ -102,9 +106,9 @@ def whole_tensors(stored: Catalogue, layout: ProducerSpec, findings: Findings) -
     return catalogue
 
 
-def _check_sections_apart(stored: Stored, layout: ProducerSpec) -> None:
+def _check_sections_apart(stored: Catalogue, layout: ProducerSpec) -> None:
     tp = stored.settings.get(PARALLEL_SIZES["tp"])
-    for name in stored.catalogue.tensors if tp != 1 else ():
+    for name in stored.tensors if tp != 1 else ():
         factor = factor_of(name, megatron=True)
         link = layout.link(f"{factor.module}.weight" if factor else name)
         fused = not factor or (factor.side == "B" and not factor.part)

@@ -16,9 +16,7 @@ from unshard.arch.names.rewrites import Rewrite, Rewrites, renamed
 from unshard.converters.configs.hf_config import Config, class_of
 from unshard.converters.findings import about
 from unshard.converters.gather.link_table import halves_order
-from unshard.converters.tensors.lazy import LazyTensor, Shape, concat, rows, scattered
-
-Tensors = dict[str, LazyTensor]
+from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors, concat, rows, scattered
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,8 @@ class HfNames:
     config: Mapping[str, Any] = field(default_factory=dict)
     foreign: bool = False
     """The names are another library's, not transformers'."""
+    in_base: Mapping[str, str] = field(default_factory=dict)
+    """For an unknown class: the checkpoint's names that the base model has in another form."""
 
     @classmethod
     def of(cls, spec: Spec | None, config: Config, names: Sequence[str] = ()) -> "HfNames":
@@ -65,10 +65,14 @@ class HfNames:
         return {link.hf: link.hf_shape for link in links}
 
     def in_memory(self, name: str) -> str:
-        return renamed(name, self.rewrites.to_stored, once=True)
+        """Return the name that transformers holds a tensor of the Hub under."""
+        own = next((own for own, base in self.in_base.items() if base == name), None)
+        return own or renamed(name, self.rewrites.to_stored, once=True)
 
     def on_hub(self, name: str) -> str:
         """A name that is the Hub's already, or that of an older transformers, works too."""
+        if name in self.in_base:
+            return self.in_base[name]
         if name in self._shapes:
             return name
         return renamed(self.in_memory(name), self.rewrites.renames)

@@ -102,7 +102,7 @@ class LinkTable:
         for name, links in self.by_hf.items():
             if all(link.megatron in tensors for link in links):
                 try:
-                    made[name] = shifted(name, self._made(links, tensors), self.shift(links[0]))
+                    made[name] = self._made(links, tensors)
                 except UnshardError as error:
                     problems.append(f"{name}: {error}")
         return made

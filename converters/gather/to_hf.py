@@ -14,9 +14,9 @@ from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.findings import Problems
-from unshard.converters.gather.gatherer import Contents, Tensors, is_quantised
+from unshard.converters.gather.gatherer import Contents, is_quantised
 from unshard.converters.gather.link_table import LinkTable
-from unshard.converters.tensors.lazy import LazyTensor, Shape, concat, stack
+from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors, concat, stack
 
 PADDED = "embedding", "lm_head"
 _SHOWN = 6
@@ -34,7 +34,7 @@ def link_table_of(source: Contents, spec: Spec, config: Config, head: HeadKind) 
         if name not in source.layout.links and (part := source.layout.part_of(name)):
             hf = source.hub.on_hub(part.hf + name.removeprefix(part.megatron))
             links.append(Link.whole(name, hf, shape, cut=REPLICATED))
-    return LinkTable(spec, links, source.settings)
+    return LinkTable(spec, links, source.catalogue.settings)
 
 
 def _plain(source: Contents) -> Iterator[tuple[str, Tensors]]:

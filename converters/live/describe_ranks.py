@@ -14,10 +14,9 @@ from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import JOINED_MODULES, canonical
 from unshard.arch.names.adapters import factor_of
 from unshard.converters.configs import run_args
-from unshard.converters.gather.gatherer import Stored
 from unshard.converters.live import modules
 from unshard.converters.live.torch_group import TorchGroup
-from unshard.converters.lora import LoraMode
+from unshard.converters.options import LoraMode
 from unshard.converters.sources.catalogue import Catalogue, ModelChunk
 from unshard.converters.tensors.dtypes import DTYPES
 from unshard.converters.tensors.lazy import Held, LazyTensor, Store, row_major
@@ -94,7 +93,7 @@ def share(group: TorchGroup, local: Local) -> list[tuple[Place, bytes]]:
 
 @dataclass(frozen=True)
 class Survey:
-    stored: Stored
+    catalogue: Catalogue
     groups: list[tuple[int, ...]]
     """The ranks of each replica group."""
     alphas: Mapping[Store, float]
@@ -114,7 +113,8 @@ def survey(ranks: Sequence[tuple[Place, bytes]], fields: Mapping[str, Any]) -> S
         catalogue.chunks += _chunks(group, place, stages, entries, fields, alphas)
     producer = run_args.producer_of(name for _, _, names, _ in read.values() for name in names)
     run = {k: v for k, v in run_args.from_fields(fields).items() if k != run_args.PRODUCER}
-    return Survey(Stored(catalogue, run, producer), list(map(tuple, groups.values())), alphas)
+    catalogue.settings, catalogue.producer = run, producer
+    return Survey(catalogue, list(map(tuple, groups.values())), alphas)
 
 
 def _chunks(

@@ -32,7 +32,9 @@ def stream(
     model.agree_on((to, bucket_size))
     buckets = stream_schedule(model.prepared, to, model.group.rank, bucket_size)
     exchange = Exchange(model.group, model.prepared.replica_groups, model.local, model.device)
-    weights = _drained(exchange, buckets, _Tensors(model.plan.tensors, device or model.device))
+    weights = _drained(
+        exchange, buckets, _Tensors(list(model.hf.tensors.items()), device or model.device)
+    )
     next(weights)  # A generator that has not started would not notice being dropped.
     return cast(Iterator[tuple[str, torch.Tensor]], weights)
 
@@ -42,7 +44,7 @@ def stream_schedule(
 ) -> list[Bucket]:
     if (key := (to, bucket_size)) not in prepared.schedules:
         ranks = Ranks(to)
-        deliveries = (Delivery(tensor, ranks) for _, tensor in prepared.plan.tensors)
+        deliveries = (Delivery(tensor, ranks) for tensor in prepared.hf.tensors.values())
         # A rank holds what it hands over, what is on its way, and the messages that bring that.
         # A fourth share is for what its allocator keeps of tensors that were freed.
         prepared.schedules[key] = schedule(
@@ -134,11 +136,11 @@ def save(
                 if owner == group.rank:
                     check_shared(stage)
                     fds[shard.name] = files.enter_context(begun(stage, shard, destination.fsync))
-        model.plan.errors.sums.clear()
+        model.hf.findings.rounding.sums.clear()
         exchange.run(buckets, _Files(work, fds, stage))
         with group.sync_errors_slow():
             files.close()
-    model.plan.errors.pool(group.gather(dict(model.plan.errors.sums)))
+    model.hf.findings.rounding.pool(group.gather(dict(model.hf.findings.rounding.sums)))
 
 
 class _Files:

@@ -12,10 +12,12 @@ import torch
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import TIED
-from unshard.converters.build_model import make_plan
+from unshard.converters.build_model import build_model, gather_sources, in_output_form
 from unshard.converters.configs.compare_with_run import compare_with_run
 from unshard.converters.findings import Findings
+from unshard.converters.gather.gatherer import Contents
 from unshard.converters.gc_pause import gc_paused
+from unshard.converters.hf_model import HfModel
 from unshard.converters.live import modules
 from unshard.converters.live.describe_ranks import Local, Place, share, survey
 from unshard.converters.live.exchange import view
@@ -23,12 +25,11 @@ from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.live.schedule import Bucket
 from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.lora import LoraSettings
-from unshard.converters.plan import Plan
-from unshard.converters.request import Request, unread
-from unshard.converters.tensors.lazy import LazyTensor, Piece
+from unshard.converters.request import Request
+from unshard.converters.tensors.lazy import Piece, Tensors, unread
 
 _MOST_PLANS = 8
-_NOT_IN_KEY = "config", "lora_settings", "stored_as", "example"
+_NOT_IN_KEY = "config", "lora_settings", "side_files", "example"
 
 
 @dataclass
@@ -36,8 +37,9 @@ class Prepared:
     """What lasts from one call to the next."""
 
     request: Request
-    plan: Plan
-    findings: Findings
+    parameters: Contents
+    """The running model's own tensors, with their shards joined."""
+    hf: HfModel
     replica_groups: ReplicaGroups
     fingerprint: int
     schedules: dict[Hashable, list[Bucket]] = field(default_factory=dict)
@@ -53,8 +55,8 @@ class LiveModel:
     prepared: Prepared
 
     @property
-    def plan(self) -> Plan:
-        return self.prepared.plan
+    def hf(self) -> HfModel:
+        return self.prepared.hf
 
     @property
     def device(self) -> torch.device:
@@ -78,7 +80,7 @@ class LiveModel:
 def open_model(
     models: Any,
     make_request: Callable[[], Request],
-    read_example: Callable[[], Mapping[str, LazyTensor]] = dict,
+    read_example: Callable[[], Tensors] = dict,
 ) -> LiveModel:
     """Collective. The functions run where their errors reach every rank."""
     group = TorchGroup()
@@ -103,7 +105,7 @@ def open_model(
     if len(known) >= _MOST_PLANS:
         known.clear()
     known[key] = prepared
-    say(group, [] if request.any_head else prepared.findings.remarks)
+    say(group, [] if request.any_head else prepared.hf.findings.remarks)
     return model
 
 
@@ -118,24 +120,26 @@ def prepare(
     ranks: Sequence[tuple[Place, bytes]], fields: dict[str, Any], request: Request
 ) -> Prepared:
     assert request.spec is not None
-    found, findings = survey(ranks, fields), Findings()
-    compare_with_run(request.spec, request.config, found.stored.settings, findings, but=TIED)
-    findings.settle("live")
-    findings.problems.refuse()
+    found, findings = survey(ranks, fields), Findings(allow_mismatch=True, allow_lossy=True)
+    compare_with_run(request.spec, request.config, found.catalogue.settings, findings, but=TIED)
+    refuse_moved_rows(findings)
     lora = LoraSettings(alphas=found.alphas, base_name=request.lora_settings.base_name)
     request = replace(request, lora_settings=lora)
-    plan = make_plan(found.stored, None, request, unread, findings)
-    findings.settle("live")
-    findings.problems.refuse()
-    if request.lora == "adapter" and not plan.adapter:
-        raise UnshardError("lora='adapter' was asked for, but the model has no LoRA adapters.")
-    tensors = [(name, t.shape, t.dtype.name, len(t.pieces)) for name, t in plan.tensors]
-    config = json.dumps(_without_dtypes(plan.model and plan.model.config), sort_keys=True)
+    parameters = gather_sources(found.catalogue, None, request, findings)
+    hf = in_output_form(build_model(parameters, request, unread, findings), request)
+    refuse_moved_rows(findings)
+    tensors = [(name, t.shape, t.dtype.name, len(t.pieces)) for name, t in hf.all_tensors.items()]
+    config = json.dumps(_without_dtypes(hf.config), sort_keys=True)
     texts = sorted({zlib.crc32(text) for text in {text for _, text in ranks}})
-    fingerprint = zlib.crc32(repr((tensors, config, texts, plan.producers)).encode())
-    return Prepared(
-        request, plan, findings, ReplicaGroups(found.groups, plan.replicas), fingerprint
-    )
+    fingerprint = zlib.crc32(repr((tensors, config, texts, hf.origin.producers)).encode())
+    return Prepared(request, parameters, hf, ReplicaGroups(found.groups, hf.replicas), fingerprint)
+
+
+def refuse_moved_rows(findings: Findings) -> None:
+    """Refuse the problems, and the mismatches that would put rows in the wrong place."""
+    wrong = (mismatch.text for mismatch in findings.mismatches if mismatch.moves_rows)
+    findings.problems += (f"{text}. Give this model's config and weights." for text in wrong)
+    findings.refuse()
 
 
 def _without_dtypes(config: Any) -> Any:

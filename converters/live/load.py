@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 
 from unshard.arch import UnshardError
-from unshard.converters.build_model import make_plan
-from unshard.converters.checks.copies import equal
+from unshard.converters.build_model import build_model, gather_sources
+from unshard.converters.checks.copies import check_copies, equal
 from unshard.converters.findings import Findings
-from unshard.converters.gather.gatherer import Stored
-from unshard.converters.job import Job
+from unshard.converters.hf_model import HfModel
 from unshard.converters.live import modules
 from unshard.converters.live.exchange import Exchange
-from unshard.converters.live.live_model import LiveModel, say
+from unshard.converters.live.live_model import LiveModel, refuse_moved_rows, say
 from unshard.converters.live.load_plan import apart, find_fills, head_of_its_own, tied_pair
 from unshard.converters.live.read_parameters import read_parameters
 from unshard.converters.live.replica_groups import ReplicaGroups
@@ -22,30 +21,30 @@ from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
 
 
-def from_files(model: LiveModel, job: Job) -> None:
+def from_files(model: LiveModel, source: HfModel) -> None:
     """Collective. Each rank reads its share."""
-    group, live, findings = model.group, model.plan.source, Findings()
+    group, live, findings = model.group, model.hf, Findings(allow_lossy=True)
     with group.sync_errors_slow():
         _check_writable(model)
-        source = job.checked()
         # Comparing the source's copies reads whole tensors, so one rank does it for all.
         if group.rank == 0:
-            job.check_copies(None)
-            if (pair := tied_pair(live, source)) and not equal(*pair):
+            check_copies(source.replicas, None, source.findings)
+            refuse_moved_rows(source.findings)
+            if (pair := tied_pair(live, model.prepared.parameters, source)) and not equal(*pair):
                 raise head_of_its_own()
-        fills = find_fills(live, source, findings)
+        fills = find_fills(live, model.prepared.parameters, source, findings)
     model.agree_on([(name, values.dtype, len(values.pieces)) for name, values, _ in fills])
     with group.sync_errors_slow():
         read_parameters(model, fills)
-        job.require_unchanged()
-    say(group, [*source.reading_notes, *findings.remarks])
+        source.require_unchanged()
+    say(group, [*source.origin.dequantised, *findings.remarks])
 
 
 def from_rank_zero(
     model: LiveModel, state: Mapping[str, torch.Tensor] | None, bucket_size: int
 ) -> None:
     """Collective. Rank 0 sends each rank the pieces that it holds."""
-    group, live, findings = model.group, model.plan.source, Findings()
+    group, live, findings = model.group, model.hf, Findings(allow_lossy=True)
     views, tensors = {}, []
     with group.sync_errors():
         _check_writable(model)
@@ -53,15 +52,16 @@ def from_rank_zero(
             if not state:
                 raise UnshardError("the state dict is empty on rank 0, which must hold all of it.")
             views, tensors = _views(state), [tensor.detach() for tensor in state.values()]
-    stored = Stored(Catalogue(naming="hf", tensors=group.first(views)), exported=True)
+    stored = Catalogue(naming="hf", tensors=group.first(views), exported=True)
     with group.sync_errors():
         request = replace(model.prepared.request, head=None, any_head=True, lora="merge")
-        source = make_plan(stored, None, request, apart, Findings())
-        if group.rank == 0 and (pair := tied_pair(live, source)):
+        found = Findings()
+        source = build_model(gather_sources(stored, None, request, found), request, apart, found)
+        if group.rank == 0 and (pair := tied_pair(live, model.prepared.parameters, source)):
             by_view = dict(zip(views.values(), tensors))
             if not torch.equal(by_view[pair[0]], by_view[pair[1]]):
                 raise head_of_its_own()
-        fills = find_fills(live, source, findings)
+        fills = find_fills(live, model.prepared.parameters, source, findings)
     parts = [(f.values, piece) for f in fills for piece in f.target.pieces if piece.store]
     deliveries = [
         Delivery(values.crop(p.box), model.prepared.replica_groups(p)) for values, p in parts

@@ -7,11 +7,10 @@ from unshard.arch.errors import listing
 from unshard.arch.megatron.settings import TIED
 from unshard.converters.findings import Findings
 from unshard.converters.gather.from_hf import megatron_tensors
-from unshard.converters.hf_model import Model
-from unshard.converters.plan import Output, Plan
-from unshard.converters.request import unread
+from unshard.converters.gather.gatherer import Contents
+from unshard.converters.hf_model import HfModel
 from unshard.converters.tensors.computed import cast
-from unshard.converters.tensors.lazy import LazyTensor, concat, zeros
+from unshard.converters.tensors.lazy import LazyTensor, concat, unread, zeros
 
 
 class Fill(NamedTuple):
@@ -26,13 +25,12 @@ def apart(a: LazyTensor, b: LazyTensor) -> bool:
     return False
 
 
-def tied_pair(live: Model, source: Plan) -> tuple[LazyTensor, LazyTensor] | None:
+def tied_pair(
+    live: HfModel, parameters: Contents, source: HfModel
+) -> tuple[LazyTensor, LazyTensor] | None:
     """The source's embedding and head, if the model has one tensor for both."""
-    assert source.model is not None
-    shares = live.own.settings.get(TIED) or "lm_head" not in live.own.heads.tensors
-    pair = [
-        source.model.tensors.get(source.source.roles.get(r, "")) for r in ("embedding", "lm_head")
-    ]
+    shares = live.origin.settings.get(TIED) or "lm_head" not in parameters.heads.tensors
+    pair = [source.tensors.get(source.roles.get(r, "")) for r in ("embedding", "lm_head")]
     return (pair[0], pair[1]) if live.head == "lm" and shares and pair[0] and pair[1] else None
 
 
@@ -43,46 +41,47 @@ def head_of_its_own() -> UnshardError:
     )
 
 
-def find_fills(live: Model, source: Plan, findings: Findings) -> list[Fill]:
+def find_fills(
+    live: HfModel, parameters: Contents, source: HfModel, findings: Findings
+) -> list[Fill]:
     """Refuses before any parameter changes."""
-    assert live.link_table and source.model
-    heads = _heads(live, source, findings)
+    assert live.link_table
+    heads = _heads(live, parameters, source, findings)
     # A model with both kinds of head exports one, but can load either.
-    spare = (
-        {source.source.roles.get(role) for role in ("score", "score_bias")}
-        if "score" in heads
-        else ()
-    )
-    body = {n: t for n, t in source.model.tensors.items() if n not in spare}
-    values = megatron_tensors(Output(body, source.model.config), live.link_table, unread, findings)
-    if absent := [name for name in live.own.body if name not in values]:
+    spare = {source.roles.get(role) for role in ("score", "score_bias")} if "score" in heads else ()
+    body = {n: t for n, t in source.tensors.items() if n not in spare}
+    values = megatron_tensors(body, source.config, live.link_table, unread, findings)
+    if absent := [name for name in parameters.body if name not in values]:
         wanted = dict.fromkeys(k.hf for n in absent for k in live.link_table.by_megatron[n] if k.hf)
         raise UnshardError(
             f"the model has {listing(wanted, 4)}, but the source lacks it. Check the path."
         )
-    pairs = [(name, values[name], tensor) for name, tensor in live.own.body.items()]
-    pairs += [(role, heads[role], t) for role, t in live.own.heads.tensors.items() if role in heads]
-    if "reward" in live.own.heads.tensors and "score" in heads:
+    pairs = [(name, values[name], tensor) for name, tensor in parameters.body.items()]
+    pairs += [
+        (role, heads[role], t) for role, t in parameters.heads.tensors.items() if role in heads
+    ]
+    if "reward" in parameters.heads.tensors and "score" in heads:
         pairs = [p for p in pairs if p[0] not in ("score", "score_bias") or live.head == "token"]
-        pairs += [("reward", heads["score"], live.own.heads.tensors["reward"])] * (
+        pairs += [("reward", heads["score"], parameters.heads.tensors["reward"])] * (
             live.head != "token"
         )
     return [_fitted(*pair) for pair in pairs]
 
 
-def _heads(live: Model, source: Plan, findings: Findings) -> dict[str, LazyTensor]:
+def _heads(
+    live: HfModel, parameters: Contents, source: HfModel, findings: Findings
+) -> dict[str, LazyTensor]:
     """The source's heads that the model has a place for, by role."""
-    assert source.model is not None
-    tensors, own = source.model.tensors, live.own.heads.tensors
-    given = {role: tensors[name] for role, name in source.source.roles.items() if name in tensors}
+    tensors, own = source.tensors, parameters.heads.tensors
+    given = {role: tensors[name] for role, name in source.roles.items() if name in tensors}
     embedding = given.pop("embedding")
-    if source.source.head == "lm":
+    if source.head == "lm":
         if live.head != "lm":
             findings.notes.append(
                 "The source has no value head, so the model's is left as initialised."
             )
         return {"lm_head": given.get("lm_head", embedding)}
-    if live.head == "lm" and "lm_head" in own and not live.own.settings.get(TIED):
+    if live.head == "lm" and "lm_head" in own and not live.origin.settings.get(TIED):
         raise UnshardError(
             "the model has a language head, but the source lacks it. Check the path."
         )
@@ -92,9 +91,7 @@ def _heads(live: Model, source: Plan, findings: Findings) -> dict[str, LazyTenso
     if "score_bias" not in own and any(
         p.store for p in given.get("score_bias", zeros((), score.dtype)).pieces
     ):
-        findings.lose(
-            f"The model has no place for the source's {source.source.roles['score_bias']}."
-        )
+        findings.leave_out(f"The model has no place for the source's {source.roles['score_bias']}.")
     return {"score_bias": zeros(score.shape[:1], score.dtype)} | given
 
 

@@ -3,6 +3,6 @@
 from unshard.converters.lora.finding import find
 from unshard.converters.lora.merge import Update, merged
 from unshard.converters.lora.peft_export import exported
-from unshard.converters.lora.settings import LoraMode, LoraSettings
+from unshard.converters.lora.settings import LoraSettings
 
-__all__ = ["LoraMode", "LoraSettings", "Update", "exported", "find", "merged"]
+__all__ = ["LoraSettings", "Update", "exported", "find", "merged"]

@@ -9,36 +9,40 @@ from unshard.arch.errors import listing
 from unshard.arch.names.adapters import FUSED_GATE_UP
 from unshard.arch.names.transformers import EXPERTS
 from unshard.converters.findings import Problems
-from unshard.converters.hf_model import Model
+from unshard.converters.gather.gatherer import Contents
+from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.adapter import Adapter, Factors, pair
 from unshard.converters.lora.experts import Stacks, split_stack, stacks_of
 from unshard.converters.lora.megatron import megatron_adapters
-from unshard.converters.lora.settings import LoraMode, LoraSettings
+from unshard.converters.lora.settings import LoraSettings
+from unshard.converters.options import LoraMode
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 
 _SHOWN = 8
 
 
-def find(model: Model, settings: LoraSettings, mode: LoraMode) -> list[Adapter]:
+def find(
+    model: HfModel, checkpoint: Contents, settings: LoraSettings, mode: LoraMode
+) -> list[Adapter]:
     """Every factor is used, or this refuses."""
-    if not model.own.factors or mode == "base":
+    if not checkpoint.factors or mode == "base":
         return []
-    settings.refuse_variants(original_base=mode == "adapter" or model.own.adapter_only)
+    settings.refuse_variants(original_base=mode == "adapter" or checkpoint.adapter_only)
     adapters: list[Adapter] = []
-    problems, stacks = Problems(), {} if model.own.layout else stacks_of(model.link_table)
-    for module, factors in model.own.factors.items():
+    problems, stacks = Problems(), {} if checkpoint.layout else stacks_of(model.link_table)
+    for module, factors in checkpoint.factors.items():
         with problems.noted(f"the adapter on {module}"):
-            if model.own.layout:
+            if checkpoint.layout:
                 adapters += megatron_adapters(module, factors, model)
             else:
                 adapters += _peft_adapters(module, factors, model, stacks)
     shapes = _shapes(model)
-    if not model.own.layout:
+    if not checkpoint.layout:
         adapters = _with_doubled_alphas(_oriented(adapters, shapes), settings)
     for adapter in adapters:
         wanted = shapes.get(adapter.name, ())[adapter.slot is not None :]
         # Without a base, the tensors that no spec describes are not known.
-        unknown = model.lacks_base and (not model.spec or (not wanted and model.spec.parts))
+        unknown = checkpoint.lacks_base and (not model.spec or (not wanted and model.spec.parts))
         if wanted != adapter.shape and not unknown:
             has = f"is {list(wanted)}" if wanted else "is not a tensor of this model"
             problems.append(
@@ -52,7 +56,7 @@ def find(model: Model, settings: LoraSettings, mode: LoraMode) -> list[Adapter]:
     return adapters
 
 
-def _shapes(model: Model) -> dict[str, Shape]:
+def _shapes(model: HfModel) -> dict[str, Shape]:
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     if model.link_table:
         return {link.hf: link.hf_shape for link in model.link_table.links} | shapes
@@ -62,7 +66,7 @@ def _shapes(model: Model) -> dict[str, Shape]:
 
 
 def _peft_adapters(
-    module: str, factors: Factors, model: Model, stacks: Stacks
+    module: str, factors: Factors, model: HfModel, stacks: Stacks
 ) -> Iterable[Adapter]:
     embedding = "embedding_A" in factors
     keys = [f"embedding_{side}" if embedding else side for side in "AB"]
@@ -76,7 +80,7 @@ def _peft_adapters(
         raise UnshardError(f"its DoRA magnitude is {list(magnitude.shape)}, not one for each row.")
     holder = module.removesuffix(".base_layer")
     if (
-        stacked := stacks.get(holder) or stacks.get(model.on_hub(f"{holder}.")[:-1])
+        stacked := stacks.get(holder) or stacks.get(model.names.on_hub(f"{holder}.")[:-1])
     ) and not magnitude:
         return split_stack(a, b, stacked)
     if holder != module or module.endswith(f".{EXPERTS}"):
@@ -91,15 +95,15 @@ def _peft_adapters(
     ]
 
 
-def _by_rows(module: str, factor: LazyTensor | None, model: Model) -> dict[str, LazyTensor]:
+def _by_rows(module: str, factor: LazyTensor | None, model: HfModel) -> dict[str, LazyTensor]:
     """B has the rows of its weight, so it is split as the weight is where the Hub has several."""
-    name, hub = f"{module}.weight", model.own.hub
+    name, hub = f"{module}.weight", model.names
     splits = any(
         r.apply(name) and [*map(list, r.steps)] == [["split", 0]] for r in hub.rewrites.reshapes
     )
     if factor and splits:
         return hub.tensors({name: factor}, True, {}, [])
-    return {model.on_hub(name): factor} if factor else {}
+    return {model.names.on_hub(name): factor} if factor else {}
 
 
 def _oriented(adapters: list[Adapter], shapes: Mapping[str, Shape]) -> list[Adapter]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from unshard.arch import Link, UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.gather.link_table import LinkTable
-from unshard.converters.hf_model import Model
+from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.adapter import Adapter, Factors, pair
 from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, rows, zeros
 
 
-def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[Adapter]:
+def megatron_adapters(module: str, factors: Factors, model: HfModel) -> Iterator[Adapter]:
     """A fused adapter's B has its base's rows, so it follows the base's links."""
     assert model.link_table is not None
     link_table = model.link_table
@@ -39,7 +39,7 @@ def megatron_adapters(module: str, factors: Factors, model: Model) -> Iterator[A
             # Adapters side by side are one of their summed rank; alpha grows with it.
             yield Adapter(
                 name=name,
-                module=model.in_memory(name).removesuffix(".weight"),
+                module=model.names.in_memory(name).removesuffix(".weight"),
                 a=concat([a for a, _ in pairs]),
                 b=concat([b for _, b in pairs], 1),
                 joined=len(pairs),

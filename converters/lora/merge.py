@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from unshard.arch import UnshardError
-from unshard.converters.hf_model import Model
+from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.settings import LoraSettings
 from unshard.converters.tensors.computed import Block, Computed, Math
@@ -52,7 +52,7 @@ class Update(Computed):
         return math.rounded(matrix, dtype, self.name)
 
 
-def merged(adapters: Sequence[Adapter], model: Model, settings: LoraSettings) -> Model:
+def merged(adapters: Sequence[Adapter], model: HfModel, settings: LoraSettings) -> HfModel:
     by_name = defaultdict(list)
     for adapter in adapters:
         by_name[adapter.name].append(adapter)

@@ -9,12 +9,13 @@ from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import ROUTER
 from unshard.arch.names.transformers import EXPERT_LINEAR
 from unshard.converters.configs.hf_config import is_tied
-from unshard.converters.findings import Findings
-from unshard.converters.hf_model import Model
+from unshard.converters.gather.gatherer import Contents
+from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.adapter import Adapter
 from unshard.converters.lora.experts import Place, join_stack, stacks_of
 from unshard.converters.lora.merge import updated
-from unshard.converters.lora.settings import LoraMode, LoraSettings
+from unshard.converters.lora.settings import LoraSettings
+from unshard.converters.options import LoraMode
 from unshard.converters.tensors.computed import operations
 from unshard.converters.tensors.lazy import LazyTensor, concat
 
@@ -35,18 +36,18 @@ class _Target(NamedTuple):
 
 def exported(
     adapters: Sequence[Adapter],
-    model: Model,
+    model: HfModel,
+    checkpoint: Contents,
     settings: LoraSettings,
     mode: LoraMode,
-    findings: Findings,
-) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
-    """The tensors, and `adapter_config.json`."""
+) -> HfModel:
+    """Return the adapters with PEFT's names, and `adapter_config.json` as their config."""
     # PEFT always saves a value head whole, so an adapter on it is folded in.
     on_head = [adapter for adapter in adapters if adapter.name == model.roles.get("score")]
     adapters = [adapter for adapter in adapters if adapter.name != model.roles.get("score")]
     if not adapters:
         raise _cannot("only the value head has one")
-    whole = _saved_whole(model, adapters, settings, alone=mode == "adapter")
+    whole = _saved_whole(model, checkpoint, adapters, settings, alone=mode == "adapter")
     outputs = {
         _PREFIX + key: updated(
             name, model.tensors[name], [x for x in on_head if x.name == name], settings
@@ -54,16 +55,16 @@ def exported(
         for name, key in whole.items()
     }
     saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
-    if head := _tied_head(model, whole):
+    if checkpoint.layout and (head := _tied_head(model, whole)):
         outputs[_PREFIX + head] = model.tensors[model.roles["embedding"]]
         saved.add(head.rpartition(".")[0])
-    as_trained = _has_expert_modules(adapters, model, settings)
+    as_trained = not checkpoint.layout and _has_expert_modules(adapters, settings)
     if as_trained:
         targets = [_Target(x.module, x.module, x, x.rank) for x in adapters]
     else:
         targets = list(_targets(adapters, model, settings))
     if any(target.parameter for target in targets):
-        findings.notes.append(
+        model.findings.notes.append(
             "PEFT applies its adapters on experts and routers under transformers 5."
         )
     config = _config(targets, settings, model)
@@ -71,22 +72,22 @@ def exported(
         # From these short names alone, PEFT finds the experts under transformers 5 too.
         config["target_modules"] = sorted({t.name.rpartition(".")[2] for t in targets})
     config["modules_to_save"] = sorted(saved) or None
-    return dict(factor for target in targets for factor in _factors(target)) | outputs, config
+    factors = dict(factor for target in targets for factor in _factors(target))
+    return replace(model, tensors=factors | outputs, config=config, is_adapter=True)
 
 
 def _saved_whole(
-    model: Model, adapters: Sequence[Adapter], settings: LoraSettings, alone: bool
+    model: HfModel, own: Contents, adapters: Sequence[Adapter], settings: LoraSettings, alone: bool
 ) -> dict[str, str]:
     """The tensors that go with the factors, such as a value head, and the key of each."""
-    own = model.own
     names = {model.roles.get("score"), model.roles.get("score_bias")}
     names.update(
-        model.from_own
+        own.hf_tensors
         if own.adapter_only and alone
-        else (model.renamed.get(name, name) for name in own.saved)
+        else (model.names.in_base.get(name, name) for name in own.saved)
     )
     adapted = {adapter.name: adapter.module for adapter in adapters}
-    keys = {name: model.in_memory(name) for name in model.tensors if name in names}
+    keys = {name: model.names.in_memory(name) for name in model.tensors if name in names}
     bias = settings.fields.get("bias")
     if alone and bias not in (None, "none"):
         raise _cannot(f"the run also trained the base's biases (bias={bias})")
@@ -103,18 +104,18 @@ def _saved_whole(
     return keys
 
 
-def _tied_head(model: Model, whole: Mapping[str, str]) -> str | None:
+def _tied_head(model: HfModel, whole: Mapping[str, str]) -> str | None:
     """Megatron's tied head follows a trained embedding. PEFT's does not, so it needs a copy."""
-    follows = model.own.layout and model.head == "lm" and is_tied(model.config, model.spec)
+    follows = model.head == "lm" and is_tied(model.config, model.spec)
     if follows and model.roles["embedding"] in whole and model.roles["lm_head"] not in whole:
-        return model.in_memory(model.roles["lm_head"])
+        return model.names.in_memory(model.roles["lm_head"])
     return None
 
 
-def _has_expert_modules(adapters: Sequence[Adapter], model: Model, settings: LoraSettings) -> bool:
+def _has_expert_modules(adapters: Sequence[Adapter], settings: LoraSettings) -> bool:
     """Whether PEFT trained experts one by one, under transformers 4, as it can load under both."""
     found = filter(None, (EXPERT_LINEAR.search(x.module) for x in adapters))
-    if model.own.layout or not (linears := {match[1] for match in found}):
+    if not (linears := {match[1] for match in found}):
         return False
     alike = len({(x.rank, x.alpha) for x in adapters}) == 1 and len(linears) == 3
     plain = not settings.fields.get("use_rslora") and not any(x.magnitude for x in adapters)
@@ -122,17 +123,17 @@ def _has_expert_modules(adapters: Sequence[Adapter], model: Model, settings: Lor
 
 
 def _targets(
-    adapters: Sequence[Adapter], model: Model, settings: LoraSettings
+    adapters: Sequence[Adapter], model: HfModel, settings: LoraSettings
 ) -> Iterator[_Target]:
     places = {Place(adapter.name, adapter.slot): adapter for adapter in adapters}
     for module, stacks in stacks_of(model.link_table).items():
-        key = model.in_memory(f"{module}.")[:-1]
+        key = model.names.in_memory(f"{module}.")[:-1]
         # Each adapted parameter wraps the module once more, so the last has the shortest key.
         for stack in reversed(stacks):
             own = [place for expert in stack.experts.values() for place in expert]
             if found := {place: places.pop(place) for place in own if place in places}:
                 yield _Target(
-                    model.in_memory(stack.name),
+                    model.names.in_memory(stack.name),
                     key,
                     *join_stack(stack, found, settings),
                     parameter=True,
@@ -144,7 +145,7 @@ def _targets(
     for adapter in map(_rejoined, by_module.values()):
         link = model.link(adapter.name)
         if link and link.megatron.endswith(ROUTER):
-            name = model.in_memory(adapter.name)
+            name = model.names.in_memory(adapter.name)
             yield _Target(name, name.removesuffix(".weight"), adapter, adapter.rank, parameter=True)
         else:
             yield _Target(adapter.module, adapter.module, adapter, adapter.rank)
@@ -170,7 +171,7 @@ def _factors(target: _Target) -> Iterator[tuple[str, LazyTensor]]:
             yield f"{_PREFIX}{target.key}.{key}", tensor
 
 
-def _config(targets: Sequence[_Target], settings: LoraSettings, model: Model) -> dict[str, Any]:
+def _config(targets: Sequence[_Target], settings: LoraSettings, model: HfModel) -> dict[str, Any]:
     fields, adapters = settings.fields, [target.adapter for target in targets]
     ((rank, _),) = Counter(target.rank for target in targets).most_common(1)
     alphas = {target.name: _tidy(target.adapter.alpha) for target in targets}

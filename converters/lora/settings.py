@@ -3,15 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.names.adapters import ASKED_RSLORA
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import LazyTensor, Store
-
-LoraMode = Literal["merge", "adapter", "base", "beside"]
-"""Adapters are folded in, given alone, left out, or given beside the base."""
 
 _UNSUPPORTED = (
     *("layer_replication", "trainable_token_indices", "lora_bias"),

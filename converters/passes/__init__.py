@@ -1,1 +1,1 @@
-"""From a catalogue and a spec to a proven plan. Nothing here reads or writes tensor data."""
+"""Steps that turn gathered tensors into a whole model. None of them knows a checkpoint format."""

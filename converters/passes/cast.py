@@ -1,32 +1,31 @@
-"""Casting a model, but for the tensors that must stay exact."""
+"""Casting a model's weights, except for the tensors that must stay exact."""
 
-from collections import Counter
-from collections.abc import Mapping
 from math import prod
 
 from unshard.arch.names.transformers import ATTENTION_SCALES, EXPERT_COUNTS, ROUTER_BIASES
 from unshard.converters.configs.hf_config import levels
-from unshard.converters.findings import Findings
-from unshard.converters.hf_model import Model
+from unshard.converters.hf_model import HfModel
 from unshard.converters.tensors.computed import cast
 from unshard.converters.tensors.dtypes import DType
-from unshard.converters.tensors.lazy import LazyTensor
-
-Tensors = Mapping[str, LazyTensor]
+from unshard.converters.tensors.lazy import LazyTensor, Tensors
 
 
-def cast_all(tensors: Tensors, model: Model, dtype: DType | None, findings: Findings) -> Tensors:
+def cast_all(tensors: Tensors, model: HfModel, dtype: DType | None) -> Tensors:
+    """Cast floating-point tensors of `model` to `dtype`. With no dtype, nothing changes."""
     if dtype is None:
         return tensors
     exact = exact_tensors(tensors, model)
     changing = {n: t for n, t in tensors.items() if t.dtype.castable and n not in exact}
     if not all(dtype.holds(tensor.dtype) for tensor in changing.values()):
-        findings.lose(f"It is cast to {dtype}.", asked=True)
-    return {n: cast(n, t, dtype) if n in changing else t for n, t in tensors.items()}
+        model.findings.changed(f"It is cast to {dtype}.")
+    return tensors | {name: cast(name, tensor, dtype) for name, tensor in changing.items()}
 
 
-def exact_tensors(tensors: Tensors, model: Model) -> set[str]:
-    """Routers choose experts by tiny differences in a bias, and scales multiply whole blocks."""
+def exact_tensors(tensors: Tensors, model: HfModel) -> set[str]:
+    """Return the names of the tensors that a cast leaves alone.
+
+    A router chooses experts by tiny differences in its bias, and a scale multiplies a whole block.
+    """
     counts = {
         level.get(name)
         for level in levels(model.config)
@@ -49,11 +48,3 @@ def exact_tensors(tensors: Tensors, model: Model) -> set[str]:
         return per_expert or parameter in (*ROUTER_BIASES, *ATTENTION_SCALES)
 
     return {name for name, tensor in tensors.items() if is_exact(name, tensor)}
-
-
-def main_dtype(tensors: Tensors) -> DType | None:
-    elements: Counter[DType] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype.castable:
-            elements[tensor.dtype] += prod(tensor.shape)
-    return max(+elements, key=elements.__getitem__, default=None)

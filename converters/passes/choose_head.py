@@ -1,100 +1,145 @@
-"""Which head the output gets, and from which tensors."""
+"""Choosing the model's head, among the language, value and reward heads that a run may save."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.names import transformers
-from unshard.converters.configs.hf_config import Config, class_of, head_of_class, with_head
+from unshard.converters.configs.hf_config import Config, class_of, head_of_class, is_tied, with_head
 from unshard.converters.findings import Findings
-from unshard.converters.gather.gatherer import Contents, Tensors
-from unshard.converters.passes.with_base import Headed
-from unshard.converters.request import Equal, Request
-from unshard.converters.tensors.lazy import zeros
+from unshard.converters.gather.gatherer import Contents
+from unshard.converters.request import Request
+from unshard.converters.tensors.lazy import Equal, Tensors, zeros
+
+_TRL_VALUE_HEAD = {"score": "v_head.summary.weight", "score_bias": "v_head.summary.bias"}
+_TITLES = {"lm_head": "lm_head", "score": "value head", "reward": "reward_head"}
 
 
-def with_one_head(
-    sources: Sequence[Contents], request: Request, equal: Equal, findings: Findings
-) -> tuple[HeadKind, Headed, Config]:
-    """The head, the tensors that each source gives to it, and the config of that class."""
-    headed = next((source for source in sources if source.heads.tensors), sources[0])
+class Choice(NamedTuple):
+    """The head that the model gets."""
+
+    head: HeadKind
+    config: Config
+    """The config, naming the class that has this head."""
+    value_head: Tensors
+    """The value head that a policy has beside its language head."""
+
+
+def choose_head(checkpoint: Contents, request: Request, equal: Equal, findings: Findings) -> Choice:
+    """Choose the head, and put its tensors in `heads.chosen` of the source that has them."""
+    source = next((each for each in checkpoint.with_base if each.heads.tensors), checkpoint)
+    stored = source.heads.tensors
     stated = None if request.any_head else head_of_class(class_of(request.config))
-    head = _choose(headed.heads.tensors, request, stated)
-    headless = request.spec and not headed.heads.tensors and request.lora != "adapter"
+    head = _kind(stored, _has_language_head(source, request), request, stated)
+    headless = request.spec and not stored and request.lora != "adapter"
     if headless and stated in ("token", "sequence") and not request.head:
         findings.problems.append(
             f"the config is for {stated} classification, but the checkpoint has no value "
             "head. Give the critic's checkpoint, or `--head lm` for the language model."
         )
-    tensors = _tensors(headed, head, equal, findings)
-    if head == "token" and "score_bias" not in tensors:
-        tensors["score_bias"] = zeros(tensors["score"].shape[:1], tensors["score"].dtype)
+
+    roles = _stored_roles(stored, head)
+    chosen = source.heads.chosen = {role: stored[own] for role, own in roles.items()}
+    beside = {}
+    if head == "lm" and not request.head:
+        beside = {role: name for role, name in _TRL_VALUE_HEAD.items() if role in stored}
+    if beside:
+        findings.notes.append(
+            "The model is a policy with a value head. The value head goes beside the language "
+            "model, under TRL's names; `--head token` gives the critic instead."
+        )
+    _report_unused(source, {*roles.values(), *beside}, equal, findings)
+
+    labels = _labels(chosen) if head != "lm" else 0
+    if head == "token" and "score_bias" not in chosen:
+        chosen["score_bias"] = zeros((labels,), chosen["score"].dtype)
         if not (request.head or stated == "token" or request.any_head):
             findings.notes.append(
                 "The value head has no bias, so it is written as a critic with a bias of zero. "
                 "If it is a reward model, `--head sequence` is what you mean."
             )
-    labels = tensors["score"].shape[0] if "score" in tensors else 0
     config = with_head(request.config, request.spec, head, labels)
-    if head == "sequence" and config.get("pad_token_id") is None:
-        findings.notes.append("The config has no pad_token_id; set one to score in batches.")
-    name = class_of(config)
-    own_code = any(str(code).endswith(f".{name}") for code in _remote_classes(config))
-    if name and (request.spec or head != "lm") and not (transformers.has_class(name) or own_code):
-        findings.notes.append(
-            f"transformers {transformers.version()} has no {name}, and the config's auto_map names "
-            "no code for it. Whatever loads this model must supply that class."
-        )
-    return head, [(source, tensors if source is headed else {}) for source in sources], config
+    _note_class(config, head, request, findings)
+    return Choice(head, config, {name: stored[role] for role, name in beside.items()})
 
 
-def _remote_classes(config: Config) -> list[object]:
-    return list(config["auto_map"].values()) if isinstance(config.get("auto_map"), dict) else []
+def _has_language_head(source: Contents, request: Request) -> bool:
+    """Tell whether a source stores a language head, or is TRL's wrapper around a tied model."""
+    wrapped = source.heads.names.get("score") == _TRL_VALUE_HEAD["score"]
+    borrows = wrapped and not source.adapter_only and is_tied(request.config, request.spec)
+    return "lm_head" in source.heads.tensors or bool(borrows)
 
 
-def _choose(heads: Tensors, request: Request, stated: HeadKind | None) -> HeadKind:
-    """Shapes decide, since a critic's config often still describes the language model."""
+def _kind(stored: Tensors, generates: bool, request: Request, stated: HeadKind | None) -> HeadKind:
+    """Decide by the stored heads, since a critic's config often describes the language model."""
     asked = request.head
-    if "score" not in heads and "reward" not in heads:
+    if "score" not in stored and "reward" not in stored:
         if asked in ("token", "sequence"):
             raise UnshardError(
                 f"a {asked} classification head was asked for, but this is a language model with "
                 "no value head. Leave the head on auto, or give the critic's checkpoint."
             )
         return "lm"
-    if asked == "lm" and "lm_head" not in heads:
+    if asked == "lm" and not generates:
         raise UnshardError(
             "a language head was asked for, but this model has a value head in its place. "
             "Leave the head on auto, or give the actor's checkpoint."
         )
+    if asked:
+        return asked
     task = request.lora_settings.fields.get("task_type")
-    rewards = "reward" in heads or stated == "sequence" or task == "SEQ_CLS"
-    return asked or ("sequence" if rewards else "token")
+    if "reward" in stored or stated == "sequence" or task == "SEQ_CLS":
+        return "sequence"
+    scores_only = stated == "token" or request.is_critic or request.any_head
+    return "lm" if generates and not scores_only else "token"
 
 
-def _tensors(source: Contents, head: HeadKind, equal: Equal, findings: Findings) -> Tensors:
-    """The tensors of the chosen head, by role. Says what it leaves behind."""
-    heads = source.heads.tensors
-    if head == "lm":
-        used = {role: role for role in heads if role == "lm_head"}
-    elif "reward" in heads and (head == "sequence" or "score" not in heads):
-        used = {"score": "reward"}
-    else:
-        roles = ("score", "score_bias") if head == "token" else ("score",)
-        used = {role: role for role in roles if role in heads}
-    left = set(heads) - set(used.values())
-    embedding = source.body.get(source.heads.names.get("embedding", ""))
-    if "lm_head" in left and embedding and equal(embedding, heads["lm_head"]):
-        left.remove("lm_head")
-    if "score_bias" in left and "score" not in left:
-        findings.lose(
-            "The head's trained bias is left out, because ForSequenceClassification has none: "
-            "every score moves by that constant. `--head token` keeps it."
-        )
-    for role, what in ("lm_head", "lm_head"), ("score", "value head"), ("reward", "reward_head"):
-        if role in left:
-            findings.lose(f"The model's {what} is left out; --head chooses between the heads.")
-    tensors = {role: heads[stored] for role, stored in used.items()}
-    if head != "lm" and (len(shape := tensors["score"].shape) != 2 or not 0 < shape[0] <= 1 << 20):
+def _stored_roles(stored: Tensors, head: HeadKind) -> dict[str, str]:
+    """Map each role in the model's head to the role of the stored tensor that fills it."""
+    if head != "lm" and "reward" in stored and (head == "sequence" or "score" not in stored):
+        return {"score": "reward"}
+    wanted = {"lm": ["lm_head"], "token": ["score", "score_bias"], "sequence": ["score"]}[head]
+    return {role: role for role in wanted if role in stored}
+
+
+def _labels(chosen: Tensors) -> int:
+    shape = chosen["score"].shape
+    if len(shape) != 2 or not 0 < shape[0] <= 1 << 20:
         raise UnshardError(f"the value head is {list(shape)}, not [labels, hidden size].")
-    return tensors
+    return shape[0]
+
+
+def _report_unused(source: Contents, used: set[str], equal: Equal, findings: Findings) -> None:
+    """Record the stored heads that the model leaves out."""
+    stored = source.heads.tensors
+    unused = stored.keys() - used
+    embedding = source.body.get(source.heads.names.get("embedding", ""))
+    if "lm_head" in unused and embedding and equal(embedding, stored["lm_head"]):
+        unused.remove("lm_head")
+    if "score_bias" in unused and "score" not in unused:
+        bias = stored["score_bias"]
+        if equal(bias, zeros(bias.shape, bias.dtype)) is False:
+            findings.drop(
+                "The head's trained bias is left out, because ForSequenceClassification has none: "
+                "every score moves by that constant. `--head token` keeps it."
+            )
+    # The run's own folder or class says which head it trained, and so does the user's --head.
+    for role, title in _TITLES.items():
+        if role in unused:
+            findings.leave_out(
+                f"The model's {title} is left out; --head chooses between the heads."
+            )
+
+
+def _note_class(config: Config, head: HeadKind, request: Request, findings: Findings) -> None:
+    """Tell the user what loading the model's class will need."""
+    if head == "sequence" and config.get("pad_token_id") is None:
+        findings.notes.append("The config has no pad_token_id; set one to score in batches.")
+    name, auto_map = class_of(config), config.get("auto_map")
+    remote = auto_map.values() if isinstance(auto_map, dict) else ()
+    has_code = transformers.has_class(name) or any(str(c).endswith(f".{name}") for c in remote)
+    if name and (request.spec or head != "lm") and not has_code:
+        findings.notes.append(
+            f"transformers {transformers.version()} has no {name}, and the config's auto_map names "
+            "no code for it. Whatever loads this model must supply that class."
+        )

@@ -15,26 +15,27 @@ from unshard.converters.configs.hf_config import (
     language_config,
     levels,
 )
-from unshard.converters.findings import Findings, Mismatch
-from unshard.converters.hf_model import Model
+from unshard.converters.hf_model import HfModel
 
 _NUMBER = re.compile(r"\.(\d{1,6})(?=\.)")
 
 
-def check_counts(model: Model, findings: Findings) -> None:
+def check_counts(model: HfModel) -> None:
+    """Record the experts, layers and head that the config has and the tensors lack."""
     if short := next(_short_of_experts(model), None):
-        findings.problems.append(
+        model.findings.problems.append(
             f"{short} The run may have split them over an axis that its checkpoint does not show. "
             "Gather the experts in the trainer, or correct the config."
         )
     facts = transformers.facts(class_of(model.config), model.config.get("model_type"))
     # The model's own code may read these fields otherwise.
-    if facts and model.own.hub.known and "auto_map" not in model.config:
-        findings.mismatches += map(Mismatch, _absent(model, facts))
+    if facts and model.names.known and "auto_map" not in model.config:
+        for text in _absent(model, facts):
+            model.findings.mismatch(text)
 
 
 def stacks_in(names: Iterable[str]) -> dict[str, set[int]]:
-    """The numbers in each list of modules."""
+    """Return the numbers that occur in each list of modules, such as `model.layers`."""
     stacks = defaultdict(set)
     for name in names:
         for number in _NUMBER.finditer(name):
@@ -42,14 +43,14 @@ def stacks_in(names: Iterable[str]) -> dict[str, set[int]]:
     return stacks
 
 
-def _short_of_experts(model: Model) -> Iterator[str]:
+def _short_of_experts(model: HfModel) -> Iterator[str]:
     values = (level.get(name) for level in levels(model.config) for name in EXPERT_COUNTS)
     if not (wanted := min((n for n in values if type(n) is int and n > 0), default=0)):
         return
     stacks = stacks_in(model.tensors)
     held = {name: len(each) for name, each in stacks.items() if name.endswith(f".{EXPERTS}")}
     for name, tensor in model.tensors.items():
-        steps = model.own.hub.in_memory(name).split(".")[-3:-1] if len(tensor.shape) == 3 else []
+        steps = model.names.in_memory(name).split(".")[-3:-1] if len(tensor.shape) == 3 else []
         if EXPERTS in steps and not steps[-1].isdigit():
             held[name] = tensor.shape[0]
     for name, count in held.items():
@@ -57,7 +58,7 @@ def _short_of_experts(model: Model) -> Iterator[str]:
             yield f"{name} holds {count} experts, but the config has {wanted}."
 
 
-def _absent(model: Model, facts: transformers.Facts) -> Iterator[str]:
+def _absent(model: HfModel, facts: transformers.Facts) -> Iterator[str]:
     config, head = model.config, model.roles["lm_head"]
     stated = is_tied(config, None)
     has_own = facts.head and model.head == "lm" and not (facts.tied if stated is None else stated)

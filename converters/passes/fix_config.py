@@ -12,14 +12,14 @@ from unshard.arch.names.transformers import MTP_COUNTS, MTP_NAME
 from unshard.converters.configs.hf_config import Config, language_config, levels, with_language
 from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.gather.gatherer import Contents, is_quantised
-from unshard.converters.passes.with_base import Headed
 from unshard.converters.request import Request
 
 _MOST_PADDING = 8192  # Megatron pads to a multiple of 128 x TP.
 
 
-def described(config: Config, headed: Headed, request: Request, findings: Findings) -> Config:
-    sources, config = [source for source, _ in headed], deepcopy(config)
+def described(config: Config, checkpoint: Contents, request: Request, findings: Findings) -> Config:
+    """Return a copy of the config that describes the weights which the checkpoint holds."""
+    sources, config = checkpoint.with_base, deepcopy(config)
     _correct_mtp(config, request.spec, sources, findings)
     packed = any(is_quantised(source.body) for source in sources)
     for level in levels(config):
@@ -31,7 +31,7 @@ def described(config: Config, headed: Headed, request: Request, findings: Findin
             )
     if request.spec:
         _switch_off_absent_parts(config, request.spec, sources, findings)
-    return _with_vocabulary(config, headed, request, findings)
+    return _with_vocabulary(config, sources, request, findings)
 
 
 def _switch_off_absent_parts(
@@ -93,14 +93,14 @@ def _mtp_layers(spec: Spec, config: Config, source: Contents) -> int:
 
 
 def _with_vocabulary(
-    config: Config, headed: Headed, request: Request, findings: Findings
+    config: Config, sources: list[Contents], request: Request, findings: Findings
 ) -> Config:
     kept = language_config(config, request.spec).get("vocab_size")
-    for source, heads in headed:
+    for source in sources:
         embedding = source.body.get(source.heads.names.get("embedding", ""))
         if type(kept) is not int or not embedding or len(embedding.shape) != 2:
             continue
-        rows, head = embedding.shape[0], heads.get("lm_head", embedding)
+        rows, head = embedding.shape[0], source.heads.chosen.get("lm_head", embedding)
         if source.layout:
             kept = _unpadded(rows, kept, source, request, findings)
         elif rows > kept and head.shape[:1] == (rows,):
@@ -135,7 +135,7 @@ def _shrunk(rows: int, kept: int, source: Contents, request: Request, findings: 
 
 def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:
     """How many of a Megatron embedding's rows are tokens."""
-    tokens, run = request.tokens or 0, source.settings
+    tokens, run = request.tokens or 0, source.catalogue.settings
     if not request.vocab_known:
         known = f" Its tokenizer has {tokens} ids." if tokens else ""
         findings.notes.append(
@@ -154,7 +154,7 @@ def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings
     trained = run.get("vocab_size")
     is_padding = trained <= kept if type(trained) is int else _pads_to(kept, rows, source)
     if rows > kept and not is_padding:
-        findings.lose(
+        findings.drop(
             f"Rows {kept} to {rows - 1} of the embedding are left out: {text}, which is more "
             "than the run's padding explains. If it added tokens, give their vocab_size."
         )
@@ -162,7 +162,9 @@ def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings
 
 
 def _pads_to(tokens: int, rows: int, source: Contents) -> bool:
-    tp = source.settings.get("tensor_model_parallel_size") or source.catalogue.layout.get("tp", 1)
+    tp = source.catalogue.settings.get("tensor_model_parallel_size") or source.catalogue.layout.get(
+        "tp", 1
+    )
     # Without a record, any power of two may have been the multiple.
-    multiple = source.settings.get("make_vocab_size_divisible_by") or rows & -rows
+    multiple = source.catalogue.settings.get("make_vocab_size_divisible_by") or rows & -rows
     return type(multiple) is type(tp) is int and rows - tokens < multiple * tp

@@ -1,4 +1,4 @@
-"""Leaving a tied head out, and writing one that has come apart from its embedding."""
+"""Tied weights: a copy is left out, and a head that differs from its embedding is written."""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -6,17 +6,20 @@ from dataclasses import replace
 from unshard.arch.megatron.settings import TIED
 from unshard.arch.names import transformers
 from unshard.converters.configs.hf_config import class_of, generates, is_tied, with_tying
-from unshard.converters.findings import Findings
-from unshard.converters.hf_model import Model
+from unshard.converters.gather.gatherer import Contents
+from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import LoraSettings
-from unshard.converters.request import Equal
+from unshard.converters.tensors.lazy import Equal
 
 
 def tied(
-    model: Model, adapted: Set[str], lora: LoraSettings, equal: Equal, findings: Findings
-) -> Model:
-    """`adapted` are the tensors that adapters will be merged into."""
-    tensors, run = dict(model.tensors), model.own.settings.get(TIED)
+    model: HfModel, checkpoint: Contents, adapted: Set[str], lora: LoraSettings, equal: Equal
+) -> HfModel:
+    """Tie the head to the embedding if they are equal, and untie them if they are not.
+
+    `adapted` names the tensors that adapters will be merged into.
+    """
+    tensors, run = dict(model.tensors), checkpoint.catalogue.settings.get(TIED)
     embedding, head = model.roles.get("embedding", ""), model.roles.get("lm_head")
     if model.head != "lm" or head is None or embedding not in tensors:
         return model
@@ -33,32 +36,52 @@ def tied(
     changed = adapted & {embedding, head}
     if lora.fields.get("ensure_weight_tying"):
         changed = changed if head in changed else set()
-    elif model.from_base and embedding in model.from_own and _trained_apart(model, embedding):
-        tensors.setdefault(head, model.from_base.get(embedding, tensors[embedding]))
+    elif checkpoint.base and _trained_apart(model, checkpoint):
+        tensors.setdefault(head, checkpoint.base.hf_tensors.get(embedding, tensors[embedding]))
     copy = tensors.setdefault(head, tensors[embedding])
     same = not changed and (copy == tensors[embedding] or equal(tensors[embedding], copy))
-    # Where the values are not read, the run's word stands for them.
+    # Where values are not read, the run's own setting decides.
     if same or (same is None and run is not False):
         del tensors[head]
         if not stated and head not in model.tensors:
             return model
         return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, True))
     if stated:
-        findings.notes.append(
+        model.findings.notes.append(
             "The config ties the head to the embedding, but they have drifted apart: both are "
             "written, and tie_word_embeddings is now false."
         )
     return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, False))
 
 
-def _borrows_head(model: Model, stated: bool | None) -> bool:
-    """Whether a model that no spec describes, and that stores no head, uses its embedding."""
+def without_copies(model: HfModel, checkpoint: Contents, equal: Equal) -> HfModel:
+    """Leave out what a tied model shares besides its head, as transformers does when it saves."""
+    facts = transformers.facts(class_of(model.config), None)
+    if model.spec or not facts or not facts.copies or not model.names.known:
+        return model
+    stated = is_tied(model.config, None)
+    # An adapter may be on one tensor of a pair, and the two then differ once it is merged.
+    if checkpoint.factors or not (facts.tied if stated is None else stated):
+        return model
+    tensors = dict(model.tensors)
+    for pair in facts.copies.items():
+        copy, original = map(model.names.on_hub, pair)
+        held = copy in tensors and original in tensors
+        if held and equal(tensors[copy], tensors[original]) is not False:
+            del tensors[copy]
+    return replace(model, tensors=tensors)
+
+
+def _borrows_head(model: HfModel, stated: bool | None) -> bool:
+    """Tell whether a model that has no spec and stores no head uses its embedding as the head."""
     shape = model.tensors[model.roles["embedding"]].shape
     alike = sum(tensor.shape == shape for tensor in model.tensors.values())
     return generates(model.config) and (alike == 1 or bool(stated))
 
 
-def _trained_apart(model: Model, embedding: str) -> bool:
-    """PEFT's `modules_to_save` trains a copy of the embedding, so the head keeps the base's."""
-    module = model.in_memory(embedding).removesuffix(".weight")
-    return model.own.adapter_only and not model.own.layout and module not in model.own.factors
+def _trained_apart(model: HfModel, checkpoint: Contents) -> bool:
+    """Tell whether PEFT trained a copy of the embedding, so that the head keeps the base's."""
+    embedding = model.roles["embedding"]
+    module = model.names.in_memory(embedding).removesuffix(".weight")
+    is_peft = checkpoint.adapter_only and not checkpoint.layout
+    return is_peft and embedding in checkpoint.hf_tensors and module not in checkpoint.factors

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from unshard.arch import Link, Spec
@@ -13,64 +14,78 @@ from unshard.arch.megatron.modules import MTP
 from unshard.arch.names.transformers import CONTAINERS, SCORE, USUAL_HEAD, token_head
 from unshard.converters.configs.hf_config import Config, is_tied
 from unshard.converters.findings import Findings
-from unshard.converters.gather.gatherer import Contents, Tensors
+from unshard.converters.gather.gatherer import Contents
+from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.gather.to_hf import hf_tensors, link_table_of, missing, part_gaps
-from unshard.converters.hf_model import Model
+from unshard.converters.hf_model import HfModel
 from unshard.converters.passes.completeness import stacks_in
-
-Headed = Sequence[tuple[Contents, Tensors]]
-"""The checkpoint, then its base if it has one, each with the head tensors that it gives."""
+from unshard.converters.passes.norm_offsets import with_norm_offsets
+from unshard.converters.tensors.lazy import LazyTensor, Tensors
 
 
 def assemble(
-    sources: Headed, spec: Spec | None, config: Config, head: HeadKind, findings: Findings
-) -> Model:
+    checkpoint: Contents, spec: Spec | None, config: Config, head: HeadKind, findings: Findings
+) -> HfModel:
+    """Return the checkpoint's tensors under Hugging Face's names, with the rest from its base."""
     if spec:
-        return _by_spec(sources, spec, config, head, findings)
-    return _by_name(sources, config, head, findings)
+        return _by_spec(checkpoint, spec, config, head, findings)
+    return _by_name(checkpoint, config, head, findings)
 
 
 def _by_spec(
-    sources: Headed, spec: Spec, config: Config, head: HeadKind, findings: Findings
-) -> Model:
-    (own, own_heads), *rest = sources
+    own: Contents, spec: Spec, config: Config, head: HeadKind, findings: Findings
+) -> HfModel:
     if own.layout:
         findings.problems += spec.unmet_needs(config)
-    link_table = link_table_of(own, spec, config, head)
+    link_table = _follow_links(own, spec, config, head, findings)
     roles = {role: link.hf for role, link in link_table.roles.items()}
-    from_own, present = hf_tensors(own, own_heads, link_table, config, findings.problems)
-    tensors, from_base = dict(from_own), None
-    for base, heads in rest:
-        # A run that resized its embedding saves that with the adapters.
-        resized = {
-            name: tensor
-            for name, tensor in (*base.body.items(), (roles.get("lm_head"), heads.get("lm_head")))
-            if tensor and name in roles.values() and name in from_own
-            if tensor.shape[:1] != from_own[name].shape[:1]
-        }
-        base.body = {name: tensor for name, tensor in base.body.items() if name not in resized}
-        heads = {role: t for role, t in heads.items() if roles.get(role) not in resized}
-        theirs = link_table_of(base, spec, config, head)
-        from_base, held = hf_tensors(base, heads, theirs, config, findings.problems)
-        groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in from_base}
-        tensors = _supplied(own, from_own, from_base, groups, findings) | tensors
-        present |= held if own.adapter_only else set()
+    tensors = dict(own.hf_tensors)
+    if base := own.base:
+        _drop_resized(base, own.hf_tensors, roles)
+        theirs = _follow_links(base, spec, config, head, findings)
+        groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in base.hf_tensors}
+        tensors = _supplied(own, own.hf_tensors, base.hf_tensors, groups, findings) | tensors
+        if own.adapter_only:
+            own.present |= base.present
     for name, role in linking.mtp_copies(spec, config).items():
         original = tensors.get(roles.get(role, "")) or tensors.get(roles.get("embedding", ""))
-        if original and role in roles and any(source.layout for source, _ in sources):
+        if original and role in roles and any(source.layout for source in own.with_base):
             tensors.setdefault(name, original)
-    return Model(
-        spec=spec,
-        config=config,
-        head=head,
+    return HfModel(
         tensors=tensors,
+        config=config,
+        spec=spec,
+        head=head,
         roles=roles,
-        own=own,
+        names=own.hub,
         link_table=link_table,
-        from_own=from_own,
-        from_base=from_base,
-        present=frozenset(present),
+        findings=findings,
     )
+
+
+def _follow_links(
+    source: Contents, spec: Spec, config: Config, head: HeadKind, findings: Findings
+) -> LinkTable:
+    """Fill a source's `hf_tensors` by the spec's links, and return the table of those links."""
+    link_table = link_table_of(source, spec, config, head)
+    tensors, source.present = hf_tensors(
+        source, source.heads.chosen, link_table, config, findings.problems
+    )
+    source.hf_tensors = with_norm_offsets(tensors, link_table) if source.layout else tensors
+    return link_table
+
+
+def _drop_resized(base: Contents, trained: Tensors, roles: dict[str, str]) -> None:
+    """Remove the base's embedding and head where the run saved them with another vocabulary."""
+
+    def is_resized(name: str | None, tensor: LazyTensor) -> bool:
+        is_role = name in roles.values() and name in trained
+        return is_role and tensor.shape[:1] != trained[str(name)].shape[:1]
+
+    base.body = {name: tensor for name, tensor in base.body.items() if not is_resized(name, tensor)}
+    head = base.heads.chosen.get("lm_head")
+    if head and is_resized(roles.get("lm_head"), head):
+        del base.heads.chosen["lm_head"]
 
 
 def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
@@ -124,49 +139,47 @@ def _bodies(groups: dict[str, str | None], from_own: Tensors) -> dict[str, str]:
     return modules
 
 
-def _by_name(sources: Headed, config: Config, head: HeadKind, findings: Findings) -> Model:
-    """With no spec, tensors keep their names; where there is a base, its names."""
-    (own, own_heads), *rest = sources
-    stored = rest[0][0] if rest else own
-    roles = _roles(own, stored, head)
+def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) -> HfModel:
+    """Assemble a model that has no spec. Its tensors keep their names, or take the base's."""
+    base = own.base
+    roles = _roles(own, base or own, head)
     renamed = {}
-    if rest and not own.hub.known:
+    if base and not own.hub.known:
         adapted = (f"{module}.weight" for module in own.factors)
-        renamed = _counterparts([*own.body, *adapted], [*stored.body, roles["lm_head"]])
+        renamed = _counterparts([*own.body, *adapted], [*base.body, roles["lm_head"]])
 
-    def named(source: Contents, heads: Tensors) -> Tensors:
+    def named(source: Contents) -> Tensors:
         body = {renamed.get(n, n) if source is own else n: t for n, t in source.body.items()}
         bias = roles["lm_head"].removesuffix("weight") + "bias"
         dropped = body.pop(bias, None) if head != "lm" else None
         if dropped and source is own:
-            findings.lose(f"The model's {bias} is left out; --head chooses between the heads.")
-        return body | {roles[role]: tensor for role, tensor in heads.items()}
+            findings.leave_out(f"The model's {bias} is left out; --head chooses between the heads.")
+        return body | {roles[role]: tensor for role, tensor in source.heads.chosen.items()}
 
-    from_own, from_base = named(own, own_heads), named(*rest[0]) if rest else None
-    tensors = dict(from_own)
-    if from_base is not None:
-        if strays := [name for name in own.body if renamed.get(name, name) not in stored.body]:
+    own.hf_tensors = named(own)
+    tensors = dict(own.hf_tensors)
+    if base:
+        base.hf_tensors = from_base = named(base)
+        if strays := [name for name in own.body if renamed.get(name, name) not in base.body]:
             findings.problems.append(
                 f"the checkpoint holds {listing(strays, 4)}, which the base does not have. "
                 "Check that the base is the run's."
             )
         groups = {name: _top_module(name, roles) for name in from_base}
-        tensors = _supplied(own, from_own, from_base, groups, findings) | tensors
+        tensors = _supplied(own, own.hf_tensors, from_base, groups, findings) | tensors
         if gaps := [n for n in from_base if n not in tensors and n != roles["lm_head"]]:
             findings.problems.append(
                 f"the checkpoint lacks {listing(gaps, 4)}, which the base has. That is no whole "
                 "part, so a shard may be missing. Check that the checkpoint was copied whole."
             )
-    return Model(
-        spec=None,
-        config=config,
-        head=head,
+    return HfModel(
         tensors=tensors,
+        config=config,
+        spec=None,
+        head=head,
         roles=roles,
-        own=own,
-        from_own=from_own,
-        from_base=from_base,
-        renamed=renamed,
+        names=replace(own.hub, in_base=renamed),
+        findings=findings,
     )
 
 
@@ -202,16 +215,16 @@ def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str
     return {name: same[0] for name, same in found.items() if len(same) == 1 and same != [name]}
 
 
-def gaps(model: Model) -> Iterator[str]:
+def gaps(model: HfModel, own: Contents) -> Iterator[str]:
     """What keeps this from being a whole model."""
-    if model.lacks_base:
+    if own.lacks_base:
         yield (
             "the checkpoint holds LoRA adapters but not the weights that they adapt. Give the "
             "base model with --base, or write the adapter alone with `convert --lora adapter`."
         )
-    elif model.own.catalogue.frozen and model.from_base is None:
+    elif own.catalogue.frozen and own.base is None:
         yield (
-            f"the run froze {listing(sorted(model.own.catalogue.frozen), 2)}, and did not save "
+            f"the run froze {listing(sorted(own.catalogue.frozen), 2)}, and did not save "
             "that. Give the model that it started from with --base."
         )
     elif model.spec and model.link_table:
@@ -221,17 +234,17 @@ def gaps(model: Model) -> Iterator[str]:
             link
             for link in model.link_table.links
             if link.hf and link.hf not in model.tensors and not (tied and link.role == "lm_head")
-            if link.hf not in model.present or _lacks_source(model, link.megatron)
+            if link.hf not in own.present or _lacks_source(own, link.megatron)
         ]
         way_out = "Check the config, and that the checkpoint was copied whole."
-        if model.own.catalogue.only_trained and model.from_base is None:
+        if own.catalogue.only_trained and own.base is None:
             way_out = "If the run froze that and left it out, give its first model with --base."
         elif [link.role for link in absent] == ["lm_head"]:
             way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
         elif all(_group(model.spec, link.hf, [link]) for link in absent):
             way_out += " If the run froze that part and did not save it, give --base."
-        yield from missing(absent, bool(model.own.layout) and model.from_base is None, way_out)
-    elif model.from_base is None and _left_frozen_out(model):
+        yield from missing(absent, bool(own.layout) and own.base is None, way_out)
+    elif own.base is None and _left_frozen_out(model, own):
         yield (
             "the run left its frozen weights out of the save. Give the model that it started from "
             "with --base."
@@ -240,16 +253,15 @@ def gaps(model: Model) -> Iterator[str]:
         yield "the checkpoint holds no tensors. Use another save."
 
 
-def _left_frozen_out(model: Model) -> bool:
+def _left_frozen_out(model: HfModel, own: Contents) -> bool:
     """As far as that shows with no spec to say what a whole model has."""
-    catalogue, embedding = model.own.catalogue, model.roles.get("embedding")
+    catalogue, embedding = own.catalogue, model.roles.get("embedding")
     lacks_embedding = embedding is not None and embedding not in model.tensors
     return catalogue.excludes_frozen or (catalogue.only_trained and lacks_embedding)
 
 
-def _lacks_source(model: Model, name: str) -> bool:
+def _lacks_source(own: Contents, name: str) -> bool:
     """Of an HF tensor that is made of several, one may be absent."""
-    own = model.own
     return (
         bool(own.layout)
         and name not in own.catalogue.tensors

@@ -7,7 +7,8 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.configs.hf_config import Config, levels
-from unshard.converters.gather.gatherer import Stored, is_quantised
+from unshard.converters.gather.gatherer import is_quantised
+from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import LazyTensor
 
 Stated = Mapping[str, Any]
@@ -22,17 +23,18 @@ def quantization_of(config: Config) -> Stated:
     return stated
 
 
-def holds_codes(stored: Stored, stated: Stated) -> bool:
-    catalogue = stored.catalogue
-    return bool(stated) and catalogue.naming == "hf" and is_quantised(catalogue.tensors)
+def holds_codes(catalogue: Catalogue) -> bool:
+    """Tell whether a source's tensors are quantised, as its config says."""
+    stated = bool(catalogue.quantization)
+    return stated and catalogue.naming == "hf" and is_quantised(catalogue.tensors)
 
 
-def decoded(stored: Stored, stated: Stated, notes: list[str]) -> Stored:
-    if not holds_codes(stored, stated):
-        return stored
-    plain, note = decoded_tensors(stored.catalogue.tensors, stated)
-    notes.append(note)
-    return replace(stored, catalogue=replace(stored.catalogue, tensors=plain))
+def decoded(catalogue: Catalogue) -> Catalogue:
+    """Return a catalogue with plain tensors in place of any quantised ones."""
+    if not holds_codes(catalogue):
+        return catalogue
+    plain, note = decoded_tensors(catalogue.tensors, catalogue.quantization)
+    return replace(catalogue, tensors=plain, dequantised=[note])
 
 
 def decoded_tensors(

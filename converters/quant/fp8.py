@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from unshard.arch import UnshardError
+from unshard.converters.findings import RoundingErrors
 from unshard.converters.quant.operations import (
     SMALLEST_SCALE,
     Decoded,
     Encoded,
-    RoundingErrors,
     each_matrix,
     grid,
     power_of_two,

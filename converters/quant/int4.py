@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from unshard.arch import UnshardError
+from unshard.converters.findings import RoundingErrors
 from unshard.converters.quant.nibbles import Grid, GroupScales, Packed, Unpacked, require_width
-from unshard.converters.quant.operations import RoundingErrors, grid
+from unshard.converters.quant.operations import grid
 from unshard.converters.quant.scheme import Scheme, Tensors, matches, require_shape
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import DTYPES, DType

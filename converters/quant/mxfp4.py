@@ -6,10 +6,10 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from unshard.arch import UnshardError
+from unshard.converters.findings import RoundingErrors
 from unshard.converters.quant.nibbles import Grid, GroupScales, Packed, Unpacked, require_width
 from unshard.converters.quant.operations import (
     SMALLEST_SCALE,
-    RoundingErrors,
     each_matrix,
     exponents,
     power_of_two,

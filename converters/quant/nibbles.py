@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unshard.arch import UnshardError
-from unshard.converters.quant.operations import Decoded, Encoded, RoundingErrors, squared
+from unshard.converters.findings import RoundingErrors
+from unshard.converters.quant.operations import Decoded, Encoded, squared
 from unshard.converters.tensors.computed import Block, Math
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Box, Shape

@@ -1,11 +1,9 @@
 """What all schemes share: a matrix is cut into blocks, and each block has one scale."""
 
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
-from math import isfinite, prod, sqrt
+from math import isfinite, prod
 from typing import ClassVar
 
 from unshard.arch import UnshardError
@@ -15,31 +13,6 @@ from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Shape, overla
 
 SMALLEST_SCALE = 2.0**-126
 """Below fp32's normal numbers a scale has too few digits to bring a block into range."""
-Sums = dict[str, tuple[float, float]]
-
-
-class RoundingErrors:
-    """For each tensor, the squared error of quantising it and its squared norm, so far."""
-
-    def __init__(self) -> None:
-        self.sums: Sums = defaultdict(lambda: (0.0, 0.0))
-        self._lock = threading.Lock()
-
-    def add(self, name: str, error: float, norm: float) -> None:
-        with self._lock:
-            errors, norms = self.sums[name]
-            self.sums[name] = errors + error, norms + norm
-
-    def pool(self, members: Iterable[Sums]) -> None:
-        """Takes the sums of a whole team, this process among them, in place of its own."""
-        members, self.sums = list(map(dict, members)), defaultdict(lambda: (0.0, 0.0))
-        for sums in members:
-            for name, (error, norm) in sums.items():
-                self.add(name, error, norm)
-
-    def worst(self) -> tuple[float, str] | None:
-        ratios = ((sqrt(error / norm), name) for name, (error, norm) in self.sums.items() if norm)
-        return max(ratios, default=None)
 
 
 @dataclass(frozen=True, eq=False)

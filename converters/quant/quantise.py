@@ -9,14 +9,12 @@ from unshard.arch.errors import listing
 from unshard.arch.megatron.precision import is_projection
 from unshard.converters.configs.hf_config import Config, class_of
 from unshard.converters.findings import Findings
-from unshard.converters.hf_model import Model
-from unshard.converters.plan import Output
+from unshard.converters.hf_model import HfModel
 from unshard.converters.quant.dequantise import quantization_of
 from unshard.converters.quant.fp8 import Fp8
 from unshard.converters.quant.int4 import Int4
 from unshard.converters.quant.known import BY_FLAG, scheme_of
 from unshard.converters.quant.mxfp4 import Mxfp4
-from unshard.converters.quant.operations import RoundingErrors
 from unshard.converters.quant.scheme import Scheme
 from unshard.converters.request import Request
 from unshard.converters.tensors.dtypes import E8M0
@@ -26,21 +24,22 @@ Tensors = Mapping[str, LazyTensor]
 _SHOWN = 6
 
 
-def quantised(
-    output: Output, model: Model, request: Request, errors: RoundingErrors, findings: Findings
-) -> Output:
+def quantised(model: HfModel, request: Request) -> HfModel:
+    """Return the model with its projections quantised, and a config that says so."""
+    findings, errors = model.findings, model.findings.rounding
     scheme = _scheme(request)
     chosen = _chosen(scheme, model, request.example)
     tensors: dict[str, LazyTensor] = {}
-    for name, tensor in output.tensors.items():
+    for name, tensor in model.tensors.items():
         with findings.problems.noted():
             tensors |= scheme.encode(name, tensor, errors) if name in chosen else {name: tensor}
     del findings.problems[_SHOWN:]
+    findings.problems.refuse()
     if isinstance(scheme, Fp8):
-        _note_short_blocks(scheme, {name: output.tensors[name] for name in chosen}, findings)
-    findings.lose(f"It is quantised to {scheme.title}.", asked=True)
+        _note_short_blocks(scheme, {name: model.tensors[name] for name in chosen}, findings)
+    findings.changed(f"It is quantised to {scheme.title}.")
     stated = deepcopy(scheme.config(_plain_modules(model, chosen)))
-    return Output(tensors, output.config | {"quantization_config": stated})
+    return replace(model, tensors=tensors, config=model.config | {"quantization_config": stated})
 
 
 def _scheme(request: Request) -> Scheme:
@@ -57,7 +56,7 @@ def _scheme(request: Request) -> Scheme:
     return scheme
 
 
-def _chosen(scheme: Scheme, model: Model, example: Tensors) -> set[str]:
+def _chosen(scheme: Scheme, model: HfModel, example: Tensors) -> set[str]:
     """`example` is a model that was published in this scheme. Where it has a tensor, it decides."""
     if model.spec is None:
         raise UnshardError(
@@ -68,7 +67,8 @@ def _chosen(scheme: Scheme, model: Model, example: Tensors) -> set[str]:
     chosen = {
         name
         for name in links
-        if not scheme.leaves(_module(name)) and not scheme.leaves(_module(model.in_memory(name)))
+        if not scheme.leaves(_module(name))
+        and not scheme.leaves(_module(model.names.in_memory(name)))
     }
     if published := {name for name, _ in scheme.groups(example)}:
         chosen = {name for name in chosen if name not in example} | published
@@ -112,12 +112,12 @@ def _module(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _plain_modules(model: Model, chosen: set[str]) -> list[str]:
+def _plain_modules(model: HfModel, chosen: set[str]) -> list[str]:
     """Under the Hub's names, and under those that transformers gives them in memory."""
     names = [n for n, tensor in model.tensors.items() if len(tensor.shape) > 1 and n not in chosen]
     # A tied head has no tensor, but it is still a module that loaders would quantise.
     names += filter(None, [model.roles.get("lm_head")])
-    modules = {_module(form) for name in names for form in (name, model.in_memory(name))}
+    modules = {_module(form) for name in names for form in (name, model.names.in_memory(name))}
     packed = {_module(name) for name in chosen}
     # transformers takes a listed module's children for plain too.
     around = {module[:at] for module in packed for at, c in enumerate(module) if c == "."}

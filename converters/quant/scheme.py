@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 from unshard.arch import UnshardError
-from unshard.converters.findings import about
-from unshard.converters.quant.operations import RoundingErrors
+from unshard.converters.findings import RoundingErrors, about
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 
 Tensors = Mapping[str, LazyTensor]

@@ -46,14 +46,13 @@ def run_queues(
     do: Callable[[Reader, T], None],
     workers: int | None,
     *,
-    small: bool = False,
     waiting: bool = False,
 ) -> None:
     """Each thread drains a queue of its own while there are any, then helps with the others.
 
     With a queue for each output file, threads seldom wait for one file's inode lock. Unless
     `workers` is given, there is a thread for each core, or a fixed few if the sources prove slow or
-    the tasks are `waiting` for something else. Only then are `small` tasks worth a second thread.
+    the tasks are `waiting` for something else.
     """
     lock, stop = threading.Lock(), threading.Event()
     helpers = dict.fromkeys(range(len(queues)), 0)
@@ -85,8 +84,6 @@ def run_queues(
     def wanted() -> int:
         if workers is None and (waiting or files.slow):
             return _WAITING_WORKERS
-        if small and not files.slow:
-            return 1
         return min(count, _WAITING_WORKERS) if workers is None and files.slow is None else count
 
     files, count = OpenFiles(), worker_count(workers)

@@ -65,6 +65,11 @@ class Save:
         return next((step for step in steps if step is not None), None)
 
     @property
+    def is_critic(self) -> bool:
+        """Whether the run saved this model as its critic, as verl's folders show."""
+        return any(home.name in ("critic", "_critic") for home in self.homes)
+
+    @property
     def config_folder(self) -> StoragePath | None:
         configs = self._existing(
             *(f"{folder}/config.json" for folder in folder_names.CONFIG_FOLDERS)
@@ -150,6 +155,8 @@ class Save:
 
     def read(self, hints: Hints) -> Catalogue:
         catalogue = self.checkpoint.read(hints)
+        catalogue.settings, catalogue.producer = self.settings, self.producer
+        catalogue.exported = self.checkpoint.exported
         # verl 0.7.1 stores the adapters in both places; they count once.
         if self.adapters and not any(factor_of(name, megatron=True) for name in catalogue.names):
             catalogue.adapters = self.adapters.read(hints)

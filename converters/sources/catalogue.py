@@ -75,6 +75,16 @@ class Catalogue:
     """Why whatever it lacks may be in a lost file, and so must not come from a base."""
     in_rank_order: bool = False
     """TP ranks' rows follow each other, even in a tensor that each holds several sections of."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The run's own settings. This field and those after it are not for a format to fill."""
+    producer: str | None = None
+    """The library that built the Megatron model, if the run's files say."""
+    exported: bool = False
+    """Whether a library wrote the tensors for others to load, and did not just dump its memory."""
+    quantization: Mapping[str, Any] = field(default_factory=dict)
+    """The `quantization_config` that the tensors came with."""
+    dequantised: list[str] = field(default_factory=list)
+    """A sentence that says how quantised tensors were decoded, if any were."""
 
     def add(self, name: str, tensor: LazyTensor) -> None:
         if len(self.tensors) >= MOST_TENSORS:

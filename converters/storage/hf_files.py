@@ -11,6 +11,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
 RECORD = "unshard.json"
 ADAPTER_FOLDER = "lora_adapter"
+VALUE_HEAD = "value_head.safetensors"
 
 _TOKENIZER = "tokenizer*", "vocab.*", "*.model", "*.model.v*", "*.tiktoken", "tekken.json"
 _TEMPLATES = "chat_template*", "*.jinja", "additional_chat_templates/*"

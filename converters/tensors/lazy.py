@@ -1,6 +1,7 @@
 """Tensors without their data: which box of a tensor lies where."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import lcm, prod
@@ -172,6 +173,25 @@ class LazyTensor:
                 first = sum(side.start * step for side, step in zip(box, new))
                 pieces.append(Piece(box, piece.store, piece.offset + first - start, new))
         return LazyTensor(shape, self.dtype, tuple(pieces))
+
+
+Tensors = dict[str, LazyTensor]
+"""Tensors by name."""
+Equal = Callable[[LazyTensor, LazyTensor], bool | None]
+"""Tells whether two tensors hold the same bits, or gives `None` if values are not to be read."""
+
+
+def unread(a: LazyTensor, b: LazyTensor) -> None:
+    """Be the `Equal` of a caller that reads no values."""
+
+
+def main_dtype(tensors: Mapping[str, LazyTensor]) -> DType | None:
+    """Return the floating-point type that most of the elements have."""
+    elements: Counter[DType] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype.castable:
+            elements[tensor.dtype] += prod(tensor.shape)
+    return max(+elements, key=elements.__getitem__, default=None)
 
 
 def overlay(parts: Sequence[LazyTensor]) -> LazyTensor:

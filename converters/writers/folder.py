@@ -1,111 +1,122 @@
-"""An output folder: its files, and their writing by one process or by a team."""
+"""An output folder: which files it has, and how one process or a group of them writes it."""
 
 import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from hashlib import sha256
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
 from unshard.arch import UnshardError
 from unshard.converters.group import Group, shared_out
-from unshard.converters.plan import Plan
-from unshard.converters.request import Request
+from unshard.converters.hf_model import BESIDE, HfModel
+from unshard.converters.reading.workers import Progress
 from unshard.converters.storage import hf_files
-from unshard.converters.storage.paths import forget
+from unshard.converters.storage.paths import forget, versions
 from unshard.converters.storage.protocol import StoragePath
+from unshard.converters.writers.executor import write_missing
 from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
 from unshard.converters.writers.output_files import OutputFile, model_files, one_file
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.publishing import staged
+from unshard.converters.writers.publish.resume import PlanDigest
 from unshard.converters.writers.publish.stage import Stage, Staged
-
-RECORD_VERSION = 2
-FREE_FIELDS = (
-    *("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"),
-    *("base_model_name_or_path", "inference_mode", "lora_dropout"),
-)
-"""Fields of a config that leave the model what it is."""
+from unshard.converters.writers.record import config_digest
 
 
 @dataclass
 class Folder:
+    """The files of an output, by their names inside it."""
+
     shards: list[OutputFile] = field(default_factory=list)
+    """The files that hold tensors."""
     texts: dict[str, Mapping[str, Any] | str] = field(default_factory=dict)
-    """JSON files, and plain ones."""
+    """The contents of JSON files and of plain text files."""
     copies: dict[str, StoragePath] = field(default_factory=dict)
+    """The files that are copied from elsewhere."""
 
     def owners(self, members: int) -> list[int]:
-        """Who writes each shard."""
+        """Return the member of a group that writes each file of tensors."""
         return shared_out([shard.size for shard in self.shards], members)
 
     @property
     def fingerprint(self) -> int:
-        """Equal on all members of a team that plan the same files."""
+        """A number that is equal on all members of a group if they plan the same files."""
         return zlib.crc32(b"".join(shard.header for shard in self.shards))
 
 
-def record(
-    plan: Plan, request: Request, options: Mapping[str, Any] = {}, **facts: Any
-) -> dict[str, Any]:
-    """How an output was made. It names no path and no time, so equal runs give equal folders."""
-    return {
-        "format_version": RECORD_VERSION,
-        "unshard": version("unshard"),
-        "architecture": request.spec.name if request.spec else None,
-        **facts,
-        "options": {
-            "dtype": request.dtype.name if request.dtype else "keep",
-            "head": plan.source.head,
-            "producer": request.producer,
-            "lora": request.lora if plan.adapters else None,
-            **options,
-        },
-    }
-
-
-def config_digest(config: Mapping[str, Any]) -> str:
-    """Lets `verify` notice an edit to a config that the checkpoint has no copy of."""
-    fields = json.loads(json.dumps({k: v for k, v in config.items() if k not in FREE_FIELDS}))
-    return sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-
-
-def hf_folder(
-    plan: Plan, copies: Mapping[str, StoragePath], made: Mapping[str, Any], max_shard_size: int
-) -> Folder:
-    made = {**made, "options": {**made["options"], "max_shard_size": max_shard_size}}
-    folder = Folder(texts={hf_files.RECORD: made}, copies=dict(copies))
-    if plan.model:
-        made["config_sha256"] = config_digest(plan.model.config)
-        folder.shards += model_files(list(plan.model.tensors.items()), max_shard_size)
-        folder.texts[hf_files.CONFIG] = plan.model.config
-        if len(folder.shards) > 1:
-            folder.texts[hf_files.INDEX] = {
-                "metadata": {"total_size": sum(t.nbytes for t in plan.model.tensors.values())},
-                "weight_map": {
-                    name: shard.name for shard in folder.shards for name, _ in shard.tensors
-                },
-            }
-    if plan.adapter:
-        inside = f"{hf_files.ADAPTER_FOLDER}/" if plan.model else ""
-        folder.shards.append(
-            one_file(f"{inside}adapter_model.safetensors", list(plan.adapter.tensors.items()))
-        )
-        folder.texts[inside + hf_files.ADAPTER_CONFIG] = plan.adapter.config
+def hf_folder(model: HfModel, record: Mapping[str, Any], max_shard_size: int) -> Folder:
+    """Lay a model out as a Hugging Face folder, or an adapter as a PEFT folder."""
+    record = {**record, "options": {**record["options"], "max_shard_size": max_shard_size}}
+    folder = Folder(texts={hf_files.RECORD: record}, copies=dict(model.side_files))
+    if model.is_adapter:
+        _add_adapter(folder, model, "")
+        return folder
+    record["config_sha256"] = config_digest(model.config)
+    folder.shards += model_files(list(model.tensors.items()), max_shard_size)
+    folder.texts[hf_files.CONFIG] = model.config
+    # Without an index, vLLM reads every safetensors file, and would stumble over a value head.
+    if len(folder.shards) > 1 or model.value_head:
+        folder.texts[hf_files.INDEX] = {
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in model.tensors.values())},
+            "weight_map": {name: file.name for file in folder.shards for name, _ in file.tensors},
+        }
+    if model.value_head:
+        folder.shards.append(one_file(hf_files.VALUE_HEAD, list(model.value_head.items())))
+    if model.adapter:
+        _add_adapter(folder, model.adapter, BESIDE)
     return folder
+
+
+def _add_adapter(folder: Folder, adapter: HfModel, inside: str) -> None:
+    weights = one_file(f"{inside}adapter_model.safetensors", list(adapter.tensors.items()))
+    folder.shards.append(weights)
+    folder.texts[inside + hf_files.ADAPTER_CONFIG] = adapter.config
+
+
+def write_folder(
+    model: HfModel,
+    folder: Folder,
+    destination: Destination,
+    group: Group,
+    workers: int | None,
+    progress: Progress | None,
+) -> None:
+    """Write the folder that was laid out for a checkpoint's model, and publish it once it is whole.
+
+    Every member of the group must call this. Each writes its own share of the files.
+    """
+    if len(set(group.gather((folder.fingerprint, destination.name)))) > 1:
+        raise UnshardError(
+            "the ranks see different checkpoints, options or destinations. Give all the same."
+        )
+    destination = replace(destination, inputs=model.origin.inputs)
+    owners = folder.owners(group.size)
+    own = [shard for shard, owner in zip(folder.shards, owners) if owner == group.rank]
+    with staging(folder, destination, group) as stage:
+        with group.sync_errors_slow():
+            check_shared(stage.folder)
+            digests = PlanDigest(versions(model.files_read(), strict=True))
+            kept = write_missing(stage, own, digests, destination, workers, progress)
+            model.require_unchanged()
+        rounding = model.findings.rounding
+        rounding.pool(group.gather(dict(rounding.sums)))
+        if kept := sum(group.gather(kept)):
+            note = f"{kept} of {len(folder.shards)} files were kept from an earlier run."
+            if model.config.get("quantization_config"):
+                note += " Their error of quantising is not measured again."
+            model.findings.notes.append(note)
 
 
 @contextmanager
 def staging(
     folder: Folder, destination: Destination, group: Group, extra: int = 0
 ) -> Iterator[Staged]:
-    """A stage for the team to write the weights into. The first member does all else.
+    """Give a group a stage to write the weights into, and publish the stage after the block.
 
-    `extra` is the size of any weights that are not among the folder's shards.
+    The first member writes all other files. `extra` is the size of any weights that are not
+    among the folder's shards.
     """
     destination = replace(destination, copies=tuple(Path(name).name for name in folder.copies))
     names = [] if extra else [shard.name for shard in folder.shards]
@@ -130,12 +141,13 @@ def staging(
 def publishing(
     folder: Folder, destination: Destination, group: Group, extra: int = 0
 ) -> Iterator[StoragePath]:
-    """`staging`, for a writer that cannot resume."""
+    """Do as `staging` does, for a writer that cannot resume."""
     with staging(folder, replace(destination, resume=False), group, extra) as stage:
         yield stage.folder
 
 
 def check_shared(stage: StoragePath) -> None:
+    """Refuse if this rank cannot see the stage that the first rank made."""
     if not stage.is_dir():
         raise UnshardError(
             f"{stage.parent.parent} is not on a file system that all ranks share. "

@@ -1,179 +1,156 @@
-"""`inspect`: what a checkpoint holds and would become, from its metadata alone."""
+"""`inspect`: what a checkpoint holds and what it would become, from its metadata alone."""
 
 import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 
 from unshard.arch import Spec
 from unshard.arch.megatron.settings import PARALLEL_SIZES, SIZES
-from unshard.converters.configs.hf_config import class_of
-from unshard.converters.findings import Problems
-from unshard.converters.job import Job
-from unshard.converters.request import Quantize, unread
+from unshard.converters.findings import Findings, Problems
+from unshard.converters.hf_model import HfModel
+from unshard.converters.options import ReadOptions, flag_name, flags_of, takes
+from unshard.converters.read_model import read_model
+from unshard.converters.request import Request
 from unshard.converters.runs.save import Save
-from unshard.converters.sources.catalogue import Catalogue, Hints
+from unshard.converters.sources.catalogue import Hints
 from unshard.converters.storage.inputs import opened
 from unshard.converters.storage.paths import Location, text_of
 from unshard.converters.tensors.computed import Computed, window
-from unshard.converters.tensors.lazy import Blob, LazyTensor
-from unshard.registry.api.open import HeadChoice, Options, open_job, open_save, strictness
+from unshard.converters.tensors.lazy import Blob, LazyTensor, unread
+from unshard.registry.api import open as opening
 from unshard.registry.detect_family import fitting_families
 
+Facts = dict[str, Any]
 _UNKNOWN = (
     *("format", "iteration", "producer", "base_model", "architecture", "class", "head"),
     *("adapters", "tensors", "size", "command"),
 )
 
 
-def inspect(
-    src: Location,
-    *,
-    arch: str | Spec | None = None,
-    hf_config: Location | None = None,
-    producer: str | None = None,
-    dtype: object = "keep",
-    quantize: Quantize | None = None,
-    head: HeadChoice = "auto",
-    base: Location | None = None,
-    lora: Literal["merge", "adapter"] | None = None,
-    lora_alpha: float | None = None,
-    allow_mismatch: bool = False,
-    pieces: str | None = None,
-) -> dict[str, Any]:
-    """What `unshard inspect --json` prints. Faults are among its `problems`, and are not raised.
+@takes(ReadOptions)
+def inspect(src: Location, *, pieces: str | None = None, **options: Any) -> Facts:
+    """Describe a checkpoint and the model that it would give, without reading a weight.
 
-    `pieces` is a glob of the output tensors whose sources are to be listed.
+    The result is what `unshard inspect --json` prints. Whatever would stop a conversion is listed
+    under `problems`, and is not raised.
+
+    Args:
+        src: A run's folder, one save, or the folder with the shards.
+        pieces: A glob of output tensors. For each match, the byte ranges that fill it are listed.
+
+    Example:
+        facts = inspect("run/iter_0001000")
+        print(facts["layout"], facts["problems"])
     """
-    options = Options(
-        arch=arch,
-        hf_config=hf_config,
-        producer=producer,
-        dtype=dtype,
-        quantize=quantize,
-        head=head,
-        base=base,
-        lora=lora,
-        lora_alpha=lora_alpha,
-        strictness=strictness(allow_mismatch),
-    )
-    facts: dict[str, Any] = {"path": text_of(src), **dict.fromkeys(_UNKNOWN)}
+    given, problems = ReadOptions(**options), Problems()
+    facts: Facts = {"path": text_of(src), **dict.fromkeys(_UNKNOWN)}
     facts |= {"layout": {}, "sizes": {}, "dtypes": {}, "families": [], "notes": [], "losses": []}
-    problems = Problems()
+    findings = opening.findings_for(given)
     with problems.noted():
-        source = open_save(src)
-        facts |= {"path": str(source.checkpoint.path), "format": source.checkpoint.format}
-        facts |= _of_run(source)
-        job = None
+        save = opening.open_save(src)
+        facts |= _of_run(save)
+        request = model = None
         with problems.noted():
-            job = _job(source, options, facts)
-        if job:
-            problems += job.findings.problems
-            facts |= _of_job(job, pieces)
-            for side_file in job.side_files.values():
-                with problems.noted(), opened(side_file):
-                    pass
-        if catalogue := _catalogue(source, job, problems):
-            facts |= _of_catalogue(catalogue, facts["layout"])
-        if job and not problems:
-            facts["command"] = _command(src, options, job)
+            save, reading = opening.with_inner_adapter(save, _with_family(save, given, facts))
+            request = opening.resolve(save, reading, findings)
+            spec = request.spec
+            facts["architecture"] = spec.name if spec else request.config.get("model_type")
+            model = read_model(save, request, unread, findings)
+        if request and model:
+            facts |= _of_model(model, request.producer or save.producer, facts["layout"], pieces)
+            _check_usable(model, given, findings)
+            facts["command"] = _command(src, given, request)
+        else:
+            facts |= _as_stored(save, request, facts["layout"], problems)
+    facts |= {"notes": findings.remarks, "losses": findings.losses}
+    facts["command"] = None if problems else facts["command"]
     return facts | {"problems": list(dict.fromkeys(problems))}
 
 
-def _job(source: Save, options: Options, facts: dict[str, Any]) -> Job:
-    """A run with no config is shown as the family that fits it best."""
-    if not (options.arch or options.hf_config or options.base or source.config_folder):
-        fitting = fitting_families(source)
-        facts["families"] = [spec.name for spec in fitting]
-        options = replace(options, arch=next(iter(fitting), None))
-    return open_job(source, options, unread)
-
-
-def _of_run(source: Save) -> dict[str, Any]:
-    run = source.settings
+def _of_run(save: Save) -> Facts:
+    run = save.settings
     sizes = {axis: run[name] for axis, name in PARALLEL_SIZES.items() if type(run.get(name)) is int}
     return {
-        "iteration": source.iteration,
-        "producer": source.producer,
-        "base_model": source.base_model,
+        "path": str(save.checkpoint.path),
+        "format": save.checkpoint.format,
+        "iteration": save.iteration,
+        "producer": save.producer,
+        "base_model": save.base_model,
         "layout": sizes,
         "sizes": {name: run[name] for name in SIZES if type(run.get(name)) is int and run[name]},
     }
 
 
-def _catalogue(source: Save, job: Job | None, problems: Problems) -> Catalogue | None:
-    """With its tensors whole if planning got that far, and else as they are stored."""
-    if job and job.plan:
-        return job.plan.source.own.catalogue
-    if job:
-        return job.stored[0].catalogue if job.stored else None
-    with problems.noted():
-        catalogue = source.read(Hints(None, {}))
-        problems += catalogue.problems
-        return catalogue
-    return None
+def _with_family(save: Save, options: ReadOptions, facts: Facts) -> ReadOptions:
+    """Read a run that has no config as the family that fits it best, and list all that fit."""
+    if options.arch or options.hf_config or options.base or save.config_folder:
+        return options
+    fitting = fitting_families(save)
+    facts["families"] = [spec.name for spec in fitting]
+    return replace(options, arch=next(iter(fitting), None))
 
 
-def _of_catalogue(catalogue: Catalogue, recorded: dict[str, int]) -> dict[str, Any]:
+def _check_usable(model: HfModel, options: ReadOptions, findings: Findings) -> None:
+    opening.check_lora_options(model, options)
+    for path in model.side_files.values():
+        with findings.problems.noted(), opened(path):
+            pass
+    findings.refuse()
+
+
+def _of_model(
+    model: HfModel, named: str | None, recorded: dict[str, int], pieces: str | None
+) -> Facts:
+    """Describe a model. `named` is the producer that the user or the run's files name."""
+    origin, tensors = model.origin, model.all_tensors
+    several = " or ".join(origin.producers) if 0 < len(origin.producers) < 4 else None
+    facts: Facts = {
+        "layout": {**recorded, **origin.parallel_sizes},
+        "dtypes": dict(origin.dtypes),
+        "class": model.hf_class,
+        "producer": named if named in origin.producers else several,
+        "head": model.head,
+        "adapters": origin.adapted,
+        "tensors": len(tensors),
+        "size": model.size,
+    }
+    if pieces:
+        chosen = (name for name in tensors if fnmatchcase(name, pieces))
+        facts["pieces"] = {name: list(_sources("values", tensors[name])) for name in chosen}
+    return facts
+
+
+def _as_stored(
+    save: Save, request: Request | None, recorded: dict[str, int], problems: Problems
+) -> Facts:
+    """Describe the tensors of a save that gives no model."""
+    catalogue = save.read(Hints(request.spec, request.config) if request else Hints(None, {}))
+    problems += catalogue.problems
     held = (catalogue.tensors, *(chunk.tensors for chunk in catalogue.chunks))
     counts = Counter(tensor.dtype.name for tensors in held for tensor in tensors.values())
     return {"layout": recorded | catalogue.layout, "dtypes": dict(counts.most_common())}
 
 
-def _of_job(job: Job, pieces: str | None) -> dict[str, Any]:
-    spec, plan = job.request.spec, job.plan
-    facts: dict[str, Any] = {
-        "architecture": spec.name if spec else job.request.config.get("model_type"),
-        "notes": job.findings.remarks,
-        "losses": job.findings.lost,
-    }
-    if plan:
-        facts |= {
-            "class": (plan.model and class_of(plan.model.config)) or None,
-            "producer": _producer(job, plan.producers),
-            "head": plan.source.head,
-            "adapters": plan.adapters,
-            "tensors": len(plan.tensors),
-            "size": plan.size,
-        }
-    if plan and pieces:
-        chosen = ((name, tensor) for name, tensor in plan.tensors if fnmatchcase(name, pieces))
-        facts["pieces"] = {name: list(_sources("values", tensor)) for name, tensor in chosen}
-    return facts
-
-
-def _producer(job: Job, fitting: tuple[str, ...]) -> str | None:
-    """Where the names fit several, the run's files may still say which."""
-    if (named := job.request.producer or job.source.producer) in fitting:
-        return named
-    return " or ".join(fitting) if 0 < len(fitting) < 4 else None
-
-
-def _command(src: Location, options: Options, job: Job) -> str:
-    spec, named = job.request.spec, job.derived or isinstance(options.arch, str)
-    flags = {
-        "--arch": spec.name if spec and named else None,
-        "--hf-config": options.hf_config,
-        "--producer": options.producer,
-        "--base": options.base,
-        "--lora": options.lora,
-        "--lora-alpha": options.lora_alpha,
-        "--dtype": None if options.dtype == "keep" else options.dtype,
-        "--quantize": options.quantize,
-        "--head": None if options.head == "auto" else options.head,
-    }
+def _command(src: Location, options: ReadOptions, request: Request) -> str:
+    """Return the command line that converts the checkpoint with these options."""
+    words = ["unshard", "convert", text_of(src), "DST"]
     if isinstance(options.arch, Spec):
-        flags |= {"--arch": None, "--spec": "FILE"}
-    words = [
-        str(word) for flag, value in flags.items() if value is not None for word in (flag, value)
-    ]
-    words += ["--allow-mismatch"] * (options.strictness == "allowing")
-    return shlex.join(["unshard", "convert", text_of(src), "DST", *words])
+        words += ["--spec", "FILE"]
+    elif request.spec and (options.arch or request.config_derived):
+        words += ["--arch", request.spec.name]
+    for field, _ in flags_of(ReadOptions):
+        value = getattr(options, field.name)
+        if field.name != "arch" and value != field.default:
+            words.append(flag_name(field.name))
+            words += [] if value is True else [str(value)]
+    return shlex.join(words)
 
 
-def _sources(role: str, tensor: LazyTensor) -> Iterator[dict[str, Any]]:
+def _sources(role: str, tensor: LazyTensor) -> Iterator[Facts]:
+    """Describe the byte ranges that fill a tensor, through any arithmetic on them."""
     for piece in tensor.pieces:
         box, store, offset, strides = piece
         if isinstance(store, Computed):

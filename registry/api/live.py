@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -10,27 +11,29 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.megatron.settings import TIED
 from unshard.converters.configs.compare_with_run import disagreements
 from unshard.converters.configs.hf_config import normalised, with_tying
+from unshard.converters.findings import Findings
 from unshard.converters.gather.producers import producer_named
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
 from unshard.converters.lora import LoraSettings
-from unshard.converters.request import Quantize, Request
+from unshard.converters.options import HeadChoice, Quantize, ReadOptions
+from unshard.converters.read_model import read_model
+from unshard.converters.request import Request
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.paths import Location, place
 from unshard.converters.tensors.dtypes import target_dtype
-from unshard.converters.tensors.lazy import LazyTensor
-from unshard.converters.writers.folder import hf_folder, record
+from unshard.converters.tensors.lazy import Tensors
+from unshard.converters.writers.folder import hf_folder
 from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
+from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report, report_of
 from unshard.registry.api.open import (
-    HeadChoice,
-    Options,
     example_in,
     head_asked,
     one_of,
-    open_job,
     open_save,
     quantize_asked,
+    resolve,
 )
 from unshard.registry.lookup import get_spec, spec_for
 
@@ -81,7 +84,15 @@ def get_weight_saver(arch: str | Spec, *, producer: str | None = None) -> Weight
 
         from unshard.converters.live.export import stream
 
-        model = _open(wrapped_models, config, arch, producer, dtype, tied=tie_word_embeddings)
+        model = _open(
+            wrapped_models,
+            config,
+            arch,
+            producer,
+            dtype,
+            tied=tie_word_embeddings,
+            critic=is_value_model,
+        )
         _check_flags(model, is_value_model, tie_word_embeddings)
         return dict(stream(model, (0,), BUCKET_SIZE, torch.device("cpu")))
 
@@ -155,7 +166,7 @@ def save_hf(
     tokenizer: Any = None,
     max_shard_size: int | str = "2GB",
     overwrite: bool = False,
-    fsync: bool = False,
+    fsync: bool = True,
     rank0_only: bool = False,
     bucket_size: int | str = BUCKET_SIZE,
 ) -> Report:
@@ -163,7 +174,7 @@ def save_hf(
     from unshard.converters.live.export import save
 
     model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize)
-    group, plan, request = model.group, model.plan, model.prepared.request
+    group = model.group
     with ExitStack() as stack:
         with group.sync_errors():
             origin = config_folder(config)
@@ -172,14 +183,19 @@ def save_hf(
                 saved = Path(stack.enter_context(TemporaryDirectory()))
                 save_tokenizer(tokenizer, saved)
                 copies = hf_files.without_tokenizer(copies) | hf_files.side_files(saved)
-            made = record(plan, request, {"quantize": request.quantize}, source_format="live")
-            folder = hf_folder(plan, copies, made, parse_size(max_shard_size))
+            options = ReadOptions(
+                producer=producer, dtype=dtype, quantize=quantize, head=head, lora=lora
+            )
+            made = record(model.hf, options)
+            folder = hf_folder(
+                replace(model.hf, side_files=copies), made, parse_size(max_shard_size)
+            )
             destination = Destination(
                 path=place(path), overwrite=overwrite, fsync=fsync, config_folder=origin
             )
             size = parse_size(bucket_size)
         save(model, folder, destination, 1 if rank0_only else group.size, size)
-    return group.first(report_of(plan, model.prepared.findings, folder, destination, None))
+    return group.first(report_of(model.hf, folder, destination))
 
 
 def load_hf(
@@ -191,6 +207,7 @@ def load_hf(
     producer: str | None = None,
 ) -> None:
     """Fills the model from an HF folder, or from any checkpoint that `convert` reads."""
+    from unshard.converters.live.live_model import refuse_moved_rows
     from unshard.converters.live.load import from_files
     from unshard.converters.live.load_plan import apart
 
@@ -198,19 +215,16 @@ def load_hf(
     request = model.prepared.request
     assert request.spec is not None
     with model.group.sync_errors():
-        options = Options(
-            arch=request.spec,
-            fallback_config=request.config,
-            any_head=True,
-            strictness="live",
-            quantize="none",
-        )
-        job = open_job(open_save(path), options, apart)
-        found = disagreements(request.spec, job.request.config, model.plan.source.own.settings)
-        job.findings.problems += (
+        save, findings = open_save(path), Findings(allow_mismatch=True, allow_lossy=True)
+        options = ReadOptions(arch=request.spec, quantize="none")
+        wanted = resolve(save, options, findings, fallback_config=request.config, any_head=True)
+        source = read_model(save, wanted, apart, findings)
+        found = disagreements(request.spec, wanted.config, model.hf.origin.settings)
+        findings.problems += (
             f"{path}: {m.text}. Give this model's weights." for m in found if m.moves_rows
         )
-    from_files(model, job)
+        refuse_moved_rows(findings)
+    from_files(model, source)
 
 
 def _open(
@@ -223,6 +237,7 @@ def _open(
     lora: LiveLora = "merge",
     tied: bool = False,
     quantize: Quantize | None = None,
+    critic: bool = False,
 ) -> "LiveModel":
     """With no `head`, neither the architecture's name nor the config has a say in it."""
     from unshard.converters.live.live_model import open_model
@@ -238,6 +253,7 @@ def _open(
             config=fields,
             producer=producer_named(producer),
             any_head=head is None,
+            is_critic=critic,
             lora_settings=LoraSettings(base_name=fields.get("_name_or_path") or None),
             dtype=target_dtype(dtype),
             quantize="keep" if quantize == "none" else quantize_asked(quantize),
@@ -245,18 +261,18 @@ def _open(
             lora=one_of("lora", lora, ("merge", "base", "adapter")),
         )
 
-    def example() -> Mapping[str, LazyTensor]:
+    def example() -> Tensors:
         return example_in(config_folder(config)) if quantize == "config" else {}
 
     return open_model(models, request, example)
 
 
 def _check_flags(model: "LiveModel", is_value_model: bool, tie_word_embeddings: bool) -> None:
-    language = model.plan.source.head == "lm"
+    language = model.hf.head == "lm"
     with model.group.sync_errors():
         if is_value_model and language:
             raise UnshardError("is_value_model is set, but the model has no value head.")
-        untied = model.plan.source.own.settings.get(TIED) is False
+        untied = model.hf.origin.settings.get(TIED) is False
         if tie_word_embeddings and language and untied:
             raise UnshardError(
                 "tie_word_embeddings is set, but the model has a head of its own. Leave it unset."

@@ -1,19 +1,22 @@
-"""From the paths and names that a user gives to a job."""
+"""Opening a checkpoint as a model: from the paths and names that a user gives to an `HfModel`."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar, get_args
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar, get_args
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
+from unshard.converters.checks.copies import check_copies, equal
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.configs.hf_config import Config, class_of, head_of_class, read_config
-from unshard.converters.findings import Findings, Mismatch, Strictness
-from unshard.converters.gather.gatherer import is_quantised
+from unshard.converters.findings import Findings
 from unshard.converters.gather.producers import producer_named
-from unshard.converters.job import Job
-from unshard.converters.lora.settings import LoraMode, LoraSettings, alpha_disagreement
-from unshard.converters.quant.dequantise import Stated, quantization_of
-from unshard.converters.request import Equal, Quantize, Request
+from unshard.converters.hf_model import HfModel
+from unshard.converters.lora.settings import LoraSettings, alpha_disagreement
+from unshard.converters.options import HeadChoice, LoraMode, Quantize, ReadOptions
+from unshard.converters.read_model import read_model
+from unshard.converters.request import Request
 from unshard.converters.runs.locate import locate
 from unshard.converters.runs.save import Save
 from unshard.converters.runs.side_files import side_files
@@ -25,115 +28,132 @@ from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, place, text_of
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import target_dtype
-from unshard.converters.tensors.lazy import LazyTensor
+from unshard.converters.tensors.lazy import Tensors
 from unshard.registry.detect_family import suggestion
 from unshard.registry.lookup import find_spec, find_spec_for, get_spec, spec_for
 from unshard.registry.plugins import registry
 
-HeadChoice = Literal["auto", "lm", "token", "sequence"]
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """What to make of a checkpoint; see `convert`."""
-
-    arch: str | Spec | None = None
-    hf_config: Location | None = None
-    producer: str | None = None
-    dtype: object = "keep"
-    quantize: Quantize | None = None
-    head: HeadChoice = "auto"
-    base: Location | None = None
-    lora: LoraMode | None = None
-    lora_alpha: float | None = None
-    strictness: Strictness = "strict"
-    fallback_config: StoragePath | Config | None = None
-    """A config, or a folder that may have one, for a checkpoint that has none."""
-    any_head: bool = False
-    use_spec: bool = True
-    hub_names: bool = True
-    """Those two repeat a conversion that was made before its family or naming was known."""
-
-
-def strictness(allow_mismatch: bool) -> Strictness:
-    return "allowing" if allow_mismatch else "strict"
+Fallback = StoragePath | Config | None
+"""A config, or a folder that may hold one, to use if neither the user nor the save gives any."""
+log = logging.getLogger(__name__)
 
 
 def open_save(path: Location) -> Save:
+    """Find the save that a user means by a run's folder, a save's folder or a file."""
     return locate(place(path), registry().formats)
 
 
-def open_job(source: Save, options: Options, equal: Equal) -> Job:
-    """Plans the conversion. Only what prevents planning at all is raised here."""
-    model, findings = source.checkpoint.path, Findings()
-    if type(source.checkpoint) is HfFolder and (model / hf_files.ADAPTER_FOLDER).is_dir():
-        # What `merge` leaves after a LoRA run: the base weights, with the adapter among them.
-        source = open_save(model / hf_files.ADAPTER_FOLDER)
-        options = replace(options, base=options.base or model)
-    base = None
-    if options.base is not None:
-        revision = source.revision_of(text_of(options.base))
-        base = open_save(hub.local_path(options.base, "--base", weights=True, revision=revision))
-    folder, config = _find_config(source, base, options)
-    spec = _find_spec(config, options, any(s.checkpoint.needs_spec for s in (source, base) if s))
+def open_model(
+    save: Save,
+    options: ReadOptions,
+    *,
+    fallback_config: Fallback = None,
+    any_head: bool = False,
+    use_spec: bool = True,
+    hub_names: bool = True,
+) -> HfModel:
+    """Return a save's model, once every check that comes before copying has passed.
+
+    Every command starts here. The keywords are those of `resolve`.
+    """
+    findings = findings_for(options)
+    save, options = with_inner_adapter(save, options)
+    request = resolve(
+        save,
+        options,
+        findings,
+        fallback_config=fallback_config,
+        any_head=any_head,
+        use_spec=use_spec,
+    )
+    request = replace(request, hub_names=hub_names)
+    model = read_model(save, request, partial(equal, workers=options.workers), findings)
+    check_lora_options(model, options)
+    findings.refuse()
+    check_copies(model.replicas, options.workers, findings)
+    findings.refuse()
+    return model
+
+
+def findings_for(options: ReadOptions) -> Findings:
+    """Return empty findings that let pass what the options allow."""
+    return Findings(allow_mismatch=options.allow_mismatch, allow_lossy=options.allow_lossy)
+
+
+def with_inner_adapter(save: Save, options: ReadOptions) -> tuple[Save, ReadOptions]:
+    """Read verl's form of a LoRA run, base weights around `lora_adapter/`, as adapter and base."""
+    folder = save.checkpoint.path
+    if type(save.checkpoint) is HfFolder and (folder / hf_files.ADAPTER_FOLDER).is_dir():
+        adapter = open_save(folder / hf_files.ADAPTER_FOLDER)
+        return adapter, replace(options, base=options.base or folder)
+    return save, options
+
+
+def resolve(
+    save: Save,
+    options: ReadOptions,
+    findings: Findings,
+    *,
+    fallback_config: Fallback = None,
+    any_head: bool = False,
+    use_spec: bool = True,
+) -> Request:
+    """Find the base, config, spec and side files for a save, and check the options' values.
+
+    `any_head` says that the fallback config describes a model whose head need not be the save's.
+    `use_spec` is false to repeat a conversion that was made before its family was registered.
+    """
+    base = _open_base(save, options)
+    folder, config = _find_config(save, base, options, fallback_config)
+    needed = any(each.checkpoint.needs_spec for each in (save, base) if each)
+    spec = _find_spec(config, options.arch, needed, use_spec)
     given = options.hf_config is not None and folder != (base and base.config_folder)
-    files = side_files(folder, given, source, base, findings)
+    files = side_files(folder, given, save, base, findings)
     tokenizer, derived = Tokenizer(files), config is None
-    run = {**(base.settings if base else {}), **source.settings}
+    run = {**(base.settings if base else {}), **save.settings}
     if config is None:
         assert spec is not None
         config = derive_config(spec, run, findings) | tokenizer.special_ids()
-        _report_derived(config, source, findings)
-    config = _as_this_family(config, spec, findings)
-    if text := alpha_disagreement(source.lora_records, options.lora_alpha):
-        findings.mismatches.append(Mismatch(text))
+        _report_derived(config, save, findings)
+    log.debug("The config is from %s.", "the run's settings" if derived else folder)
+    log.debug("The architecture is %s.", spec.name if spec else "not a registered one")
+    log.debug("The side files are %s.", {name: str(path) for name, path in files.items()})
+    if text := alpha_disagreement(save.lora_records, options.lora_alpha):
+        findings.mismatch(text)
     base_name = text_of(options.base) if options.base and hub.is_hub_id(options.base) else None
-    request = Request(
+    return Request(
         spec=spec,
-        config=config,
+        config=_as_this_family(config, spec, findings),
+        config_folder=folder,
+        config_derived=derived,
+        side_files=files,
+        base=base,
         producer=producer_named(options.producer),
         dtype=target_dtype(options.dtype),
         quantize=quantize_asked(options.quantize),
-        stored_as=(_stored_as(source, config), _stored_as(base, config)),
         example=example_in(folder) if options.quantize == "config" else {},
         head=head_asked(options.head, options.arch),
-        any_head=options.any_head and folder is None,
+        any_head=any_head and folder is None,
+        is_critic=save.is_critic,
         lora=one_of("lora", options.lora or "merge", get_args(LoraMode)),
         lora_settings=LoraSettings.of(
-            source.lora_records, options.lora_alpha, base_name or source.base_model
+            save.lora_records, options.lora_alpha, base_name or save.base_model
         ),
         tokens=tokenizer.size,
         vocab_known=not derived or bool(run.get("vocab_size")),
-        hub_names=options.hub_names,
     )
-    job = Job(
-        source=source,
-        base=base,
-        request=request,
-        strictness=options.strictness,
-        derived=derived,
-        config_folder=folder,
-        side_files=files,
-        findings=findings,
-    )
-    job.prepare(equal)
-    _check_lora_options(job, options)
-    job.side_files |= _quantisers_files(job)
-    return job
 
 
-def _quantisers_files(job: Job) -> dict[str, StoragePath]:
-    """They describe the output only if it has the source's codes."""
-    folder, model = job.source.config_folder, job.plan and job.plan.model
-    if not (
-        folder and model and job.request.quantize == "keep" and is_quantised({**model.tensors})
-    ):
-        return {}
-    return {name: folder / name for name in names_in(folder) if name in hf_files.QUANTISERS}
+def _open_base(save: Save, options: ReadOptions) -> Save | None:
+    if options.base is None:
+        return None
+    revision = save.revision_of(text_of(options.base))
+    return open_save(hub.local_path(options.base, "--base", weights=True, revision=revision))
 
 
 def one_of(name: str, value: T, choices: tuple[Any, ...]) -> T:
+    """Return an option's value, and refuse one that is not among its choices."""
     if value not in choices:
         raise UnshardError(
             f"{name} is {value!r}; it must be one of {', '.join(filter(None, choices))}."
@@ -142,24 +162,19 @@ def one_of(name: str, value: T, choices: tuple[Any, ...]) -> T:
 
 
 def quantize_asked(quantize: Quantize | None) -> Quantize:
+    """Return the checked value of the `quantize` option."""
     return one_of("quantize", quantize or "keep", get_args(Quantize))
 
 
-def example_in(folder: StoragePath | None) -> dict[str, LazyTensor]:
-    """The tensors beside a config, if it is a whole model's."""
+def example_in(folder: StoragePath | None) -> Tensors:
+    """Return the tensors in a config's folder, if the folder holds a whole model."""
     if folder and HfFolder.detect(folder, names_in(folder)):
         return HfFolder(folder).read(Hints(None, {})).tensors
     return {}
 
 
-def _stored_as(source: Save | None, config: Config) -> Stated:
-    """Only its own config can say how a source is quantised, unless it has none."""
-    folder = source and source.config_folder
-    return quantization_of(read_config(folder)[1] if folder else config)
-
-
 def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:
-    """A classification class as the architecture asks for its head; a causal one says nothing."""
+    """Return the head that the user asked for, with `head` or by naming a classifier as `arch`."""
     if one_of("head", head, get_args(HeadChoice)) != "auto":
         assert head != "auto"
         return head
@@ -189,11 +204,12 @@ def _report_derived(config: Config, source: Save, findings: Findings) -> None:
 
 
 def _as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Config:
+    """Record a mismatch if the config names another family than the one that was asked for."""
     stated = find_spec(config.get("model_type")) if spec else None
     if not (spec and stated and stated.hf_class() != spec.hf_class()):
         return config
     text = f"the architecture is {spec.name}, but the config's model_type is {stated.name}"
-    findings.mismatches.append(Mismatch(text))
+    findings.mismatch(text)
     # If the user goes on, the class has to be the one whose tensors are written.
     return {
         name: value for name, value in config.items() if name not in ("model_type", "architectures")
@@ -201,13 +217,13 @@ def _as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Co
 
 
 def _find_config(
-    source: Save, base: Save | None, options: Options
+    source: Save, base: Save | None, options: ReadOptions, fallback: Fallback
 ) -> tuple[StoragePath | None, Config | None]:
     if options.hf_config is not None:
         return read_config(hub.local_path(options.hf_config, "--hf-config", weights=False))
     if folder := source.config_folder or (base and base.config_folder):
         return read_config(folder)
-    if isinstance(fallback := options.fallback_config, dict):
+    if isinstance(fallback, dict):
         return None, fallback
     if fallback and (fallback / hf_files.CONFIG).is_file():
         return read_config(fallback)
@@ -218,31 +234,25 @@ def _find_config(
     return None, None
 
 
-def _find_spec(config: Config | None, options: Options, needed: bool) -> Spec | None:
-    if options.arch is not None:
-        return get_spec(options.arch) if config is None else spec_for(config, options.arch)
+def _find_spec(
+    config: Config | None, arch: str | Spec | None, needed: bool, use_spec: bool
+) -> Spec | None:
+    if arch is not None:
+        return get_spec(arch) if config is None else spec_for(config, arch)
     assert config is not None
     if needed:
         return spec_for(config)
     # Under HF's own names any class converts, so a spec applies only to the classes it describes.
-    spec, stated = find_spec_for(config) if options.use_spec else None, class_of(config)
+    spec, stated = find_spec_for(config) if use_spec else None, class_of(config)
     return spec if spec and stated in ("", *map(spec.hf_class, CLASS_ENDINGS)) else None
 
 
-def _check_lora_options(job: Job, options: Options) -> None:
-    if not job.plan or job.plan.adapters:
-        return
-    given = {
-        "--lora-alpha": options.lora_alpha,
-        "--lora": options.lora in ("merge", "adapter") or None,
-    }
-    if flags := [flag for flag, value in given.items() if value is not None]:
-        job.findings.problems.append(
-            f"{' and '.join(flags)} is for LoRA, but {job.source.checkpoint.path} holds no "
-            "adapters. Leave it out, or give the checkpoint that has them."
-        )
-    model = job.plan.source
-    if job.base and not any(model.tensors.get(n) is t for n, t in (model.from_base or {}).items()):
-        job.findings.notes.append(
-            "The checkpoint holds no adapters and is whole, so it takes no weights from --base."
+def check_lora_options(model: HfModel, options: ReadOptions) -> None:
+    """Record a problem if an option for LoRA was given and the checkpoint has no adapters."""
+    flags = ["--lora-alpha"] if options.lora_alpha is not None else []
+    flags += ["--lora"] if options.lora == "merge" else []
+    if flags and not model.origin.adapted:
+        model.findings.problems.append(
+            f"{' and '.join(flags)} is for LoRA, but {model.origin.path} holds no adapters. "
+            "Leave it out, or give the checkpoint that has them."
         )

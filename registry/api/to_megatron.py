@@ -8,14 +8,15 @@ from unshard.converters.checks.copies import equal
 from unshard.converters.configs.hf_config import read_config
 from unshard.converters.gather.dist_keys import LayerKeys
 from unshard.converters.gather.producers import producer_named
-from unshard.converters.reading.workers import Progress, worker_count
+from unshard.converters.options import ReadOptions
+from unshard.converters.reading.workers import Progress
 from unshard.converters.sources import HfFolder
 from unshard.converters.storage import hub
 from unshard.converters.storage.paths import Location, place
 from unshard.converters.writers.megatron_folder import FolderLayout, write_megatron
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.report import Report
-from unshard.registry.api.open import Options, one_of, open_job, open_save
+from unshard.registry.api.open import one_of, open_model, open_save
 from unshard.registry.lookup import spec_for
 
 
@@ -28,7 +29,8 @@ def to_megatron(
     layout: Literal["bare", "release"] = "bare",
     layer_keys: Literal["auto", "stacked", "per-layer"] = "auto",
     overwrite: bool = False,
-    fsync: bool = False,
+    fsync: bool = True,
+    allow_lossy: bool = False,
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -37,17 +39,19 @@ def to_megatron(
     source = open_save(hub.local_path(src, "the model", weights=True))
     if type(source.checkpoint) is not HfFolder:
         raise UnshardError(f"{src} is not a Hugging Face model. Run `unshard convert` on it first.")
-    options = Options(
-        arch=arch or spec_for(read_config(source.checkpoint.path)[1]), quantize="none"
+    options = ReadOptions(
+        arch=arch or spec_for(read_config(source.checkpoint.path)[1]),
+        quantize="none",
+        allow_lossy=allow_lossy,
+        workers=workers,
     )
-    job = open_job(source, options, partial(equal, workers=worker_count(workers)))
-    job.check_copies(workers)
     return write_megatron(
-        job,
+        open_model(source, options),
+        options,
         destination,
         producer_named(producer),
         one_of("layout", layout, get_args(FolderLayout)),
         one_of("layer_keys", layer_keys, get_args(LayerKeys)),
-        workers,
+        partial(equal, workers=workers),
         progress,
     )

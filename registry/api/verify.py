@@ -1,20 +1,19 @@
-"""`verify`: a converted model beside its checkpoint, or beside another model."""
+"""`verify`: comparing a converted model with its checkpoint, or with another model."""
 
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
-from unshard.arch import Spec, UnshardError
+from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import TIED
 from unshard.converters.checks import folders
 from unshard.converters.checks.compare import Comparison, Tolerance, compare, failed_checksums
-from unshard.converters.checks.copies import equal
-from unshard.converters.checks.folders import Tensors, planned_tensors, stored_tensors
+from unshard.converters.checks.folders import stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
 from unshard.converters.configs.hf_config import read_config
 from unshard.converters.gather.gatherer import is_quantised
-from unshard.converters.job import Job
+from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import Update
+from unshard.converters.options import ReadOptions, SourceOptions, takes
 from unshard.converters.quant.dequantise import Stated, decoded_tensors, quantization_of
 from unshard.converters.reading.workers import Progress
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
@@ -22,18 +21,19 @@ from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Location, place, same_place
 from unshard.converters.storage.protocol import StoragePath
-from unshard.converters.tensors.computed import cast, operations
-from unshard.converters.writers.folder import config_digest
-from unshard.registry.api.open import Options, open_job, open_save, strictness
-from unshard.registry.record import as_made, read_record
+from unshard.converters.tensors.computed import blobs_of, cast, operations
+from unshard.converters.tensors.lazy import Tensors
+from unshard.converters.writers.record import config_digest
+from unshard.registry.api.open import open_model, open_save
+from unshard.registry.record import Record, open_as_recorded, read_record
 
 
 @dataclass
 class Verification:
-    """What `unshard verify --json` prints."""
+    """The result of `verify`, which `unshard verify --json` prints."""
 
     tensors: Comparison | None = None
-    """`None` with `logits` alone."""
+    """The comparison of the tensors; `None` if only `logits` was asked for."""
     problems: list[str] = field(default_factory=list)
     """Differences other than in tensors: configs, and the source's checksums."""
     logits: LogitCheck | None = None
@@ -49,6 +49,7 @@ class Verification:
         return not failed and (self.tensors is None or self.tensors.ok)
 
 
+@takes(SourceOptions)
 def verify(
     model: Location,
     *,
@@ -58,30 +59,31 @@ def verify(
     atol: float = 0.0,
     rtol: float = 0.0,
     logits_atol: float = 1e-3,
-    arch: str | Spec | None = None,
-    hf_config: Location | None = None,
-    producer: str | None = None,
-    base: Location | None = None,
-    lora_alpha: float | None = None,
-    allow_mismatch: bool = False,
-    workers: int | None = None,
     progress: Progress | None = None,
+    **options: Any,
 ) -> Verification:
-    """Compares a model with its checkpoint or another. A difference is returned, not raised."""
+    """Compare a model with its checkpoint or with another model, and return what differs.
+
+    Args:
+        model: The Hugging Face folder to check.
+        source: The checkpoint that the model was made from. Every byte is compared.
+        against: Another model or checkpoint to compare values with, in any dtype.
+        logits: Whether to run the model in transformers as well.
+        atol: The absolute tolerance for values.
+        rtol: The relative tolerance for values.
+        logits_atol: The tolerance for the logits, beside those of `against`.
+        progress: A function that worker threads call with the bytes compared and the total.
+
+    Example:
+        assert verify("model", source="run/iter_0001000").ok
+    """
     if not (source or against or logits):
         raise UnshardError(
             "there is nothing to verify it by. Give --source, --against or --logits."
         )
     if source and against:
         raise UnshardError("give --source or --against, not both.")
-    options = Options(
-        arch=arch,
-        hf_config=hf_config,
-        producer=producer,
-        base=base,
-        lora_alpha=lora_alpha,
-        strictness=strictness(allow_mismatch),
-    )
+    given = SourceOptions(**options)
     folder, reference, tolerance = (
         place(model),
         place(against) if against else None,
@@ -95,9 +97,9 @@ def verify(
                     "or leave out --logits."
                 )
     if source:
-        result, _ = against_source(folder, source, options, tolerance, workers, progress)
+        result, _ = against_source(folder, source, given, tolerance, progress)
     elif reference:
-        result = _against_model(folder, reference, options, tolerance, workers, progress)
+        result = _against_model(folder, reference, given, tolerance, progress)
     else:
         result = Verification(
             unproven=[f"Its {len(stored_tensors(folder))} tensors were compared with nothing."]
@@ -114,26 +116,28 @@ def verify(
 def _against_model(
     model: StoragePath,
     reference: StoragePath,
-    options: Options,
+    options: SourceOptions,
     tolerance: Tolerance,
-    workers: int | None,
     progress: Progress | None,
 ) -> Verification:
     result = Verification()
-    got, wanted = (
-        _tensors_of(one, other, options, workers, result.notes)
-        for one, other in ((model, reference), (reference, model))
-    )
+    got = _tensors_of(model, reference, options, result.notes)
+    wanted = _tensors_of(reference, model, options, result.notes)
     result.tensors = compare(
-        got, wanted, same_dtypes=False, tolerance=tolerance, workers=workers, progress=progress
+        got,
+        wanted,
+        same_dtypes=False,
+        tolerance=tolerance,
+        workers=options.workers,
+        progress=progress,
     )
     return result
 
 
 def _tensors_of(
-    folder: StoragePath, other: StoragePath, options: Options, workers: int | None, notes: list[str]
+    folder: StoragePath, other: StoragePath, options: SourceOptions, notes: list[str]
 ) -> Tensors:
-    """A model's own, dequantised, or what converting a checkpoint would give."""
+    """Return a model's own tensors, dequantised, or those that a checkpoint would convert to."""
     if _is_export(folder):
         tensors, stated = stored_tensors(folder), _quantization(folder)
         # Two models in a scheme that unshard lacks can still be compared code for code.
@@ -142,9 +146,8 @@ def _tensors_of(
         tensors, note = decoded_tensors(tensors, stated)
         notes.append(f"In {folder}, {note}")
         return tensors
-    options = replace(options, fallback_config=other, any_head=True, quantize="none")
-    job = open_job(open_save(folder), options, partial(equal, workers=workers))
-    return planned_tensors(job.check_copies(workers))
+    reading = ReadOptions(**vars(options), quantize="none")
+    return open_model(open_save(folder), reading, fallback_config=other, any_head=True).all_tensors
 
 
 def _is_export(folder: StoragePath) -> bool:
@@ -156,34 +159,64 @@ def _quantization(folder: StoragePath) -> Stated:
 
 
 def against_source(
-    model: StoragePath,
+    folder: StoragePath,
     source: Location,
-    options: Options,
+    options: SourceOptions,
     tolerance: Tolerance,
-    workers: int | None,
     progress: Progress | None,
-) -> tuple[Verification, Job]:
-    """Plans the conversion again, as the model's own files say that it was made."""
-    stored, made, origin = stored_tensors(model), read_record(model), open_save(source)
-    if origin.checkpoint.exported and same_place(origin.checkpoint.path, model):
+) -> tuple[Verification, HfModel]:
+    """Compare a folder with the model that its checkpoint gives, opened as its record says."""
+    stored, record, save = stored_tensors(folder), read_record(folder), open_save(source)
+    if save.checkpoint.exported and same_place(save.checkpoint.path, folder):
         raise UnshardError(
-            f"{source} holds no weights but those of {model} itself, so there is nothing to "
+            f"{source} holds no weights but those of {folder} itself, so there is nothing to "
             "compare them with. Give a checkpoint that has its shards."
         )
-    job = open_job(origin, as_made(model, stored, made, options), partial(equal, workers=workers))
-    expected, findings = planned_tensors(job.check_copies(workers, thorough=True)), job.findings
-    if "dtype" not in made:
-        expected = _in_dtypes_of(stored, expected, job)
-    result = Verification(losses=findings.lost, unproven=list(findings.unproven))
+    model = open_as_recorded(save, folder, record, options)
+    findings, expected = model.findings, model.all_tensors
+    # Before version 3, a cast also rounded some tensors that transformers keeps in fp32.
+    if not record.is_ours or (record.options["dtype"] != "keep" and (record.version or 0) < 3):
+        expected = _in_dtypes_of(stored, expected, model)
+    result = Verification(losses=findings.losses, unproven=list(findings.unproven))
     result.tensors = compare(
-        stored, expected, same_dtypes=True, tolerance=tolerance, workers=workers, progress=progress
+        stored,
+        expected,
+        same_dtypes=True,
+        tolerance=tolerance,
+        workers=options.workers,
+        progress=progress,
     )
-    if not (made.get("allow_mismatch") or options.strictness == "allowing"):
+    if not (record.options.get("allow_mismatch") or options.allow_mismatch):
         # A drifted head was untied on purpose, and its values were compared above.
         result.problems += (found.text for found in findings.mismatches if found.setting != TIED)
-    _check_config(model, made, job, options, result)
-    result.problems += folders.file_faults(model, stored)
-    blobs = job.blobs()
+    _check_config(folder, record, model, options, result)
+    result.problems += folders.file_faults(folder, stored)
+    _check_source(model, options.workers, result)
+    differing = (expected[found.name] for found in result.tensors.findings if found.differing)
+    if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):
+        result.notes.append(
+            "A LoRA merge may round its last bit differently on another CPU or on a GPU; "
+            "--rtol and --atol allow for that."
+        )
+    model.require_unchanged()
+    return result, model
+
+
+def _in_dtypes_of(stored: Tensors, expected: Tensors, model: HfModel) -> Tensors:
+    """Cast the expected tensors to the floating-point types that the output has."""
+    both = [
+        name
+        for name, tensor in expected.items()
+        if name in stored and tensor.dtype.castable and stored[name].dtype.castable
+    ]
+    if not all(stored[name].dtype.holds(expected[name].dtype) for name in both):
+        model.findings.changed("It is cast to a narrower dtype.")
+    return expected | {name: cast(name, expected[name], stored[name].dtype) for name in both}
+
+
+def _check_source(model: HfModel, workers: int | None, result: Verification) -> None:
+    """Check the checkpoint's own checksums, and say what the checkpoint cannot prove."""
+    blobs = blobs_of(model.all_tensors.values())
     result.problems += (
         f"{blob.path}: {blob.size:,} bytes from byte {blob.start:,} fail their checksum, so the "
         "checkpoint itself is damaged"
@@ -193,47 +226,27 @@ def against_source(
         result.unproven.append(
             "That the source's bytes are as they were saved: it has no checksums."
         )
-    if job.source.checkpoint.needs_spec and not job.source.settings:
+    if model.origin.producers and not model.origin.settings:
         result.unproven.append("That the config is the run's: the checkpoint records no settings.")
-    differing = (expected[found.name] for found in result.tensors.findings if found.differing)
-    if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):
-        result.notes.append(
-            "A LoRA merge may round its last bit differently on another CPU or on a GPU; "
-            "--rtol and --atol allow for that."
-        )
-    job.require_unchanged()
-    return result, job
-
-
-def _in_dtypes_of(stored: Tensors, expected: Tensors, job: Job) -> Tensors:
-    """Another tool's output: each tensor may be in any floating dtype."""
-    both = [
-        n
-        for n, t in expected.items()
-        if n in stored and t.dtype.castable and stored[n].dtype.castable
-    ]
-    if not all(stored[name].dtype.holds(expected[name].dtype) for name in both):
-        job.findings.lose("It is cast to a narrower dtype.")
-    return expected | {name: cast(name, expected[name], stored[name].dtype) for name in both}
 
 
 def _check_config(
-    model: StoragePath, made: dict[str, Any], job: Job, options: Options, result: Verification
+    folder: StoragePath,
+    record: Record,
+    model: HfModel,
+    options: SourceOptions,
+    result: Verification,
 ) -> None:
-    differences = list(folders.config_differences(model, job.checked(), ours="dtype" in made))
-    digest = made["config_sha256"]
-    edited = digest and digest != config_digest(read_json(model / hf_files.CONFIG))
-    if made["format_version"] == 1 and digest and not edited and not options.hf_config:
+    differences = list(folders.config_differences(folder, model, ours=record.is_ours))
+    digest = record.config_sha256
+    edited = digest and digest != config_digest(read_json(folder / hf_files.CONFIG))
+    if record.version == 1 and digest and not edited and not options.hf_config:
         result.notes += (f"An earlier release wrote it, and {text}." for text in differences)
     else:
         result.problems += differences
-    # A config that is compared with itself has only the record for a witness.
-    if (
-        edited
-        and not options.hf_config
-        and job.config_folder
-        and same_place(job.config_folder, model)
-    ):
+    # If the model was opened with the output's own config, only the record can show an edit.
+    used = model.origin.config_folder
+    if edited and not options.hf_config and used and same_place(used, folder):
         result.problems.append(
             f"{hf_files.CONFIG} has been edited since the conversion; give the config that it "
             "should agree with as --hf-config"

@@ -18,9 +18,8 @@ from unshard.converters.files.fast import pickle_templates
 from unshard.converters.files.fast.rank_templates import StateDicts
 from unshard.converters.files.safetensors import read_header
 from unshard.converters.files.torch_file import open_torch, well_formed
-from unshard.converters.request import unread
 from unshard.converters.sources.rank_shards import read_ranks
-from unshard.registry.api.open import Options, open_job, open_save
+from unshard.registry import inspect
 
 _CHUNKS = CORPUS / "megatron-dist-qwen3-verl09/ckpt/model/dist_ckpt/__0_0.distcp"
 
@@ -90,8 +89,8 @@ class Planned:
         (scratch / self.case / "ckpt" / self.file).write_bytes(data)
         args = case_args(self.case)
         options = {flag[2:].replace("-", "_"): value for flag, value in zip(args[::2], args[1::2])}
-        source = open_save(scratch / self.case / "ckpt")
-        open_job(source, Options(**options), unread).checked()
+        if problems := inspect(scratch / self.case / "ckpt", **options)["problems"]:
+            raise UnshardError(*problems)
 
 
 class Twins:

@@ -61,7 +61,7 @@ def simulated(config, layout, bucket_size):
 
     request = Request(spec=get_spec(config["model_type"]), config=config)
     prepared = prepare(layout.ranks(config), {}, request)
-    return prepared.plan, stream_schedule(prepared, tuple(range(layout.world)), 0, bucket_size)
+    return prepared.hf, stream_schedule(prepared, tuple(range(layout.world)), 0, bucket_size)
 
 
 def test_all_ranks_get_the_model_for_one_broadcast_of_it_as_the_simulation_says(live):

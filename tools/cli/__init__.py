@@ -1,6 +1,7 @@
 """The `unshard` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -13,17 +14,17 @@ from importlib import import_module
 from typing import Any
 
 from unshard.tools.cli.parser import make_parser
-from unshard.tools.cli.terminal import complain
+from unshard.tools.cli.terminal import complain, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 done, 1 a difference was found, 2 input refused or work failed."""
+    """Run a command. Return 0 if it is done, 1 if it found a difference, and 2 if it failed."""
     args = make_parser().parse_args(argv)
     # Our own threads already use every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     module, function = args.run
     try:
-        with _as_a_command() as finish:
+        with _as_a_command() as finish, _logging(args.verbose):
             with _loading():
                 from unshard.arch import UnshardError
                 from unshard.converters.writers.publish.stage import finish_regardless
@@ -52,9 +53,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 2
 
 
+class _ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"debug: {record.getMessage()}", file=sys.stderr)
+
+
+@contextmanager
+def _logging(verbose: bool) -> Iterator[None]:
+    """Print the library's debug log during the block, if `verbose` is set."""
+    logger, handler = logging.getLogger("unshard"), _ToTerminal()
+    level = logger.level
+    if verbose:
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 @contextmanager
 def _loading() -> Iterator[None]:
-    """Modules live as long as the command does, so searching them for garbage only costs time."""
+    """Keep the garbage collector away from imports, which live as long as the command does."""
     first = "unshard.arch" not in sys.modules and gc.isenabled()
     if first:
         gc.disable()
@@ -68,9 +89,10 @@ def _loading() -> Iterator[None]:
 
 @contextmanager
 def _as_a_command() -> Iterator[Callable[[], bool]]:
-    """Warnings take one line; a scheduler or a lost terminal stops the run as Ctrl-C does.
+    """Print each warning on one line, and let SIGTERM and SIGHUP stop the run as Ctrl-C does.
 
-    It yields a function after which the command runs to its end, whatever signal comes.
+    The block gets a function. Once that has been called, the command ignores those signals and
+    runs to its end.
     """
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -86,7 +108,7 @@ def _as_a_command() -> Iterator[Callable[[], bool]]:
         signal.SIGHUP: signal.SIG_DFL,
     }
     own_signals = threading.current_thread() is threading.main_thread()
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is ignored, as under nohup, stays ignored.
     taken = [stop for stop in usual if own_signals and signal.getsignal(stop) == usual[stop]]
     handle(taken, signal.default_int_handler)
 

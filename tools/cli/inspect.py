@@ -4,15 +4,14 @@ from argparse import Namespace
 from typing import Any
 
 from unshard import registry
-from unshard.tools.cli.options import reading
+from unshard.converters.options import ReadOptions
+from unshard.tools.cli.options import keywords
 from unshard.tools.cli.terminal import in_units, say, say_json, say_table
 
 
 def inspect(args: Namespace) -> int:
-    choices = {
-        name: getattr(args, name) for name in ("dtype", "quantize", "head", "lora", "pieces")
-    }
-    facts = registry.inspect(args.src, **reading(args), **choices)
+    """Run `unshard inspect`."""
+    facts = registry.inspect(args.src, pieces=args.pieces, **keywords(args, ReadOptions))
     if args.json:
         say_json(facts)
     else:
@@ -46,7 +45,7 @@ def _show(facts: dict[str, Any]) -> None:
     if facts.get("pieces") == {}:
         say("No output tensor matches --pieces.")
     say(*(f"Note: {note}" for note in facts["notes"] if note not in facts["losses"]))
-    say(*(f"Loss: {loss}" for loss in facts["losses"]))
+    say(*(f"Differs: {loss}" for loss in facts["losses"]))
     say(*(f"Problem: {problem}" for problem in facts["problems"]))
     if not facts["problems"]:
         say("Nothing stops a conversion.")

@@ -1,24 +1,44 @@
-"""The flags that several commands share, as the library's arguments."""
+"""Turning the library's options into flags, and parsed flags back into options."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Collection
 from typing import Any
 
-from unshard import registry
-from unshard.arch import Spec
-from unshard.registry.api.open import Options, strictness
+from unshard.converters.options import flag_name, flags_of, keywords_for
 
 
-def architecture(args: Namespace) -> str | Spec | None:
-    name: str | None = args.arch
-    return registry.load_spec(args.spec) if args.spec else name
+def add_options(parser: ArgumentParser, kind: Any, only: Collection[str] | None = None) -> None:
+    """Add a flag for each field of an options class, or for the fields that `only` names."""
+    for field, flag in flags_of(kind):
+        name = flag_name(field.name)
+        if only is not None and field.name not in only:
+            continue
+        if field.name == "arch":
+            either = parser.add_mutually_exclusive_group()
+            either.add_argument(name, help=flag.help)
+            either.add_argument("--spec", metavar="FILE", help="a spec file, in JSON or YAML")
+        elif field.default is True:
+            parser.add_argument(name, action=BooleanOptionalAction, default=True, help=flag.help)
+        elif field.default is False:
+            parser.add_argument(name, action="store_true", help=flag.help)
+        else:
+            parser.add_argument(
+                name,
+                default=field.default,
+                type=flag.parse or str,
+                choices=flag.choices,
+                metavar=flag.metavar,
+                help=flag.help,
+            )
 
 
-def reading(args: Namespace) -> dict[str, Any]:
-    """The keywords that say how to read a checkpoint."""
-    names = "hf_config", "producer", "base", "lora_alpha", "allow_mismatch"
-    return {"arch": architecture(args), **{name: getattr(args, name) for name in names}}
+def keywords(args: Namespace, *kinds: Any) -> dict[str, Any]:
+    """Return the parsed flags that are fields of these options classes, with `--spec` loaded."""
+    found: dict[str, Any] = {}
+    for kind in kinds:
+        found |= keywords_for(kind, vars(args))
+    if "arch" in found and args.spec:
+        from unshard.registry import load_spec  # The parser imports this module, and must be quick.
 
-
-def options(args: Namespace) -> Options:
-    given = reading(args)
-    return Options(strictness=strictness(given.pop("allow_mismatch")), **given)
+        found["arch"] = load_spec(args.spec)
+    return found

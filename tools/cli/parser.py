@@ -1,10 +1,23 @@
-"""The command line's flags."""
+"""The command line's subcommands and flags."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, HelpFormatter
+from collections.abc import Callable
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
-_DTYPES = "keep", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32"
+from unshard.converters.options import ReadOptions, SourceOptions, WriteOptions
+from unshard.tools.cli.options import add_options
+
+_SOURCE = "a run's folder, one save, or the folder with the shards"
+
+
+class _Command(NamedTuple):
+    name: str
+    module: str
+    """The module of this package that has a function of the command's name."""
+    add_flags: Callable[[ArgumentParser], None]
+    summary: str
+    example: str
 
 
 class _Version(Action):
@@ -15,75 +28,68 @@ class _Version(Action):
         parser.exit()
 
 
+class _Formatter(HelpFormatter):
+    """Wraps the help, but keeps an example on one line, so that it can be pasted."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        return text if text.startswith("example:") else super()._fill_text(text, width, indent)
+
+
 def make_parser() -> ArgumentParser:
+    """Return the parser of the `unshard` command."""
     parser = ArgumentParser(
         prog="unshard",
-        description="Sharded training checkpoints to Hugging Face folders, and back.",
-        epilog="Exit status: 0 done, 1 a difference was found, 2 input refused or work failed.",
+        description="Turn sharded training checkpoints into Hugging Face models, and back.",
+        epilog="The exit status is 0 if the work is done, 1 if a difference was found, and 2 if "
+        "the input was refused or the work failed. `unshard COMMAND --help` shows an example.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "--version", action=_Version, nargs=0, default=SUPPRESS, help="show the version"
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for name, module, flags, summary in (
-        ("convert", "convert", _convert, "write a checkpoint as a Hugging Face folder"),
-        (
-            "inspect",
-            "inspect",
-            _inspect,
-            "show what a checkpoint holds, and what stops it converting",
-        ),
-        ("verify", "verify", _verify, "compare a model with its checkpoint, or with another model"),
-        ("prune", "prune", _prune, "delete a checkpoint's shards once its model is verified"),
-        ("archs", "archs", _json, "list the architectures, and who provides them"),
-        (
-            "to-megatron",
-            "convert",
-            _to_megatron,
-            "write a Hugging Face model as a torch_dist checkpoint",
-        ),
-        ("merge", "verl", _merge, "convert, with the flags of verl's model_merger"),
-        ("test", "verl", _test, "compare, with the flags of verl's model_merger"),
-    ):
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=(module, name.replace("-", "_")))
-        flags(command)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for command in _COMMANDS:
+        subparser = subparsers.add_parser(
+            command.name,
+            help=command.summary,
+            description=command.summary,
+            epilog=f"example:\n  unshard {command.name} {command.example}".rstrip(),
+            formatter_class=_Formatter,
+            allow_abbrev=False,
+        )
+        subparser.set_defaults(run=(command.module, command.name.replace("-", "_")))
+        command.add_flags(subparser)
+        subparser.add_argument(
+            "--verbose", action="store_true", help="show what was detected and chosen, and why"
+        )
     return parser
 
 
 def _convert(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("src", metavar="SRC", help="the run's folder, one save, or the folder with the shards")
+    add("src", metavar="SRC", help=_SOURCE)
     add(
         "dst", metavar="DST", help="a new or empty folder, or a Hugging Face folder with no weights"
     )
-    _reading(parser)
-    _choices(parser)
-    add("--max-shard-size", default="2GB", metavar="SIZE", help="the most in a file (default: 2GB)")
-    _writing(parser)
-    add("--resume", action="store_true", help="keep the files that a stopped run had finished")
+    add_options(parser, ReadOptions)
+    add_options(parser, WriteOptions)
     add("--all", action="store_true", help="convert each save of the run to a folder under DST")
-    add("--push", metavar="REPO", help="upload the result to this Hub repository")
-    add("--public", action="store_true", help="let the upload be public")
-    add("--distributed", action="store_true", help="divide the files among torchrun's ranks")
 
 
 def _inspect(parser: ArgumentParser) -> None:
-    parser.add_argument("src", metavar="SRC")
-    _reading(parser)
-    _choices(parser)
-    about = "list the source pieces of the output tensors, or of those that match"
+    parser.add_argument("src", metavar="SRC", help=_SOURCE)
+    add_options(parser, ReadOptions)
+    about = "list the byte ranges that fill each output tensor, or each one that matches"
     parser.add_argument("--pieces", nargs="?", const="*", metavar="GLOB", help=about)
     _json(parser)
 
 
 def _verify(parser: ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("model", metavar="MODEL")
+    add("model", metavar="MODEL", help="the Hugging Face folder to check")
     either("--source", metavar="CKPT", help="compare every byte with this checkpoint")
     either("--against", metavar="OTHER", help="compare values with this model or checkpoint")
-    add("--logits", action="store_true", help="also load and run the model in transformers")
+    add("--logits", action="store_true", help="also run the model in transformers")
     add("--atol", type=_tolerance, default=0.0, help="the absolute tolerance for values")
     add("--rtol", type=_tolerance, default=0.0, help="the relative tolerance for values")
     add(
@@ -92,29 +98,22 @@ def _verify(parser: ArgumentParser) -> None:
         default=1e-3,
         help="the tolerance for logits (default: 0.001)",
     )
-    _reading(parser)
-    _workers(parser)
+    add_options(parser, SourceOptions)
     _json(parser)
 
 
 def _prune(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CKPT")
-    add("--converted", metavar="MODEL", required=True, help="the model that was made from it")
-    add("--yes", action="store_true", help="delete; without this, only list")
-    add(
-        "--allow-lossy",
-        action="store_true",
-        help="also if the model holds less than the checkpoint",
-    )
-    _reading(parser)
-    _workers(parser)
+    add("checkpoint", metavar="CKPT", help="the checkpoint whose files are to be deleted")
+    add("--converted", metavar="MODEL", required=True, help="the model that was made from CKPT")
+    add("--yes", action="store_true", help="delete the files (default: only list them)")
+    add_options(parser, SourceOptions)
 
 
 def _to_megatron(parser: ArgumentParser) -> None:
     parser.add_argument("src", metavar="HF_DIR", help="a model's folder, or its Hub id")
-    parser.add_argument("dst", metavar="DST")
-    _architecture(parser)
+    parser.add_argument("dst", metavar="DST", help="a new or empty folder")
+    add_options(parser, SourceOptions, only=("arch", "producer", "allow_lossy", "workers"))
     about = "release is a run folder, for Megatron-LM's --load and for Bridge (default: bare)"
     parser.add_argument("--layout", choices=("bare", "release"), default="bare", help=about)
     parser.add_argument(
@@ -124,93 +123,38 @@ def _to_megatron(parser: ArgumentParser) -> None:
         help="per-layer if the Megatron model's moe_layer_freq is a list (default: stacked if "
         "all layers are alike)",
     )
-    _writing(parser)
+    add_options(parser, WriteOptions, only=("overwrite", "fsync"))
 
 
 def _merge(parser: ArgumentParser) -> None:
     _verl(parser)
     add = parser.add_argument
-    add("--target_dir", default="tmp", help="where to write (default: tmp)")
+    add("--target_dir", default="tmp", help="the folder to write (default: tmp)")
     add("--hf_upload_path", metavar="REPO", help="upload the result to this Hub repository")
     add(
         "--private",
         action="store_true",
         help="keep the upload private; as in verl, it is public otherwise",
     )
-    _writing(parser)
+    add_options(parser, WriteOptions, only=("overwrite", "fsync"))
 
 
 def _test(parser: ArgumentParser) -> None:
     _verl(parser)
     parser.add_argument("--test_hf_dir", required=True, help="the model to compare with")
-    _workers(parser)
 
 
 def _verl(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backend", required=True, choices=("fsdp", "megatron"), help="checked against the files")
+    checked = "as in verl; the command fails if the checkpoint says otherwise"
+    add("--backend", required=True, choices=("fsdp", "megatron"), help=checked)
     add("--local_dir", required=True, help="the checkpoint")
     add("--hf_model_path", help="the model's config, for a checkpoint that has none")
-    add("--tie-word-embedding", action="store_true", help="checked against the checkpoint")
-    add("--is-value-model", action="store_true", help="checked against the checkpoint")
+    add("--tie-word-embedding", action="store_true", help=checked)
+    add("--is-value-model", action="store_true", help=checked)
     for flag in ("--trust-remote-code", "--use_cpu_initialization"):
-        add(flag, action="store_true", help="accepted; no model is built, and no code is run")
-    _reading(parser)
-
-
-def _architecture(parser: ArgumentParser) -> None:
-    either = parser.add_mutually_exclusive_group().add_argument
-    either("--arch", help="a name from `unshard archs` (default: the config's)")
-    either("--spec", metavar="FILE", help="an architecture's spec, as JSON or YAML")
-    about = "who builds the Megatron model: bridge, megatron-lm, mbridge, swift, slime or hybrid"
-    parser.add_argument("--producer", metavar="NAME", help=about)
-
-
-def _reading(parser: ArgumentParser) -> None:
-    _architecture(parser)
-    add = parser.add_argument
-    add(
-        "--hf-config",
-        metavar="DIR|HUB_ID",
-        help="the config and tokenizer (default: the checkpoint's)",
-    )
-    add("--base", metavar="DIR|HUB_ID", help="the base model, for adapters and frozen parts")
-    add(
-        "--lora-alpha",
-        type=float,
-        metavar="N",
-        help="the adapters' alpha, where no file records it",
-    )
-    add(
-        "--allow-mismatch",
-        action="store_true",
-        help="go on although the config contradicts the run",
-    )
-
-
-def _choices(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--dtype", choices=_DTYPES, default="keep", help="cast floating weights (default: keep)")
-    about = "config follows its quantization_config; none dequantises (default: as it is)"
-    add("--quantize", choices=("fp8", "mxfp4", "int4", "config", "none"), help=about)
-    about = "token is a critic, sequence a reward model (default: by the head's shape)"
-    add("--head", choices=("auto", "lm", "token", "sequence"), default="auto", help=about)
-    add(
-        "--lora",
-        choices=("merge", "adapter"),
-        help="fold adapters in (default), or write them for PEFT",
-    )
-
-
-def _writing(parser: ArgumentParser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is there")
-    parser.add_argument("--fsync", action="store_true", help="make the result survive power loss")
-    _workers(parser)
-
-
-def _workers(parser: ArgumentParser) -> None:
-    about = "threads (default: one a core, from 2 to 16; 8 on slow storage)"
-    parser.add_argument("--workers", type=int, metavar="N", help=about)
+        add(flag, action="store_true", help="accepted and ignored, since no model is built")
+    add_options(parser, SourceOptions)
 
 
 def _json(parser: ArgumentParser) -> None:
@@ -221,3 +165,57 @@ def _tolerance(text: str) -> float:
     if not isfinite(value := float(text)) or value < 0:
         raise ArgumentTypeError("a tolerance is a number from 0 up")
     return value
+
+
+_COMMANDS = (
+    _Command(
+        "convert",
+        "convert",
+        _convert,
+        "Write a checkpoint as a Hugging Face model.",
+        "run/checkpoint-500 model --dtype bf16",
+    ),
+    _Command(
+        "inspect",
+        "inspect",
+        _inspect,
+        "Show what a checkpoint holds, and what would stop its conversion.",
+        "run/global_step_100",
+    ),
+    _Command(
+        "verify",
+        "verify",
+        _verify,
+        "Compare a model with its checkpoint or with another model.",
+        "model --source run/global_step_100 --logits",
+    ),
+    _Command(
+        "prune",
+        "prune",
+        _prune,
+        "Delete a checkpoint's shards, after verifying the model that was made from them.",
+        "run/global_step_100 --converted model --yes",
+    ),
+    _Command("archs", "archs", _json, "List the architectures, and who provides each.", "--json"),
+    _Command(
+        "to-megatron",
+        "convert",
+        _to_megatron,
+        "Write a Hugging Face model as a Megatron checkpoint, in the torch_dist format.",
+        "Qwen/Qwen3-8B start",
+    ),
+    _Command(
+        "merge",
+        "verl",
+        _merge,
+        "Convert a checkpoint, with the flags of verl's model_merger.",
+        "--backend fsdp --local_dir run/global_step_100/actor --target_dir model",
+    ),
+    _Command(
+        "test",
+        "verl",
+        _test,
+        "Compare a checkpoint with a model, with the flags of verl's model_merger.",
+        "--backend fsdp --local_dir run/global_step_100/actor --test_hf_dir model",
+    ),
+)

@@ -3,15 +3,17 @@
 from argparse import Namespace
 
 from unshard.arch import UnshardError
+from unshard.converters.options import SourceOptions
 from unshard.converters.storage.paths import place
 from unshard.converters.storage.protocol import StoragePath
 from unshard.tools import prune as pruning
-from unshard.tools.cli.options import options
+from unshard.tools.cli.options import keywords
 from unshard.tools.cli.terminal import in_units, progress_bar, say, say_table
 from unshard.tools.cli.verify import show
 
 
 def prune(args: Namespace) -> int:
+    """Run `unshard prune`."""
     model = place(args.converted)
     found = pruning.prunable(args.checkpoint, model)
     total = f"{len(found.files)} files, {in_units(sum(found.files.values()))}"
@@ -33,8 +35,9 @@ def prune(args: Namespace) -> int:
 
 
 def _verify(args: Namespace, found: pruning.Prunable, model: StoragePath) -> None:
+    options = SourceOptions(**keywords(args, SourceOptions))
     with progress_bar("Verifying") as progress:
-        result = pruning.prove(found, args.checkpoint, model, options(args), args.workers, progress)
+        result = pruning.prove(found, args.checkpoint, model, options, progress)
     show(result)
     if not result.ok:
         raise UnshardError(

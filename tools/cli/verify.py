@@ -7,8 +7,9 @@ from unshard import registry
 from unshard.arch.errors import listing
 from unshard.converters.checks.compare import Comparison, Difference
 from unshard.converters.checks.logits import LogitCheck
+from unshard.converters.options import SourceOptions
 from unshard.registry import Verification
-from unshard.tools.cli.options import reading
+from unshard.tools.cli.options import keywords
 from unshard.tools.cli.terminal import progress_bar, say, say_json, say_table
 
 _WORST = 10
@@ -17,10 +18,11 @@ _MOVED = 1000
 
 
 def verify(args: Namespace) -> int:
-    names = "source", "against", "logits", "atol", "rtol", "logits_atol", "workers"
+    """Run `unshard verify`."""
+    names = "source", "against", "logits", "atol", "rtol", "logits_atol"
     with progress_bar("Verifying") as progress:
-        flags = {name: getattr(args, name) for name in names}
-        result = registry.verify(args.model, **flags, **reading(args), progress=progress)
+        flags = {name: getattr(args, name) for name in names} | keywords(args, SourceOptions)
+        result = registry.verify(args.model, **flags, progress=progress)
     if args.json:
         say_json({"ok": result.ok, **asdict(result)})
     else:
@@ -35,7 +37,7 @@ def show(result: Verification, most: int = _WORST) -> None:
         _show_logits(result.logits)
     say(*(f"Problem: {problem}." for problem in result.problems))
     say(*(f"Note: {note}" for note in result.notes))
-    say(*(f"Loss: {loss}" for loss in result.losses))
+    say(*(f"Differs: {loss}" for loss in result.losses))
     say(*(f"Not proven: {text}" for text in result.unproven))
     say("Verified." if result.ok else "Not verified.")
 

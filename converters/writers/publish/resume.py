@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.quant.operations import RoundingErrors
+from unshard.converters.findings import RoundingErrors
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Version, as_url, place, versions
 from unshard.converters.storage.protocol import StoragePath

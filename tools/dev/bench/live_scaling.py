@@ -63,7 +63,7 @@ def measure(model, config, layout, quantize):
     planned = time.process_time()
     buckets = stream_schedule(prepared, tuple(range(layout.world)), 0, BUCKET_SIZE)
     seconds = planned - start, time.process_time() - planned
-    size, sent = prepared.plan.size, [sent_by_rank(bucket).values() for bucket in buckets]
+    size, sent = prepared.hf.size, [sent_by_rank(bucket).values() for bucket in buckets]
     # Each rank says where it sits, and each distinct description is broadcast once.
     row, texts = 8 * (1 + len(AXES)), [len(text) for text in {text for _, text in ranks}]
     figures = (

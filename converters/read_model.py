@@ -1,0 +1,138 @@
+"""Reading a save's files as a Hugging Face model."""
+
+import logging
+from dataclasses import replace
+
+from unshard.arch.megatron.settings import TIED
+from unshard.converters.build_model import (
+    build_model,
+    gather_sources,
+    in_output_form,
+    keeping_codes,
+)
+from unshard.converters.configs.compare_with_run import compare_with_run
+from unshard.converters.configs.hf_config import read_config
+from unshard.converters.findings import Findings
+from unshard.converters.gather.gatherer import Contents, is_quantised
+from unshard.converters.gc_pause import gc_paused
+from unshard.converters.hf_model import HfModel
+from unshard.converters.quant.dequantise import decoded, quantization_of
+from unshard.converters.request import Request
+from unshard.converters.runs.save import Save
+from unshard.converters.sources.catalogue import Catalogue, Hints
+from unshard.converters.storage import hf_files
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.paths import Version, versions
+from unshard.converters.storage.protocol import StoragePath
+from unshard.converters.tensors.lazy import Equal, unread
+
+log = logging.getLogger(__name__)
+
+
+def read_model(save: Save, request: Request, equal: Equal, findings: Findings) -> HfModel:
+    """List a save's tensors, build its model, and compare the config with the run's settings.
+
+    If no model can be built, everything that was found is raised. Otherwise mismatches and drops
+    stay in `findings`, for the caller to refuse.
+    """
+    saves, model = [save, request.base] if request.base else [save], None
+    with gc_paused(), findings.problems.noted():
+        # The versions are taken before anything is read, so that any later change shows.
+        listed = versions({path for each in saves for path in _files_around(each)})
+        checkpoint, *base = (_catalogue(each, request, findings) for each in saves)
+        equal = unread if findings.problems else equal
+        model = _with_files(_built(checkpoint, base, request, equal, findings), save, request)
+        model = _with_origin(model, saves, request, listed)
+    with findings.problems.noted():
+        _compare_with_runs(model, saves, request, findings)
+    if findings.problems:
+        findings.refuse()
+    assert model is not None
+    return model
+
+
+def _files_around(save: Save) -> list[StoragePath]:
+    folder = save.checkpoint.path
+    return [*save.checkpoint.files(), *(folder / name for name in names_in(folder))]
+
+
+def _catalogue(save: Save, request: Request, findings: Findings) -> Catalogue:
+    """List a save's tensors, with what the files around them say about the run."""
+    catalogue = save.read(Hints(request.spec, request.config))
+    findings.problems += catalogue.problems
+    # Only a save's own config can say how the save is quantised, unless it has no config.
+    config = read_config(save.config_folder)[1] if save.config_folder else request.config
+    catalogue.quantization = quantization_of(config)
+    log.debug(
+        "%s is in the %s format, with the parallel sizes %s.",
+        save.checkpoint.path,
+        save.checkpoint.format,
+        catalogue.layout,
+    )
+    return catalogue
+
+
+def _built(
+    checkpoint: Catalogue, base: list[Catalogue], request: Request, equal: Equal, findings: Findings
+) -> HfModel:
+    request.lora_settings.refuse_other_methods()
+    if as_stored := keeping_codes(checkpoint, request, findings):
+        request = as_stored
+    else:
+        checkpoint = decoded(checkpoint)
+    contents = gather_sources(checkpoint, base[0] if base else None, request, findings)
+    model = build_model(contents, request, equal, findings)
+    _note_unused_base(model, contents)
+    return in_output_form(model, request)
+
+
+def _note_unused_base(model: HfModel, checkpoint: Contents) -> None:
+    if not checkpoint.base or model.origin.adapted:
+        return
+    supplied = checkpoint.base.hf_tensors.items()
+    if not any(model.tensors.get(name) is tensor for name, tensor in supplied):
+        model.findings.notes.append(
+            "The checkpoint holds no adapters and is whole, so it takes no weights from --base."
+        )
+
+
+def _with_files(model: HfModel, save: Save, request: Request) -> HfModel:
+    """Give a model its side files. A quantiser's files go only with the codes that it wrote."""
+    files, folder = dict(request.side_files), save.config_folder
+    if folder and request.quantize == "keep" and is_quantised(model.tensors):
+        files |= {name: folder / name for name in names_in(folder) if name in hf_files.QUANTISERS}
+    return replace(model, side_files=files)
+
+
+def _with_origin(
+    model: HfModel, saves: list[Save], request: Request, listed: dict[StoragePath, Version]
+) -> HfModel:
+    save, read = saves[0], model.files_read()
+    folders = [part.path for each in saves for part in (each.checkpoint, each.adapters) if part]
+    origin = replace(
+        model.origin,
+        format=save.checkpoint.format,
+        path=save.checkpoint.path,
+        iteration=save.iteration,
+        architecture=request.spec.name if request.spec else None,
+        config_folder=request.config_folder,
+        config_derived=request.config_derived,
+        inputs=tuple(dict.fromkeys([*folders, *read, *save.checkpoint.files()])),
+        versions=listed | versions({path for path in read if path not in listed}),
+    )
+    return replace(model, origin=origin)
+
+
+def _compare_with_runs(
+    model: HfModel | None, saves: list[Save], request: Request, findings: Findings
+) -> None:
+    """Compare the config with the settings of the run, and of the base's run."""
+    if request.spec is None:
+        return
+    config = request.config
+    if model and "vocab_size" in model.config:
+        config = config | {"vocab_size": model.config["vocab_size"]}
+    # A critic's config keeps the tying of the language model that the critic was made from.
+    exempt = TIED if model and model.head != "lm" else ""
+    for save in saves:
+        compare_with_run(request.spec, config, save.settings, findings, but=exempt)
