@@ -18,10 +18,10 @@ from unshard.converters.gather.hf_names import HfNames
 from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.producers import detect
 from unshard.converters.gather.ranks import join_ranks
-from unshard.converters.sources.catalogue import Catalogue, Replica
+from unshard.converters.gather.unwrap import unwrap
+from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import Tensors
 
-_IN_LAYER = re.compile(r"\.\d+\.")
 _IN_MTP = re.compile(rf"(?<![^.]){re.escape(MTP)}\.(\d{{1,3}})\.")
 
 
@@ -79,9 +79,16 @@ def gather(
         if stored.in_rank_order:
             _check_sections_apart(stored, layout)
         catalogue = whole_tensors(stored, layout, findings)
-    contents = Contents(catalogue=catalogue, hub=HfNames(), layout=layout)
-    _unwrap(contents)
-    contents.adapter_only = bool(contents.factors) and _lacks_adapted_weights(contents)
+    unwrapped = unwrap(catalogue, megatron=layout is not None)
+    contents = Contents(
+        catalogue=catalogue,
+        hub=HfNames(),
+        layout=layout,
+        body=unwrapped.body,
+        factors=unwrapped.factors,
+        saved=unwrapped.saved,
+        adapter_only=unwrapped.adapter_only,
+    )
     if layout:
         contents.hub = HfNames.of(spec, config)
     elif hub_names and not is_quantised(contents.body):
@@ -156,13 +163,6 @@ def _with_base_prefix(body: Tensors, spec: Spec | None, config: Config) -> Tenso
     return {name if name.startswith(heads) else f"{prefix}.{name}": t for name, t in body.items()}
 
 
-def _lacks_adapted_weights(contents: Contents) -> bool:
-    held = {name.rpartition(".")[0] for name in contents.body if not name.endswith(".bias")}
-    # PEFT saves an adapted embedding or head with its adapter, so only the layers tell.
-    layers = {adapters.BASE_LAYER.sub("", m) for m in contents.factors if _IN_LAYER.search(m)}
-    return not held.issuperset(layers) if layers else not any(map(_IN_LAYER.search, held))
-
-
 def _names(contents: Contents, spec: Spec | None, config: Config) -> dict[str, str]:
     """What this source calls the embedding and the language head, where that is known."""
     if contents.layout:
@@ -185,52 +185,3 @@ def _names(contents: Contents, spec: Spec | None, config: Config) -> dict[str, s
         f"those of transformers' {class_of(config) or config.get('model_type')}. Check the config, "
         "or export the model with the trainer's own tool."
     )
-
-
-def _unwrap(contents: Contents) -> None:
-    """Takes off what wrappers add to the names, and sets the adapters' factors aside."""
-    kinds, wrapped, megatron = set(), set(), contents.layout is not None
-    for stored, tensor in contents.catalogue.tensors.items():
-        name = adapters.OUTER_WRAPPERS.sub("", adapters.WRAPPERS.sub("", stored))
-        if name.rpartition(".")[2].startswith("_flat_param"):
-            raise UnshardError(
-                f"{stored} is one of FSDP's flat parameters, which record no names or shapes. "
-                "Save with StateDictType.SHARDED_STATE_DICT."
-            )
-        if adapters.UNTRAINED_COPY in name:
-            continue
-        if factor := factor_of(name, megatron):
-            kinds.add(factor.adapter)
-            key = f"{factor.part}.{factor.side}" if factor.part else factor.side
-            contents.factors.setdefault(factor.module, {})[key] = tensor
-            continue
-        if torchtitan.LORA.search(name):
-            raise UnshardError(
-                f"{stored} is a LoRA factor under torchtitan's names, which unshard does not "
-                "apply. Add alpha / rank * lora_b @ lora_a to each weight, and save without them."
-            )
-        if adapters.OTHER_ADAPTER.search(name):
-            raise UnshardError(
-                f"{stored} belongs to a kind of adapter that unshard does not apply, such as "
-                "lora_bias or trainable tokens. Merge it with PEFT."
-            )
-        plain = adapters.BASE_LAYER.sub("", adapters.TRAINED_COPY.sub("", name))
-        if ".base_layer." in name:
-            wrapped.add(plain.rpartition(".")[0])
-        if ".modules_to_save." in name:
-            contents.saved.add(plain)
-        if (kept := contents.body.setdefault(plain, tensor)) != tensor:
-            if plain not in contents.saved and ".modules_to_save." not in name:
-                raise UnshardError(f"two tensors would both be {plain}. Save only one of them.")
-            # After a resize, PEFT saves a trained embedding under both of its names.
-            contents.catalogue.replicas.append(Replica(plain, kept, tensor, inferred=True))
-    if len(kinds) > 1:
-        raise UnshardError(
-            f"the checkpoint holds several adapters ({listing(sorted(map(str, kinds)))}), and "
-            "does not say which are active. Save one of them with PEFT's save_pretrained."
-        )
-    if bare := sorted(wrapped - contents.factors.keys()):
-        raise UnshardError(
-            f"PEFT wraps {listing(bare, 2)}, but the checkpoint has no LoRA factors there: the "
-            "adapter is of another kind, or was left out of the save. Merge it with PEFT."
-        )

@@ -1,28 +1,24 @@
 """A checkpoint with what trainers keep around it: config, settings, LoRA metadata, optimizer."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, UNDOES_INTERLEAVING
 from unshard.arch.names.adapters import (
     ASKED_RSLORA,
-    BESIDE_ADAPTER,
-    VALUE_HEAD_FILES,
-    VALUE_HEADS,
     factor_of,
 )
 from unshard.converters.configs import run_args
 from unshard.converters.runs import folder_names
 from unshard.converters.runs.folder_names import INNER, SAVE
 from unshard.converters.runs.state_files import state_files
+from unshard.converters.runs.weights_beside import add_weights_beside
 from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import HfFolder, PeftFolder, read_tensors
+from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.trainer_state import holds_weights, other_files
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG
 from unshard.converters.storage.inputs import names_in, read_json
@@ -162,7 +158,7 @@ class Save:
             catalogue.adapters = self.adapters.read(hints)
         names = names_in(self.checkpoint.path)
         if catalogue.naming == "hf":
-            self._add_value_head(catalogue)
+            add_weights_beside(catalogue, self.checkpoint, self.homes)
         if others := other_files(names):
             catalogue.others += self._unread(others, catalogue)
         catalogue.notes += self._passed_over()
@@ -173,27 +169,6 @@ class Save:
                     "that on saving, so the rows are taken as they are."
                 )
         return catalogue
-
-    def _add_value_head(self, catalogue: Catalogue) -> None:
-        """From the file that a trainer keeps it in, where the save's own format leaves it out."""
-        heads = tuple(f"{module}." for module in VALUE_HEADS)
-        folders = [self.checkpoint.path]
-        held = any(f".{head}" in f".{name}" for name in catalogue.tensors for head in heads)
-        if not held and INNER.fullmatch(self.homes[0].name):
-            folders += self.homes[1:2]
-        paths = [f / name for f in folders for name in names_in(f) if name in VALUE_HEAD_FILES]
-        if isinstance(self.checkpoint, PeftFolder):
-            for path in (folders[0] / n for n in names_in(folders[0]) if n in BESIDE_ADAPTER):
-                keys: list[str] = []
-                with suppress(UnshardError):  # Older trainers leave an empty or broken one.
-                    keys += read_tensors(path)
-                if keys and all(key.startswith(heads) for key in keys):
-                    paths.append(path)
-                elif any(key.startswith(heads) for key in keys) and not held:
-                    catalogue.others.append(path.name)
-        for path in paths:
-            for key, tensor in read_tensors(path).items():
-                catalogue.add(key, tensor)
 
     def _unread(self, names: list[str], catalogue: Catalogue) -> Iterator[str]:
         read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))
