@@ -8,7 +8,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import check_version
 from unshard.converters.files.yaml_files import read_yaml
 from unshard.converters.findings import about
-from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.inputs import MOST_SETTINGS_ITEMS, read_json
 from unshard.converters.storage.paths import Location, place
 from unshard.registry.lookup import get_spec
 from unshard.registry.plugins import registry
@@ -19,7 +19,9 @@ def load_spec(path: Location) -> Spec:
     file = place(path)
     if not file.exists():
         raise UnshardError(f"the spec file {file} does not exist.")
-    fields = read_json(file) if file.suffix.lower() == ".json" else read_yaml(file)
+    fields = (
+        read_json(file, MOST_SETTINGS_ITEMS) if file.suffix.lower() == ".json" else read_yaml(file)
+    )
     registry()  # Plugins may define the rule kinds that it uses.
     with about(file):
         try:

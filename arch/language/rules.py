@@ -17,7 +17,7 @@ from unshard.arch.megatron.modules import cut_of
 Parallel = Literal["column", "row", "replicated"]
 """How TP ranks share a module: by its outputs, by its inputs, or as whole copies."""
 
-MOST_LINKS = 500_000
+MOST_LINKS = 350_000
 
 
 class Rule(Data):

@@ -7,7 +7,8 @@ from typing import Any
 from unshard.arch.errors import MissingFieldError, UnshardError
 from unshard.arch.language.expr import Expr, Lookup, evaluate
 
-MOST_EXPERTS = 1 << 13
+MOST_EXPERTS = 1 << 11
+MOST_STACKED = 100_000
 _MOST_LOOKUPS = 1_000_000
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
@@ -44,6 +45,7 @@ class Scope:
         self._open: set[str] = set()
         self._lookups = [0]  # Shared with the scopes of comprehensions, to bound their work too.
         self._asked: set[str] = set()  # Shared with every scope that `at` makes from this one.
+        self._stacked = [0]  # Shared likewise.
 
     def at(self, **fields: Any) -> "Scope":
         """Return a copy of this scope with more fields, such as `layer`."""
@@ -54,8 +56,17 @@ class Scope:
             one_expert=self.one_expert,
             zero_centered=self.zero_centered,
         )
-        inner._asked = self._asked
+        inner._asked, inner._stacked = self._asked, self._stacked
         return inner
+
+    def count_stacked(self, count: int) -> None:
+        """Count layers and their tensors, and refuse stacks that multiply to too many."""
+        self._stacked[0] += count
+        if self._stacked[0] > MOST_STACKED:
+            raise UnshardError(
+                f"the spec's stacks hold over {MOST_STACKED:,} layers and tensors besides their "
+                "experts, the limit. Correct the spec or the config."
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._values or name in self._fields

@@ -53,6 +53,7 @@ def each_layer(
             varies = was_asked(here, "layer")
             if not varies:
                 check_count(len(links) * count)
+        scope.count_stacked(1 + sum(link.expert is None for link in links))
         yield here, links
 
 

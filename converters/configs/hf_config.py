@@ -13,7 +13,7 @@ from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.arch.names import transformers
 from unshard.converters.configs import rope
 from unshard.converters.findings import about
-from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.inputs import MOST_SETTINGS_ITEMS, read_json
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import DType
 
@@ -26,7 +26,7 @@ def read_config(path: StoragePath) -> tuple[StoragePath, Config]:
     file = path / "config.json" if path.is_dir() else path
     if not file.exists():
         raise UnshardError(f"{path} has no config.json. Give the model's Hugging Face folder.")
-    raw = read_json(file)
+    raw = read_json(file, MOST_SETTINGS_ITEMS)
     with about(file):
         return file.parent, normalised(raw)
 

@@ -1,1 +1,1 @@
-"""Bytes on disk: containers, pickles, and reading tensors out of them."""
+"""The containers that checkpoints are made of: pickle, zip, safetensors, DCP and YAML."""

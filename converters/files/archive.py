@@ -1,4 +1,7 @@
-"""The zip container of `torch.save`, read lazily: a member is a byte range of the file."""
+"""Read the zip container of `torch.save` lazily: each member is a byte range of the file.
+
+Python's `zipfile` gives no byte offsets, and reads every member's header to find its data.
+"""
 
 import struct
 import zlib
@@ -7,16 +10,17 @@ from contextlib import suppress
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.files.pickles import MOST_ITEMS, check_size
+from unshard.converters.files.pickles import check_size
 from unshard.converters.tensors.lazy import Blob
 
 Span = tuple[int, int]
-"""Where some bytes start, and how many they are."""
+"""The start and the length of a range of bytes."""
 ReadRanges = Callable[[Sequence[Span]], Sequence[bytes]]
 
-MOST_DIRECTORY_BYTES = 256 << 20
+MOST_DIRECTORY_BYTES = 64 << 20
+MOST_MEMBERS = 400_000
 EDGE = 1536
-"""A checkpoint chunk's headers lie within this much of its two ends."""
+"""The headers of a distributed checkpoint's chunk lie within this many bytes of its two ends."""
 _END = struct.Struct("<4s6xHII2x")
 _LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
@@ -31,14 +35,15 @@ _COMPRESSED = "it was compressed after saving. Load it and `torch.save` it again
 
 
 def edges(start: int, size: int) -> list[Span]:
-    """The parts of an archive that are read first."""
+    """Return the ranges at an archive's two ends, which are read first."""
     return [(start, size)] if size <= 4 * EDGE else [(start, EDGE), (start + size - EDGE, EDGE)]
 
 
 class Archive:
-    """The archive in bytes `start` to `start + size` of a file. All is read before this returns.
+    """The zip archive in bytes `start` to `start + size` of a file.
 
-    `held` is the bytes of its `edges`, if the caller has them.
+    The constructor does all the reading, so the file may be closed afterwards. `held` is the bytes
+    of the archive's `edges`, if the caller has read them already.
     """
 
     def __init__(
@@ -57,7 +62,7 @@ class Archive:
         except struct.error:
             raise UnshardError(_DAMAGED) from None
         wanted = [name for name in _CONTENTS if name in self._members and name not in self._faults]
-        spans = [self._members[name][:2] for name in wanted]
+        spans = [(start, length) for start, length, _ in self.locate(wanted)]
         check_size(sum(size for _, size in spans))
         self._contents = dict(zip(wanted, self._read(spans)))
 
@@ -66,22 +71,23 @@ class Archive:
 
     @property
     def folder(self) -> str:
-        """The top folder of its members, which torch names after the file."""
+        """The top folder of the members, which torch names after the file."""
         name = self._headers[b"data.pkl"][1]
         return name.partition(b"/")[0].decode(errors="replace")
 
     def checksum_at(self, name: str) -> int:
-        """Where the directory has a member's checksum, counted from the archive's end."""
+        """Return where the directory holds a member's checksum, counted from the archive's end."""
         return self._headers[name.encode()][2] - self._size
 
     def blob(self, name: str) -> Blob:
+        """Return a member's byte range in the file, with its checksum."""
         ((at, size, crc),) = self.locate([name.encode()])
         return Blob(self._path, self._start + at, size, crc)
 
     def locate(self, names: Sequence[bytes]) -> list[tuple[int, int, int]]:
-        """Each member's first byte in the archive, its size and its checksum."""
-        for name in filter(self._faults.__contains__, names if self._faults else ()):
-            raise UnshardError(self._faults[name])
+        """Return each member's first byte in the archive, its size and its checksum."""
+        if self._faults and (faulty := self._faults.keys() & names):
+            raise UnshardError(self._faults[min(faulty)])
         try:
             return list(map(self._members.__getitem__, names))
         except KeyError as error:
@@ -89,13 +95,14 @@ class Archive:
             raise UnshardError(f"its archive has no member {shown!r}. Copy it again.") from None
 
     def read(self, name: str) -> bytes:
-        """The pickle, or the byte order."""
+        """Return the bytes of `data.pkl` or of `byteorder`, checked against their checksum."""
         crc, data = self.blob(name).crc, self._contents[name.encode()]
         if crc and zlib.crc32(data) != crc:
             raise UnshardError(f"its {name} fails its checksum. Copy it again.")
         return data
 
     def _read(self, spans: Sequence[Span]) -> list[bytes]:
+        """Return these ranges of the archive, reading only those that lie outside its edges."""
         found: dict[Span, bytes] = {}
         for at, size in spans:
             if at < 0 or at + size > self._size:
@@ -112,9 +119,9 @@ class Archive:
         return layout.unpack(self._read([(at, layout.size)])[0])
 
     def _directory(self) -> dict[bytes, tuple[int, bytes, int]]:
-        """Fills in the members as torch lays them out.
+        """Read the directory, and place each member's data where torch would have written it.
 
-        Returns where each one's header is, its whole name, and where its checksum is.
+        Returns, for each member, its header's offset, its full name and its checksum's offset.
         """
         end = self._size - _END.size
         magic, count, size, first = self._unpack(_END, end)
@@ -125,10 +132,10 @@ class Archive:
             magic, count, size, first = self._unpack(_END64, wide)
             if magic != b"PK\x06\x06":
                 raise UnshardError(_DAMAGED)
-        if count > MOST_ITEMS or size > MOST_DIRECTORY_BYTES:
+        if count > MOST_MEMBERS or size > MOST_DIRECTORY_BYTES:
             raise UnshardError(
                 f"its zip directory claims {count:,} members in {size:,} bytes; the limits are "
-                f"{MOST_ITEMS:,} and {MOST_DIRECTORY_BYTES:,}. If it is damaged, copy it again."
+                f"{MOST_MEMBERS:,} and {MOST_DIRECTORY_BYTES:,}. If it is damaged, copy it again."
             )
         (data,), at, headers = self._read([(first, size)]), 0, {}
         members, unpack, follows = self._members, _CENTRAL.unpack_from, 0
@@ -136,11 +143,12 @@ class Archive:
         for _ in range(count):
             magic, method, crc, packed, size, n, extra, note, header = unpack(data, at)
             checksum, at = first + at + 16, at + 46 + n
-            name, before, after = data[at - n : at], 34 + n, 16 if size else 0
+            # `before` and `after` are the bytes that torch writes around the member's data.
+            name, before, after = data[at - n : at], 34 + n, 16
             if size == _WIDE or header == _WIDE or packed == _WIDE:
-                before, after = before + 4 + 16 * (size == _WIDE) + 8 * (header == _WIDE), 24
+                before += 4 + (16 if size == _WIDE else 0) + (8 if header == _WIDE else 0)
                 size, packed, header = _widened((size, packed, header), data[at : at + extra])
-                after *= size > 0
+                after = 24
             at += extra + note
             short = name.partition(b"/")[2]
             if magic != b"PK\x01\x02" or short in members or (packed != size and not method):
@@ -150,16 +158,17 @@ class Archive:
             if header != follows:
                 self._as_torch_writes = False
             # torch pads each header to 64 bytes, and puts a descriptor after the data.
-            start = header + before + 63 & -64
+            start = (header + before + 63) & -64
             members[short], headers[short] = (start, size, crc), (header, name, checksum)
-            follows = start + size + after
+            follows = start + size + after if size else start
         self._as_torch_writes &= follows == first <= self._size
         return headers
 
     def _check_headers(self) -> None:
-        """Only a member's own header says where its data start, and each is a read of its own.
+        """Confirm where the members' data start, and correct any that are elsewhere.
 
-        But if torch's layout accounts for every byte, a few headers are enough to confirm it.
+        Only a member's own header says where its data start, and each header costs a read. If
+        torch's layout accounts for every byte of the archive, a few headers are enough.
         """
         names = [name for name in self._members if name not in self._faults]
         if self._as_torch_writes and len(names) > _SAMPLES:
@@ -175,7 +184,7 @@ class Archive:
                 self._members[name] = start, size, crc
 
     def _starts(self, names: Iterable[bytes]) -> list[int | None]:
-        """Where each member's data start, by its header; `None` if that is damaged."""
+        """Return where each member's header says its data start, or `None` for a damaged one."""
         found = map(self._headers.__getitem__, names)
         headers = [(min(at, self._size), name) for at, name, _ in found]
         sizes = (_LOCAL.size + len(name) + _USUAL_EXTRAS for _, name in headers)
@@ -199,7 +208,7 @@ class Archive:
 
 
 def _widened(numbers: tuple[int, ...], extras: bytes) -> list[int]:
-    """Past 4 GiB, the numbers that do not fit move to a zip64 extra field."""
+    """Replace the numbers that overflow 32 bits by their values in the zip64 extra field."""
     at = 0
     while (field := struct.unpack_from("<HH", extras, at))[0] != 1:
         at += 4 + field[1]
@@ -208,6 +217,7 @@ def _widened(numbers: tuple[int, ...], extras: bytes) -> list[int]:
 
 
 def _not_zip(head: bytes) -> str:
+    """Explain why a file that starts with these bytes cannot be read."""
     if not head:
         return "the file is empty: the save did not finish. Use another save."
     if head[:1] == b"\x80" and b"\x8a\x0a" in head[:13]:

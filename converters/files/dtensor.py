@@ -1,4 +1,4 @@
-"""Where one rank's DTensor or ShardedTensor lies in the whole, by its saved metadata."""
+"""Place one rank's DTensor or ShardedTensor in the whole tensor, by its saved metadata."""
 
 from functools import lru_cache
 from math import prod
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from unshard.arch import UnshardError
 from unshard.converters.files.pickles import Record, fields_of
 from unshard.converters.files.torch_file import TorchFile, sizes, unwrapped, well_formed
-from unshard.converters.tensors.lazy import Box, LazyTensor, Piece, Shape
+from unshard.converters.tensors.lazy import Box, LazyTensor, Shape
 
 
 class _Cut(NamedTuple):
-    """A mesh axis cuts a tensor's `axis` in `parts`, of which this rank has one."""
+    """One mesh axis's cut of a tensor's `axis` into `parts`, of which this rank has `part`."""
 
     axis: int
     parts: int
@@ -20,10 +20,8 @@ class _Cut(NamedTuple):
 
 
 def local_parts(file: TorchFile, value: Any) -> list[LazyTensor]:
-    """The boxes that this rank holds, each inside the whole tensor's shape."""
-    kind = ""
-    if type(value) is Record and value.kind == "_rebuild_from_type_v2" and len(value.args) == 4:
-        kind = getattr(value.args[1], "name", "")
+    """Return the boxes that this rank holds, each as an unfilled tensor of the whole shape."""
+    kind = _subclass(value)
     if kind == "DTensor":
         with well_formed(kind):
             return _dtensor(file, sizes(unwrapped(value)[1][2]), fields_of(value.args[3]))
@@ -34,13 +32,17 @@ def local_parts(file: TorchFile, value: Any) -> list[LazyTensor]:
 
 
 def mesh_size(value: Any) -> int | None:
-    """How many ranks a DTensor's mesh has."""
-    if (
-        type(value) is not Record
-        or getattr(value.args[1:2] and value.args[1], "name", "") != "DTensor"
-    ):
+    """Return the number of ranks in a DTensor's mesh, or `None` for any other value."""
+    if _subclass(value) != "DTensor":
         return None
     return prod(_mesh_shape(fields_of(value.args[3])["_spec"].fields["mesh"].fields))
+
+
+def _subclass(value: Any) -> str:
+    """Return the name of the tensor subclass that a record rebuilds, or an empty string."""
+    if type(value) is Record and value.kind == "_rebuild_from_type_v2" and len(value.args) == 4:
+        return getattr(value.args[1], "name", "")
+    return ""
 
 
 def _sharded_tensor(file: TorchFile, state: tuple[Any, ...]) -> list[LazyTensor]:
@@ -81,11 +83,12 @@ def _dtensor(file: TorchFile, shape: Shape, state: dict[str, Any]) -> list[LazyT
             f"its shard is {list(local.shape)}, but its mesh and placements give this rank "
             f"{list(expected)}. The file is damaged; use another save."
         )
-    return [LazyTensor(shape, local.dtype, (Piece(box, *local.pieces[0][1:]),))]
+    return [LazyTensor(shape, local.dtype, (local.pieces[0]._replace(box=box),))]
 
 
 @lru_cache(maxsize=256)
 def _box(shape: Shape, cuts: tuple[_Cut, ...]) -> Box:
+    """Return the box that the cuts leave to this rank. Each cut divides as `torch.chunk` does."""
     box = [range(size) for size in shape]
     for axis in range(len(shape)):
         for count, index in _in_cutting_order([cut for cut in cuts if cut.axis == axis]):
@@ -96,7 +99,7 @@ def _box(shape: Shape, cuts: tuple[_Cut, ...]) -> Box:
 
 @lru_cache(maxsize=4)
 def _coordinates(mesh: Record) -> list[tuple[int, int]] | None:
-    """Each mesh axis's size, and this rank's index on it. `None` for a rank outside the mesh."""
+    """Return each mesh axis's size and this rank's index, or `None` for a rank outside the mesh."""
     indexes = mesh.fields["_coordinate_on_dim"]
     if indexes is None:
         return None
@@ -104,6 +107,7 @@ def _coordinates(mesh: Record) -> list[tuple[int, int]] | None:
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+    """Return a mesh's shape, in any of the forms in which torch's releases pickle it."""
     if "_layout" not in mesh:
         return sizes(unwrapped(mesh["mesh"])[1][2])
     layout = mesh["_layout"].fields
@@ -115,7 +119,10 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
 
 
 def _in_cutting_order(cuts: list[_Cut]) -> list[tuple[int, int]]:
-    """Mesh axes cut in turn, but a strided one waits until `split_factor` parts exist."""
+    """Return each cut's count and index, in the order in which the cuts apply.
+
+    Mesh axes cut in turn, except that a strided cut waits until `split_factor` parts exist.
+    """
     order: list[tuple[int, int]] = []
     for _, count, index, factor in reversed(cuts):
         made = [prod(size for size, _ in order[:done]) for done in range(len(order) + 1)]

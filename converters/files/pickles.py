@@ -1,7 +1,7 @@
-"""A pickle reader that builds inert records. It imports nothing and calls nothing a file names.
+"""Read a pickle into inert records, without importing or calling anything that it names.
 
-The standard unpickler can be kept from importing, but a few bytes still make it allocate
-gigabytes or overflow the C stack. This one does a bounded amount of work for each byte.
+The standard unpickler can be kept from importing, but a few bytes can still make it allocate
+gigabytes or overflow the C stack. This reader does a bounded amount of work for each byte.
 """
 
 import pickle as op
@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 from unshard.arch import UnshardError
 from unshard.converters.gc_pause import gc_paused
 
-MOST_BYTES = 2048 << 20
-MOST_STEPS = 100_000_000
-MOST_OBJECTS = 200_000_000
+MOST_BYTES = 128 << 20
+MOST_STEPS = 8_000_000
+"""Opcodes run one by one. Each byte that a shortcut skips allows one more, since a large checkpoint
+has some records to run for each tensor."""
 MOST_NESTING = 200
 MOST_STACK = 1_000_000
 MOST_ITEMS = 2_000_000
 MOST_KEY = 1000
-_ROUND = 10_000  # Steps between two looks at the limits.
+_ROUND = 10_000  # The limits are checked after every so many steps.
+_RARE_STEPS = 3  # The less common opcodes are slower, and count as this many further steps.
 _TOO_DEEP = f"its pickle nests deeper than {MOST_NESTING} levels, the limit."
 _TOO_MANY = f"it lists over {MOST_ITEMS:,} tensors or other items in one place, the limit."
 
@@ -33,7 +35,7 @@ class Global(NamedTuple):
 
 
 class Record:
-    """An object that the pickle would have made, as the call and the state that make it."""
+    """An object that the pickle would have made: its maker's name, arguments and state."""
 
     __slots__ = ("args", "kind", "state")
 
@@ -49,7 +51,7 @@ class Record:
 
 
 def fields_of(state: Any) -> dict[Any, Any]:
-    """An object's attributes; classes with slots pickle them as a pair of dicts."""
+    """Return an object's attributes. A class with slots pickles them as a pair of dicts."""
     if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
         return {**state[0], **state[1]} if type(state[0]) is dict else state[1]
     return state if type(state) is dict else {}
@@ -58,7 +60,7 @@ def fields_of(state: Any) -> dict[Any, Any]:
 _PERSISTENT, _OPAQUE = Global("", "persistent_id"), Global("", "opaque")
 _MAPPINGS = "OrderedDict", "defaultdict"
 _U4, _I4, _F8 = (struct.Struct(layout).unpack_from for layout in ("<I", "<i", ">d"))
-# Opcode -> the width of its length, and what its bytes are.
+# For each opcode that has a length: the width of the length, and the kind of its bytes.
 _SIZED = {
     code[0]: (width, kind)
     for kind, codes in {
@@ -74,11 +76,12 @@ _SIZED = {
 Data = bytes | bytearray
 Memo = list[Any]
 Shortcut = Callable[[int, list[Any], int, Memo], int]
-"""Given where a record starts, the stack, its depth and the memo, says where to go on."""
+"""Reads repeated records quickly. It is given a record's offset, the stack, the number of open
+marks and the memo, and returns the offset to go on from."""
 
 
 class Skipped:
-    """Stands in the memo for each object of the records that a shortcut passed over."""
+    """A placeholder in the memo for each object of the records that a shortcut skipped."""
 
     __slots__ = ("data", "first", "start", "stop")
 
@@ -86,7 +89,7 @@ class Skipped:
         self.data, self.start, self.stop, self.first = data, start, start, first
 
     def unpack(self, index: int, memo: Memo) -> Any:
-        """Runs the records after all, since something refers to an object in them."""
+        """Run the skipped records after all, and return the object that the pickle refers to."""
         refill: Any = _Refill(memo, self.first)
         evaluate(self.data[self.start : self.stop], refill)
         self.start, self.first = self.stop, len(refill)
@@ -94,7 +97,7 @@ class Skipped:
 
 
 class _Refill:
-    """The memo as it was at an earlier record. What is added replaces what was skipped."""
+    """A view of the memo as it was at an earlier record. New objects replace the placeholders."""
 
     def __init__(self, memo: Any, size: int) -> None:
         self._memo: Memo = memo._memo if type(memo) is _Refill else memo
@@ -112,12 +115,20 @@ class _Refill:
 
 
 def evaluate(opcodes: Data, memo: Memo) -> Any:
-    """The last value of a part of the pickle that is being loaded."""
+    """Run a part of the pickle that is being loaded, and return its last value."""
     return _run(opcodes + op.STOP, memo, {})
 
 
 def loads(data: Data, shortcuts: Mapping[str, Shortcut] | None = None) -> Any:
-    """The pickle's value, made of dicts, lists, tuples, scalars, `Global`s and `Record`s."""
+    """Return the pickle's value, made of dicts, lists, tuples, scalars, `Global`s and `Record`s.
+
+    `shortcuts` is keyed by the name of the class or function that starts a repeated record.
+
+    >>> import fractions, pickle
+    >>> record = loads(pickle.dumps(fractions.Fraction(1, 3)))
+    >>> record.kind
+    'Fraction'
+    """
     if data.startswith((b"}q", b"]q", b"(dp", b"(lp", b"ccollections\n")):
         raise UnshardError("its pickle is of protocol 0 or 1. Load it and `torch.save` it again.")
     try:
@@ -131,17 +142,19 @@ def loads(data: Data, shortcuts: Mapping[str, Shortcut] | None = None) -> Any:
         raise UnshardError("its pickle is damaged or cut short. Copy it again.") from None
 
 
-def check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise UnshardError(f"its pickle has {size:,} bytes; the limit is {MOST_BYTES:,}.")
+def check_size(size: int, most: int = MOST_BYTES) -> None:
+    """Refuse a pickle that is too large, before it is read."""
+    if size > most:
+        raise UnshardError(f"its pickle has {size:,} bytes; the limit is {most:,}.")
 
 
 def _run(data: Data, memo: Memo, shortcuts: Mapping[str, Shortcut]) -> Any:
-    # One loop with literal opcodes, the commonest first: large checkpoints take 10^7 steps.
+    # This is one loop with literal opcodes, the commonest first, because it runs millions of times.
     stack: list[Any] = []
     marks: list[int] = []
-    at = 0
-    for _ in range(MOST_STEPS // _ROUND):
+    at, steps_left = 0, MOST_STEPS
+    while steps_left > 0:
+        steps_left -= _ROUND
         for _ in repeat(None, _ROUND):
             code = data[at]
             at += 1
@@ -154,11 +167,11 @@ def _run(data: Data, memo: Memo, shortcuts: Mapping[str, Shortcut]) -> Any:
                 elif shortcuts and type(value) is Global and value.name in shortcuts:
                     end = shortcuts[value.name](start, stack, len(marks), memo)
                     if end > start:
-                        at = end
+                        at, steps_left = end, steps_left + end - start
                         if data[at] == 0x72:  # LONG_BINPUT
                             memo.append(stack[-1])
                             at += 5
-                        _check_sizes(stack, memo)
+                        _check_stack(stack)
                         continue
                 stack.append(value)
                 continue
@@ -186,6 +199,7 @@ def _run(data: Data, memo: Memo, shortcuts: Mapping[str, Shortcut]) -> Any:
                     return stack.pop()
                 else:
                     at = _rare(code, data, at, stack, marks, memo)
+                    steps_left -= _RARE_STEPS
                 continue
             if code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                 args = stack.pop()
@@ -226,6 +240,7 @@ def _run(data: Data, memo: Memo, shortcuts: Mapping[str, Shortcut]) -> Any:
                 stack.append(code == 0x88)
             else:
                 at = _rare(code, data, at, stack, marks, memo)
+                steps_left -= _RARE_STEPS
             # Most of these are followed by a memo opcode, which need not cost a turn of the loop.
             if data[at] == 0x94:  # MEMOIZE
                 memo.append(stack[-1])
@@ -233,20 +248,18 @@ def _run(data: Data, memo: Memo, shortcuts: Mapping[str, Shortcut]) -> Any:
             elif data[at] == 0x72 and data[at + 1] == len(memo) % 256:  # LONG_BINPUT
                 memo.append(stack[-1])
                 at += 5
-        _check_sizes(stack, memo)
+        _check_stack(stack)
         _check_nesting(stack)
     raise UnshardError(f"its pickle takes over {MOST_STEPS:,} steps, the limit.")
 
 
-def _check_sizes(stack: list[Any], memo: Memo) -> None:
+def _check_stack(stack: list[Any]) -> None:
     if len(stack) > MOST_STACK:
         raise UnshardError(f"its pickle holds over {MOST_STACK:,} open items, the limit.")
-    if len(memo) > MOST_OBJECTS:
-        raise UnshardError(f"its pickle holds over {MOST_OBJECTS:,} objects, the limit.")
 
 
 def _check_nesting(stack: list[Any]) -> None:
-    # Containers of one item nest without marks, so follow the newest one down.
+    """Refuse deep nesting. Containers of one item nest without marks, so follow the newest down."""
     value, seen = stack[-1] if stack else None, set()
     while type(value) in (list, tuple, dict) and value and id(value) not in seen:
         seen.add(id(value))
@@ -256,7 +269,7 @@ def _check_nesting(stack: list[Any]) -> None:
 
 
 def _rare(code: int, data: Data, at: int, stack: list[Any], marks: list[int], memo: Memo) -> int:
-    """Runs one of the less common opcodes, and returns where the next one starts."""
+    """Run one of the less common opcodes, and return the offset of the next opcode."""
     if code in _SIZED:
         width, kind = _SIZED[code]
         end = at + width + int.from_bytes(data[at : at + width], "little")
@@ -323,7 +336,10 @@ def _decoded(kind: str, raw: Data) -> Any:
 
 
 def _key(key: Any) -> Any:
-    """Hashing a nested tuple can overflow the stack, and big numbers can all collide."""
+    """Wrap a dict key that is unsafe to hash.
+
+    Hashing a nested tuple can overflow the stack, and big numbers can be made to collide.
+    """
     if type(key) is Record or (type(key) is int and abs(key) < 1 << 32):
         return key
     return Record(_OPAQUE, (key,))

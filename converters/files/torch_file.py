@@ -1,4 +1,4 @@
-"""What `torch.save` wrote, with each tensor as a byte range."""
+"""Read what `torch.save` wrote, with each tensor as a byte range of the file."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ _MALFORMED = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
 class TorchFile:
-    """One archive. `root` is the saved object; `tensor` finds a part's bytes."""
+    """One `torch.save` archive. `root` is the saved object, as inert records."""
 
     def __init__(self, archive: Archive, loads: Callable[[bytes], Any] = pickles.loads) -> None:
         self.archive = archive
@@ -38,10 +38,11 @@ class TorchFile:
 
     @property
     def saved_as(self) -> str:
-        """The stem of the file's name when torch wrote it, or `archive`."""
+        """The stem of the file's name at the time torch wrote it, or `archive`."""
         return self.archive.folder
 
     def tensor(self, value: Any) -> LazyTensor:
+        """Return the tensor that a record under `root` describes, without reading its data."""
         kind, args = unwrapped(value)
         if kind not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             raise UnshardError(
@@ -51,12 +52,14 @@ class TorchFile:
         with well_formed("tensor"):
             storage, offset, shape, strides = args[:4]
             _, storage_class, key, _, _ = storage.args
-            newer = kind == "_rebuild_tensor_v3"
-            dtype = dtype_of(args[6] if newer else storage_class)
+            if kind == "_rebuild_tensor_v3":
+                dtype, flags = dtype_of(args[6]), args[7:]
+            else:
+                dtype, flags = dtype_of(storage_class), args[6:]
             shape, strides, (offset,) = sizes(shape), sizes(strides), sizes((offset,))
             if len(shape) != len(strides) or type(key) is not str:
                 raise ValueError
-            if any(args[6 + newer :]):
+            if any(flags):
                 raise UnshardError("it is a negated or conjugated view. Save a plain copy.")
         if not all(shape):
             return LazyTensor(shape, dtype, ())
@@ -71,21 +74,21 @@ class TorchFile:
 
 
 def read_archive(path: StoragePath) -> Archive:
-    """All the reading that a file needs, apart from the work on it. See `read_ahead`."""
+    """Do all the reading that a file needs, so that `read_ahead` can overlap it with parsing."""
     with opened(path) as (fd, size):
         return Archive(partial(read_ranges, fd), str(path), 0, size)
 
 
 @contextmanager
 def open_torch(path: StoragePath) -> Iterator[TorchFile]:
-    """Refusals inside the block name the file."""
+    """Open a `torch.save` file. Any refusal inside the block names the file."""
     archive = read_archive(path)
     with about(path):
         yield TorchFile(archive)
 
 
 def state_dict(file: TorchFile, saved: Any) -> dict[str, LazyTensor]:
-    """A dict of plain tensors in the file."""
+    """Return the tensors of a saved state dict, without its `_extra_state` entries."""
     if type(saved) is not dict or not all(type(name) is str for name in saved):
         raise UnshardError("it is not a state dict of named tensors. Use the model's weights.")
     tensors = {}
@@ -97,7 +100,7 @@ def state_dict(file: TorchFile, saved: Any) -> dict[str, LazyTensor]:
 
 
 class well_formed:
-    """Records come from a file, so any of them may lack a part or hold the wrong type."""
+    """A block in which a missing or mistyped part of a record is refused as damage."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -112,7 +115,7 @@ class well_formed:
 
 
 def unwrapped(value: Any) -> tuple[str, tuple[Any, ...]]:
-    """The function that rebuilds a tensor, and its arguments, below any `Parameter` around it."""
+    """Return the function that rebuilds a tensor and its arguments, below any `Parameter`."""
     for _ in range(4):
         if type(value) is not Record:
             break
@@ -127,7 +130,7 @@ def unwrapped(value: Any) -> tuple[str, tuple[Any, ...]]:
 
 
 def sizes(value: Any) -> Shape:
-    """A `torch.Size`, list or tuple of counts."""
+    """Return a saved `torch.Size`, list or tuple of counts as a tuple, or raise `ValueError`."""
     if type(value) is Record:
         (value,) = value.args
     if type(value) not in (tuple, list) or len(value) > MOST_AXES:
@@ -139,6 +142,7 @@ def sizes(value: Any) -> Shape:
 
 
 def dtype_of(value: Any) -> DType:
+    """Return the dtype that a saved torch dtype or storage class stands for."""
     if type(value) is not Global:
         raise ValueError
     dtype = DTYPES.get(value.name) or _BY_STORAGE.get(value.name)

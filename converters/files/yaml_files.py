@@ -1,4 +1,4 @@
-"""Reading YAML as plain data. Most checkpoints have none, so this is imported where one does."""
+"""Read YAML as plain data. PyYAML is slow to import, so import this module only to use it."""
 
 import re
 from typing import Any
@@ -9,12 +9,12 @@ from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import read_bytes
 from unshard.converters.storage.protocol import StoragePath
 
-MOST_YAML_BYTES = 4 << 20
+MOST_YAML_BYTES = 256 << 10
 _MOST_MERGED = 100_000
 
 
 class _InertLoader(yaml.SafeLoader):
-    """Reads a value under an unknown tag, such as a Python object, as nothing."""
+    """A loader that reads any value under an unknown tag, such as a Python object, as `None`."""
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         # Each line of `<<: [*a, *a]` doubles a mapping.
@@ -35,6 +35,7 @@ _InertLoader.yaml_constructors = {
 
 
 def read_yaml(path: StoragePath) -> dict[str, Any]:
+    """Return the mapping in a YAML file."""
     text = read_bytes(path, most=MOST_YAML_BYTES)
     try:
         value = yaml.load(text, _InertLoader)
@@ -47,7 +48,7 @@ def read_yaml(path: StoragePath) -> dict[str, Any]:
 
 
 def read_word(path: StoragePath) -> str:
-    """All that a file such as a run's tracker holds."""
+    """Return the one word in a small file such as a run's tracker, in whatever encoding."""
     try:
         return str(yaml.load(read_bytes(path, most=1024), yaml.BaseLoader) or "")
     except yaml.YAMLError:

@@ -74,7 +74,7 @@ class MegatronFsdp(Checkpoint):
         catalogue = Catalogue(naming="megatron", in_rank_order=True)
         keys = [k for k in self._dcp.tensor_keys if not (is_trainers(k) or is_bookkeeping(k))]
         own = [key for key in keys if key.startswith(_MODEL)]
-        for key, tensor in self._dcp.tensors(own, catalogue.problems).items():
+        for key, tensor in self._dcp.tensors(own, catalogue.problems)[0].items():
             catalogue.add(canonical(key.removeprefix(_MODEL)), tensor)
         catalogue.others = [key for key in keys if not key.startswith(_MODEL)]
         catalogue.others += other_objects(self._dcp)

@@ -7,7 +7,7 @@ from functools import cached_property
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.files.dcp import Dcp, is_dcp
-from unshard.converters.sources.catalogue import Catalogue, Hints
+from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.megatron_fsdp import MegatronFsdp
 from unshard.converters.sources.trainer_state import flattened_prefix, is_trainers, other_objects
@@ -63,12 +63,14 @@ class PlainDcp(Checkpoint):
                 "Save one model's state dict on its own."
             )
         (keys,) = models.values()
-        catalogue = Catalogue(naming="hf", layout={"files": len(self.files()) - 1})
-        stored = self._dcp.tensors(keys.values(), catalogue.problems)
+        catalogue = Catalogue(naming="hf", layout={"files": self._dcp.shard_count})
+        stored, copies = self._dcp.tensors(keys.values(), catalogue.problems)
         prefix = flattened_prefix(list(keys))
         for name, key in keys.items():
             if key in stored:
                 catalogue.add(name.removeprefix(prefix), stored[key])
+        names = {key: name.removeprefix(prefix) for name, key in keys.items()}
+        catalogue.replicas += (Replica(names[k], kept, copy, True) for k, kept, copy in copies)
         catalogue.others = [
             key for other in self._dicts.values() if other is not keys for key in other.values()
         ]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from unshard.arch import UnshardError
 from unshard.arch.names.transformers import STATISTICS
 from unshard.converters.files.dtensor import local_parts, mesh_size
-from unshard.converters.files.fast.rank_templates import StateDicts, Twins, storage_of
+from unshard.converters.files.fast.rank_templates import Entries, StateDicts, storage_of
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import TorchFile, read_archive, well_formed
 from unshard.converters.findings import about
@@ -91,7 +91,7 @@ def _read_rank(file: TorchFile, world: int, held: dict[str, _Parts]) -> None:
     unshown = set()
     for name, value in file.root.items():
         with about(name):
-            if type(value) is not Twins:
+            if type(value) is not Entries:
                 if not name.endswith("_extra_state"):
                     held[name].add(local_parts(file, value), mesh_size(value) not in (None, world))
                 continue

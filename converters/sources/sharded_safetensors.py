@@ -11,12 +11,11 @@ from operator import add
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
 from unshard.arch.names.transformers import USUAL_HEAD
-from unshard.converters.files.safetensors import read_header, read_metadata
-from unshard.converters.files.torch_file import sizes, well_formed
+from unshard.converters.files.safetensors import read_pieces
 from unshard.converters.findings import about
 from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.storage.inputs import names_in, parse_json, read_json
+from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.coverage import tiling_fault
@@ -26,7 +25,6 @@ Tensors = dict[str, LazyTensor]
 _FILE = re.compile(
     r"shard-(?P<rank>\d{1,6})-model-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors"
 )
-_OFFSETS = "DCP_SHARDING_INFO"
 _LISTED = ".hf_metadata/fqn_to_file_index_mapping.json"
 _GATHER = "Gather the shard-* files of all ranks of one save."
 
@@ -55,7 +53,7 @@ class ShardedSafetensors(Checkpoint):
         ranks = {int(file["rank"]) for file in found}
         catalogue = Catalogue(naming="hf", layout={"world": max(ranks)})
         pieces: dict[str, list[tuple[Shape, LazyTensor]]] = defaultdict(list)
-        for _, fetch in read_ahead(lambda path: list(_pieces(path)), self.files()):
+        for _, fetch in read_ahead(read_pieces, self.files()):
             with catalogue.problems.noted():
                 for name, corner, piece in fetch():
                     pieces[name].append((corner, piece))
@@ -84,22 +82,6 @@ class ShardedSafetensors(Checkpoint):
         if absent := [n for n in listed if n not in tensors and not n.endswith(USUAL_HEAD)]:
             return f"{_LISTED} lists {listing(absent)}, which no file holds"
         return None
-
-
-def _pieces(path: StoragePath) -> Iterator[tuple[str, Shape, LazyTensor]]:
-    tensors, metadata = read_header(path), read_metadata(path)
-    with about(path), well_formed(_OFFSETS):
-        if tensors and _OFFSETS not in (metadata or {}):
-            raise UnshardError(
-                f"it has no {_OFFSETS}, so nothing says where its pieces belong. Use the files as "
-                "the trainer wrote them."
-            )
-        places = parse_json(metadata[_OFFSETS]) if tensors else {}
-        for name, tensor in tensors.items():
-            corner = sizes(places[name]["saved_offsets"])
-            if len(corner) != len(tensor.shape):
-                raise ValueError
-            yield name, corner, tensor
 
 
 def _whole(

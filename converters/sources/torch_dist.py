@@ -79,7 +79,7 @@ class TorchDist(Checkpoint):
 
     def read(self, hints: Hints) -> Catalogue:
         catalogue = Catalogue(naming="megatron", keyed=True)
-        for key, tensor in self._dcp.tensors(self._keys(), catalogue.problems).items():
+        for key, tensor in self._dcp.tensors(self._keys(), catalogue.problems)[0].items():
             catalogue.add(canonical(key), tensor)
         catalogue.others = [*other_tensors(self._common), *other_objects(self._dcp)]
         return catalogue

@@ -12,6 +12,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import about
+from unshard.converters.gc_pause import gc_paused
 from unshard.converters.storage.paths import as_url, on_disk
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import (
@@ -25,7 +26,11 @@ from unshard.converters.storage.ranges import (
 )
 from unshard.converters.storage.url import Url
 
-MOST_TEXT_BYTES = 128 << 20
+MOST_TEXT_BYTES = 100 << 20
+MOST_JSON_ITEMS = 3_000_000
+"""Large tokenizers and indexes come near this."""
+MOST_SETTINGS_ITEMS = 200_000
+"""The limit for JSON that is copied, compared and written again, such as a config."""
 MOST_JSON_NESTING = 100
 _PAGE = 4096
 _LFS = b"version https://git-lfs"
@@ -94,7 +99,12 @@ def read_bytes(path: StoragePath, most: int = MOST_TEXT_BYTES) -> bytes:
         return read_at(fd, 0, size)
 
 
-def parse_json(text: str | bytes) -> dict[str, Any]:
+@gc_paused()
+def parse_json(text: str | bytes, most: int = MOST_JSON_ITEMS) -> dict[str, Any]:
+    """Parse a JSON object of at most `most` items. Items are counted by commas and brackets."""
+    data = text.encode() if isinstance(text, str) else text
+    if sum(map(data.count, b",[{")) > most:
+        raise UnshardError(f"it holds over {most:,} items, the limit for such a file.")
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -111,10 +121,10 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
     return value
 
 
-def read_json(path: StoragePath) -> dict[str, Any]:
+def read_json(path: StoragePath, most: int = MOST_JSON_ITEMS) -> dict[str, Any]:
     text = read_bytes(path)
     with about(path):
-        return parse_json(text)
+        return parse_json(text, most)
 
 
 def inside(folder: StoragePath, name: object) -> StoragePath:

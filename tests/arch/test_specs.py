@@ -152,7 +152,7 @@ def test_layers_that_are_alike_are_counted_from_the_first():
     rule = Direct(megatron="s", hf="s", shape=(3,))
     inner = Stack(megatron="inner", hf="inner", count=2000, rules=(rule,))
     outer = Stack(megatron="outer", hf="outer", count=2000, rules=(inner,))
-    with pytest.raises(UnshardError, match="over 500,000 tensors"):
+    with pytest.raises(UnshardError, match="over 350,000 tensors"):
         next(outer.links(get_spec("llama").scope(TINY["llama"])))
 
 

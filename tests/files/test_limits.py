@@ -10,7 +10,7 @@ import pytest
 
 from support.corpus import copy_case
 from support.damage import edit_pickle, text
-from unshard.arch import UnshardError
+from unshard.arch import Direct, Scope, Stack, UnshardError
 from unshard.converters.files import pickles, yaml_files
 from unshard.converters.files.safetensors import read_header
 
@@ -70,8 +70,8 @@ def test_a_flood_of_items_is_refused(start, repeated, words):
     ("name", "limit"),
     [
         ("dist_ckpt/.metadata", "2,147,483,648"),
-        ("huggingface/config.json", "134,217,728"),
-        ("run_config.yaml", "4,194,304"),
+        ("huggingface/config.json", "104,857,600"),
+        ("run_config.yaml", "262,144"),
     ],
 )
 def test_a_huge_file_is_refused_unread(refused, dist, little_memory, name, limit):
@@ -99,7 +99,7 @@ def test_a_huge_safetensors_header_is_refused_unread(tmp_path, little_memory):
 
 def test_a_pickle_of_too_many_steps_is_refused(monkeypatch):
     monkeypatch.setattr(pickles, "MOST_STEPS", 20_000)
-    assert pickles.loads(b"N0" * 9_000 + b"K\x07.") == 7
+    assert pickles.loads(b"N0" * 3_000 + b"K\x07.") == 7
     with pytest.raises(UnshardError, match="over 20,000 steps"):
         pickles.loads(b"N0" * 11_000 + b"K\x07.")
 
@@ -130,7 +130,7 @@ def test_tensors_that_share_their_chunks_are_counted(refused, dist):
     entry.chunks *= 5000
     metadata.state_dict_metadata |= {f"copy_{number}": entry for number in range(10_000)}
     (dist / ".metadata").write_bytes(pickle.dumps(metadata))
-    refused(dist, words="20,000,000 chunks")
+    refused(dist, words="chunks, but places only")
 
 
 @pytest.mark.slow
@@ -145,6 +145,27 @@ def test_stacked_layers_and_experts_are_counted(refused, dist, shape, words):
     metadata.state_dict_metadata["decoder.layers.mlp.experts.experts.linear_fc2.weight"] = entry
     (dist / ".metadata").write_bytes(pickle.dumps(metadata))
     refused(dist, words=["linear_fc2.weight", words])
+
+
+@pytest.mark.parametrize("items", ["[]," * 110_000, "0," * 210_000], ids=["lists", "numbers"])
+def test_a_config_of_too_many_items_is_refused_unparsed(refused, dist, little_memory, items):
+    config = dist.parent / "huggingface/config.json"
+    config.write_text('{"a": [' + items + "0]," + config.read_text()[1:])
+    refused(dist, words=[str(config), "over 200,000 items"])
+
+
+def test_large_metadata_that_lists_no_chunks_is_refused_unread(refused, dist):
+    (dist / ".metadata").write_bytes(b"")
+    os.truncate(dist / ".metadata", 1 << 30)
+    refused(dist, words="the limit is 134,217,728")
+
+
+def test_nested_stacks_are_counted_together():
+    rule = Direct(megatron="s", hf="s", shape=("layer + 1",))
+    for _ in range(3):
+        rule = Stack(megatron="stack", hf="stack", count=70, rules=(rule,))
+    with pytest.raises(UnshardError, match="over 100,000 layers and tensors"):
+        list(rule.links(Scope({}, {})))
 
 
 @pytest.mark.parametrize("depth", [101, 600, 100_000])

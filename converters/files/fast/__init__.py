@@ -1,1 +1,1 @@
-"""Shortcuts for checkpoints that repeat one record. The plain reader is their oracle in tests."""
+"""Shortcuts for checkpoints that repeat one record. Tests compare them with the plain reader."""
