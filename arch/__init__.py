@@ -9,12 +9,14 @@ from unshard.arch.language.experts import Experts, InterleavedExperts, StackedEx
 from unshard.arch.language.fused import Fused, FusedQKV, GateUp, Module
 from unshard.arch.language.links import Cut, Link
 from unshard.arch.language.parts import Naming, Part
+from unshard.arch.language.pieces import Blocks, Joined
 from unshard.arch.language.rules import Direct, Embedding, Head, Linear, Norm, Rule, Unused
 from unshard.arch.language.scope import Scope
 from unshard.arch.language.spec import Spec
 from unshard.arch.language.stack import Stack
 
 __all__ = [
+    "Blocks",
     "Cut",
     "Direct",
     "Embedding",
@@ -24,6 +26,7 @@ __all__ = [
     "GateUp",
     "Head",
     "InterleavedExperts",
+    "Joined",
     "Linear",
     "Link",
     "Module",

@@ -1,7 +1,12 @@
 """Pieces of a layer that several lineages have."""
 
-from unshard.arch import Direct, Fused, FusedQKV, GateUp, Linear, Module, Norm, Rule
+from typing import Any
+
+from unshard.arch import Direct, Fused, FusedQKV, GateUp, Linear, Module, Norm, Rule, Spec
 from unshard.arch.language.expr import Expr
+from unshard.arch.language.rules import Parallel
+from unshard.arch.language.variants import named
+from unshard.arch.names.megatron import hybrid_naming
 
 FULL_LAYERS = "window and [layer for layer in range(num_hidden_layers) if not sliding]"
 """For `expects`, in a family whose value `sliding` says whether a layer has the window."""
@@ -31,6 +36,50 @@ def same_names(*names: str) -> dict[str, str]:
 def replicated(name: str, *shape: str, hf: str = "", when: Expr = True) -> Rule:
     """A tensor that every TP rank holds whole, by default under HF's name."""
     return Direct(megatron=name, hf=hf or name, shape=shape, cut="replicated", when=when)
+
+
+def exact(
+    name: str, hf: str, *shape: Expr, when: Expr = True, cut: Parallel = "replicated"
+) -> Rule:
+    """Return the rule of a tensor that is never cast, because it is fp32 or holds integers."""
+    return Direct(megatron=name, hf=hf, shape=shape, cut=cut, keep_dtype=True, when=when)
+
+
+def linear(
+    megatron: str, hf: str, rows: Expr, columns: Expr, cut: Parallel, when: Expr = True
+) -> Rule:
+    """Return the rule of a linear module without a bias."""
+    return Linear(megatron=megatron, hf=hf, shape=(rows, columns), cut=cut, when=when)
+
+
+def gated_qkv(
+    gate: Module, heads: str = "num_attention_heads", groups: str = "num_key_value_heads"
+) -> Rule:
+    """Return the rule of a QKV matrix that has the rows of an output gate after the queries.
+
+    Megatron  [q0 q1 g0 g1 k0 v0 | q2 q3 g2 g3 k1 v1]
+    """
+    queries, keys = f"{heads} * head_dim", f"{groups} * head_dim"
+    return Fused(
+        megatron="self_attention.linear_qkv",
+        sections={"q": queries, "output_gate": queries, "k": keys, "v": keys},
+        groups=groups,
+        modules=(gate, *(Module(hf=f"self_attn.{part}_proj", sections=(part,)) for part in "qkv")),
+        rotary={"q": "head_dim", "k": "head_dim"},
+    )
+
+
+GATED_QKV = gated_qkv(Module(hf="self_attn.gate_proj", sections=("output_gate",)))
+UNFUSED_NORMS = same_names("input_layernorm", "pre_mlp_layernorm")
+"""The `dist_keys` of a layer whose norms are modules of their own, even with TransformerEngine."""
+
+
+def two_layers(spec: Spec, **changes: Any) -> Spec:
+    """Return a family that every producer builds with two Megatron layers for each block.
+
+    `changes` are the arguments of `hybrid_naming`.
+    """
+    return named(spec, hybrid_naming(**changes))
 
 
 def layer_is(kind: str, otherwise: str, field: str = "layer_types") -> str:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from unshard.arch import Direct
+from unshard.arch import Direct, Experts, Joined, Part, Rule
+from unshard.arch.families.blocks import layer_is
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.families.moe import SOFTMAX_MOE, shared_expert
+from unshard.arch.families.towers import language_model, multimodal
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
@@ -71,4 +73,98 @@ ERNIE4_5_MOE = SOFTMAX_MOE.derive(
     },
 )
 
-FAMILIES = ERNIE4_5, ERNIE4_5_MOE
+
+def _pool(index: int, name: str, router: str) -> tuple[Rule, ...]:
+    """Return the rules of the experts for one modality. HF numbers all pools' experts in a row."""
+    return (
+        Direct(
+            megatron=f"mlp.{name}_moe_layer.router.weight",
+            hf=f"mlp.gate.{router}",
+            shape=("num_experts", "hidden_size"),
+            transposed=True,
+            when="not dense",
+        ),
+        Experts(
+            megatron=f"mlp.{name}_moe_layer.experts",
+            hf="mlp.experts",
+            first=f"{index} * num_experts",
+            width=f"moe_intermediate_size[{index}]",
+            loaded_as=f"mlp.{name}_moe.experts",
+            when="not dense",
+        ),
+    )
+
+
+# The config is nested as transformers writes it, or flat, with a list entry for each pool.
+_VL_TEXT = ERNIE4_5_MOE.derive(
+    "ernie4_5_vl_moe_text",
+    without=("mlp.router", "mlp.router.expert_bias", "mlp.experts", "moe_num_experts"),
+    derivable=False,
+    defaults={"mlp_layer_types": None, "moe_num_experts": 64, "moe_intermediate_size": [1536, 512]},
+    values={
+        "num_experts": "min(numbers(moe_num_experts))",
+        "outside": "layer < min(numbers(moe_layer_start_index))",
+        "dense": layer_is("dense", "outside", "mlp_layer_types"),
+    },
+    layer=(
+        *_pool(0, "text", "weight"),
+        *_pool(1, "vision", "weight_1"),
+        Joined(
+            megatron="mlp.text_moe_layer.router.expert_bias",
+            followed_by=("mlp.vision_moe_layer.router.expert_bias",),
+            hf="mlp.moe_statics.e_score_correction_bias",
+            shape=("num_experts",),
+            along="stack",
+            keep_dtype=True,
+            when="not dense",
+        ),
+        *shared_expert(
+            "mlp.shared_experts",
+            "moe_num_shared_experts * moe_intermediate_size[0]",
+            "moe_num_shared_experts and not dense",
+        ),
+    ),
+    stacked=False,
+    producers=("bridge",),
+    expects={
+        "num_moe_experts": "num_experts",
+        # Bridge's router feeds log-odds to Megatron's sigmoid, which then gives HF's softmax.
+        "moe_router_score_function": "run or 'sigmoid'",
+        "mrope_section": "rope_scaling.mrope_section or run",
+    },
+)
+_RESAMPLER = {
+    "mlp": "mlp",
+    "after_norm": "after_norm",
+    **{
+        f"{axis}_linear.{name}": f"{axis}_linear.{number}"
+        for axis in ("spatial", "temporal")
+        for name, number in (("fc1", 0), ("fc2", 2), ("ln", 3))
+    },
+}
+ERNIE4_5_VL_MOE = multimodal(
+    "ernie4_5_vl_moe",
+    "Ernie4_5_VLMoe",
+    language_model(_VL_TEXT),
+    *(
+        Part(
+            name="vision tower",
+            megatron="vision_tower",
+            hf=hf,
+            depth={"blocks": "vision_config.depth or 32"},
+            when=when,
+        )
+        for hf, when in (("model.vision_model", "text_config"), ("vision_model", "not text_config"))
+    ),
+    *(
+        Part(
+            name=f"resampler's {hf}",
+            megatron=f"resampler_model.{name}",
+            hf=f"model.resampler_model.{hf}",
+        )
+        for name, hf in _RESAMPLER.items()
+    ),
+    defaults={"text_config": None},
+)
+
+FAMILIES = ERNIE4_5, ERNIE4_5_MOE, ERNIE4_5_VL_MOE

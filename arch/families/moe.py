@@ -1,7 +1,7 @@
 """Parts that mixture-of-experts families have in common."""
 
-from unshard.arch import Direct, Experts, Linear, Rule
-from unshard.arch.families.blocks import gated_mlp, prediction
+from unshard.arch import Direct, Experts, Linear, Rule, StackedExperts
+from unshard.arch.families.blocks import exact, gated_mlp, linear, prediction
 from unshard.arch.families.llama import LLAMA
 from unshard.arch.language.expr import Expr
 
@@ -9,6 +9,47 @@ from unshard.arch.language.expr import Expr
 def router(hf: str, bias: bool = False) -> Rule:
     shape = "num_experts", "hidden_size"
     return Linear(megatron="mlp.router", hf=hf, shape=shape, bias=bias, when="not dense")
+
+
+def fp32_router(hf: str) -> Rule:
+    """Return the rule of a router whose weight the model keeps in fp32."""
+    shape = "num_experts", "hidden_size"
+    return exact("mlp.router.weight", f"{hf}.weight", *shape, when="not dense")
+
+
+def latent_projections(down: str, up: str, width: str) -> tuple[Rule, ...]:
+    """Return the rules of the matrices around routed experts that work at a smaller `width`."""
+    return (
+        linear("mlp.fc1_latent_proj", down, width, "hidden_size", "replicated", "not dense"),
+        linear("mlp.fc2_latent_proj", up, "hidden_size", width, "replicated", "not dense"),
+    )
+
+
+def numbered_experts(hf: str, width: str, hidden: str = "hidden_size") -> Rule:
+    """Return the rule of experts whose gate, up and down matrices are called w1, w3 and w2."""
+    return Experts(
+        megatron="mlp.experts",
+        hf=hf,
+        gate="w1",
+        up="w3",
+        down="w2",
+        width=width,
+        hidden=hidden,
+        when="not dense",
+    )
+
+
+def stacked_experts(hidden: str = "hidden_size", when: str = "not dense") -> Rule:
+    """Return the rule of experts that are published as transformers 5 holds them in memory."""
+    return StackedExperts(
+        megatron="mlp.experts",
+        gate="mlp.experts.gate_up_proj",
+        up="mlp.experts.gate_up_proj",
+        down="mlp.experts.down_proj",
+        width="moe_intermediate_size",
+        hidden=hidden,
+        when=when,
+    )
 
 
 def router_bias(hf: str, when: Expr = "not dense") -> Rule:
@@ -86,3 +127,16 @@ SIGMOID_MOE = SOFTMAX_MOE.derive(
     },
 )
 """A biased sigmoid router, shared experts, dense first layers and multi-token prediction."""
+
+BIASED_MOE = SOFTMAX_MOE.derive(
+    "biased_moe",
+    without=("moe_router_pre_softmax",),
+    derivable=False,
+    producers=("bridge",),
+    layer=(router_bias("mlp.gate.e_score_correction_bias"),),
+    expects={
+        "moe_router_score_function": "'sigmoid'",
+        "moe_router_topk_scaling_factor": "routed_scaling_factor",
+    },
+)
+"""A biased sigmoid router and nothing more, for the families that only Bridge builds."""

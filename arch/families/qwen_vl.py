@@ -61,7 +61,7 @@ QWEN2_5_TOWER = _TOWER.derive(
     model=_QWEN2_MERGER,
     layer=gated_mlp("mlp", "mlp", bias=True),
 )
-_QWEN3_5_TOWER = _TOWER.derive(
+QWEN3_5_TOWER = _TOWER.derive(
     "qwen3_5_vision",
     defaults={
         "patch_size": 16,
@@ -77,7 +77,7 @@ _QWEN3_5_TOWER = _TOWER.derive(
     ),
     layer=plain_mlp("mlp", "mlp.linear_fc1", "mlp.linear_fc2", "intermediate_size", bias=True),
 )
-_QWEN3_TOWER = _QWEN3_5_TOWER.derive(
+_QWEN3_TOWER = QWEN3_5_TOWER.derive(
     "qwen3_vl_vision",
     defaults={"deepstack_visual_indexes": [8, 16, 24]},
     model=(
@@ -164,6 +164,6 @@ FAMILIES = (
     _qwen2("qwen2_5_vl", "Qwen2_5_VL", QWEN2_5_TOWER),
     _qwen3("qwen3_vl", "Qwen3VL", QWEN3_VL_TEXT, _QWEN3_TOWER, slime="vision_model"),
     _qwen3("qwen3_vl_moe", "Qwen3VLMoe", _QWEN3_VL_MOE_TEXT, _QWEN3_TOWER, slime="vision_model"),
-    _qwen3("qwen3_5", "Qwen3_5", QWEN3_5_TEXT, _QWEN3_5_TOWER, **_WHOLE),
-    _qwen3("qwen3_5_moe", "Qwen3_5Moe", QWEN3_5_MOE_TEXT, _QWEN3_5_TOWER, **_WHOLE),
+    _qwen3("qwen3_5", "Qwen3_5", QWEN3_5_TEXT, QWEN3_5_TOWER, **_WHOLE),
+    _qwen3("qwen3_5_moe", "Qwen3_5Moe", QWEN3_5_MOE_TEXT, QWEN3_5_TOWER, **_WHOLE),
 )

@@ -57,6 +57,8 @@ class Experts(Rule):
     """The module in which transformers 5 stacks the experts in memory, as FSDP saves them."""
     hidden: Expr = "hidden_size"
     """The size of an expert's input and output."""
+    first: Expr = 0
+    """The number that Hugging Face gives the first expert, if the layer has several pools."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         width, hidden = scope.size(self.width), scope.size(self.hidden)
@@ -66,10 +68,10 @@ class Experts(Rule):
         loaded = [
             (f"{self.loaded_as}.{fused}", share, shares) for _, fused, share, shares in places
         ]
-        for expert in scope.experts():
+        for number, expert in enumerate(scope.experts(), scope.value(self.first)):
             links = _matrices(self, expert, width, hidden, bool(self.gate))
             for link, (module, *_), place in zip(links, places, loaded):
-                yield link._replace(hf=f"{self.hf}.{expert}.{module}.weight", loaded_as=place)
+                yield link._replace(hf=f"{self.hf}.{number}.{module}.weight", loaded_as=place)
 
 
 class StackedExperts(Rule):
@@ -91,18 +93,25 @@ class StackedExperts(Rule):
     """The intermediate size of one expert."""
     transposed: bool = False
     """The tensors are `[experts, in, out]`."""
+    alternating: bool = False
+    """In the one tensor of gate and up rows, the two kinds of row alternate."""
+    hidden: Expr = "hidden_size"
+    """The size of an expert's input and output."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
-        width, hidden = scope.size(self.width), scope.size("hidden_size")
+        width, hidden = scope.size(self.width), scope.size(self.hidden)
         count, fused = scope.size("num_experts", MOST_EXPERTS), self.gate == self.up
         for expert in scope.experts():
             links = _matrices(self, expert, width, hidden, gated=True)
             for link, name in zip(links, (self.gate, self.up, self.down)):
                 shape = link.megatron_shape if fused else link.hf_shape
+                put = link.take[0] if fused else link.put
+                if self.alternating and link.part:
+                    put = range(("gate", "up").index(link.part), 2 * width, 2)
                 yield link._replace(
                     hf=name,
                     hf_shape=(count, *(shape[::-1] if self.transposed else shape)),
-                    put=link.take[0] if fused else link.put,
+                    put=put,
                     transposed=self.transposed,
                     slot=expert,
                 )

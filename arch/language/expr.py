@@ -8,6 +8,7 @@ import ast
 import operator
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from math import isqrt
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
@@ -17,6 +18,7 @@ MOST_LAYERS = 1 << 11
 MOST_CHARACTERS = 400
 _LARGEST = 1 << 128
 _HIGHEST_POWER = 16
+_LARGEST_PRIME = 1 << 28
 
 
 def _power(base: float, exponent: float) -> Any:
@@ -29,6 +31,30 @@ def _range(count: int) -> list[int]:
     if count > MOST_LAYERS:
         raise ValueError(f"{count:,} is over {MOST_LAYERS:,}, the limit")
     return list(range(count))
+
+
+def _primes(start: int, count: int) -> list[int]:
+    """Return the first `count` primes from `start` on. Hash tables have such sizes."""
+    if not (type(start) is type(count) is int and start <= _LARGEST_PRIME and count <= 512):
+        raise ValueError(f"primes() gives up to 512 primes, from at most {_LARGEST_PRIME:,} on")
+    found = [start - 1]
+    for _ in range(count):
+        found.append(_next_prime(found[-1]))
+    return found[1:]
+
+
+@lru_cache(maxsize=4096)
+def _next_prime(number: int) -> int:
+    number = max(number + 1, 2)
+    while any(number % factor == 0 for factor in range(2, isqrt(number) + 1)):
+        number += 1
+    return number
+
+
+def _numbers(listed: int | str | list[int]) -> list[int]:
+    """Return as a list what a config gives as one integer, a list, or text with commas."""
+    items = listed if isinstance(listed, list) else str(listed).split(",")
+    return [int(item) for item in items if str(item).strip()]
 
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
@@ -57,7 +83,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": len,
     "max": max,
     "min": min,
+    "numbers": _numbers,
+    "primes": _primes,
     "range": _range,
+    "sum": lambda numbers: sum(numbers),  # With a start value, `sum` could also join lists.
 }
 _SYNTAX = (
     *(ast.Constant, ast.Name, ast.Load, ast.Store, ast.List, ast.Dict, ast.Call, ast.IfExp),

@@ -33,6 +33,8 @@ class Module(Data):
     """The rows form this many groups, each with its share of every section in turn."""
     when: Expr = True
     """The module exists only where this condition is true."""
+    repeated: Expr = 1
+    """Megatron holds each of the module's rows this many times in a row: `[g0 g0 g1 g1]`."""
 
 
 class Fused(Rule):
@@ -77,6 +79,8 @@ class Fused(Rule):
     """Hugging Face stores the weights as `[in, out]`."""
     replicated: bool = False
     """Every TP rank holds the whole module."""
+    keep_dtype: bool = False
+    """The module's tensors are never cast."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         sizes = {name: scope.size(rows) for name, rows in self.sections.items()}
@@ -85,12 +89,14 @@ class Fused(Rule):
         columns = tuple(map(scope.size, self.columns))
         for name, rest in parameters(columns, scope.value(self.bias)):
             shape = sum(sizes.values()), *rest
-            whole = Link.whole(f"{self.megatron}.{name}", "", shape, cut=cut)
+            whole = Link.whole(
+                f"{self.megatron}.{name}", "", shape, cut=cut, keep_dtype=self.keep_dtype
+            )
             made: dict[str, list[Link]] = {section: [] for section in sizes}
             for module in (module for module in self.modules if scope.value(module.when)):
                 for section, link in self._of_module(module, name, whole, stored, scope):
                     made[section].append(link)
-                    yield link
+                    yield from _repeats(link, scope.size(module.repeated, MOST_HEADS))
             for section, original in self.spare.items():
                 if not made[section]:
                     yield from _spare(whole, stored[section], made.get(original, []))
@@ -148,6 +154,18 @@ def _stretch(runs: list[range], start: int, length: int) -> tuple[range, ...]:
     size = len(runs[0])
     touched = range(start // size, -(-(start + length) // size))
     return tuple(runs[n][max(start - n * size, 0) : start + length - n * size] for n in touched)
+
+
+def _repeats(link: Link, times: int) -> Iterator[Link]:
+    """Yield a link for each copy of rows that Megatron holds `times` times and HF holds once."""
+    if times == 1:
+        yield link
+        return
+    rows, *rest = link.hf_shape
+    put = range(link.put.start // times, link.put.stop // times)
+    for copy in range(times):
+        take = tuple(run[copy::times] for run in link.take)
+        yield link._replace(take=take, hf_shape=(rows // times, *rest), put=put, repeats=copy > 0)
 
 
 def _spare(whole: Link, rows: list[range], originals: list[Link]) -> Iterator[Link]:

@@ -101,6 +101,12 @@ class Link(NamedTuple):
     filler: float | None = None
     """For rows that Hugging Face lacks and Megatron never reads: the value to fill them with."""
     layer: Layer | None = None
+    put_columns: range | None = None
+    """The columns of the HF matrix that the rows fill, if they do not fill all."""
+    padded: bool = False
+    """The HF tensor has any number of further rows after `put`, which are zeros."""
+    model_dtype: bool = False
+    """Megatron keeps the tensor in fp32, and HF stores it in the dtype of the embedding."""
 
     @classmethod
     def whole(cls, megatron: str, hf: str, shape: Shape, **traits: Any) -> "Link":
@@ -117,7 +123,13 @@ class Link(NamedTuple):
         )
 
     def under(self, megatron: str, hf: str, layer: Layer | None = None) -> "Link":
-        """Return this link with a prefix on each of its names."""
+        """Return this link with a prefix on each of its names.
+
+        An HF name that starts with `/` loses the slash and gets no prefix. That is for a tensor
+        which Megatron keeps in a layer and Hugging Face keeps outside the layers.
+        """
+        if self.hf.startswith("/"):
+            return self._replace(hf=self.hf[1:]).under(megatron, "", layer)
         if layer is None and self.layer:
             layer = self.layer._replace(stack=megatron + self.layer.stack)
         return self._replace(

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from unshard.arch.language.data import EMPTY, Data, Table
 from unshard.arch.language.expr import Expr
+from unshard.arch.language.links import REPLICATED, Link, Shape
 from unshard.arch.language.rules import Rules
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class Part(Data):
     """Maps the start of an HF name in the part's spec to its start in this model."""
     depth: Table[Expr] = EMPTY
     """For a part with no spec: maps each of its lists of identical layers to the list's length."""
+    keep_dtype: tuple[str, ...] = ()
+    """For a part with no spec: the endings of the names of tensors that are never cast."""
     when: Expr = True
     """The part exists only where this condition is true."""
 
@@ -48,6 +51,11 @@ class Part(Data):
         for step in filter(None, self.config.split(".")):
             config = config[step] if isinstance(config.get(step), dict) else config
         return config
+
+    def link(self, megatron: str, hf: str, shape: Shape) -> Link:
+        """Return the link of one tensor in a part that has no spec."""
+        exact = hf.endswith(self.keep_dtype)
+        return Link.whole(megatron, hf, shape, cut=REPLICATED, keep_dtype=exact)
 
     def hf_name(self, name: str) -> str:
         """Return the name that one of the part's tensors has in the whole HF model."""

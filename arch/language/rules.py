@@ -104,7 +104,8 @@ def parameters(columns: Shape, bias: bool) -> list[tuple[str, Shape]]:
     return [("weight", columns), ("bias", ())] if bias else [("weight", columns)]
 
 
-def _cut(parallel: Parallel | None, shape: Shape) -> Cut | None:
+def cut_for(parallel: Parallel | None, shape: Shape) -> Cut | None:
+    """Return the cut of a tensor of this shape in a module that is parallel in this way."""
     if parallel == "row":
         return ROW if len(shape) > 1 else REPLICATED
     return parallel and (COLUMN if parallel == "column" else REPLICATED)
@@ -123,12 +124,16 @@ class Direct(Rule):
     """The tensor's shape in Megatron."""
     keep_dtype: bool = False
     """The tensor is never cast."""
+    model_dtype: bool = False
+    """Megatron keeps the tensor in fp32, and Hugging Face stores it in the model's dtype."""
     cut: Parallel | None = None
     """How TP ranks share the tensor. Megatron's own modules need not say."""
     transposed: bool = False
     """Hugging Face stores the matrix as `[in, out]`."""
     unsqueezed: bool = False
     """Hugging Face adds a first axis of length one."""
+    padded_to: Expr = 0
+    """Hugging Face appends zeros to the vector, up to this length or the source model's length."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
         shape = tuple(map(scope.size, self.shape))
@@ -137,9 +142,12 @@ class Direct(Rule):
             self.hf,
             shape,
             keep_dtype=self.keep_dtype,
-            cut=_cut(self.cut, shape),
+            model_dtype=self.model_dtype,
+            cut=cut_for(self.cut, shape),
             transposed=self.transposed,
         )
+        if length := scope.value(self.padded_to):
+            link = link._replace(hf_shape=(max(length, shape[0]), *shape[1:]), padded=True)
         yield link._replace(hf_shape=(1, *link.hf_shape), slot=0) if self.unsqueezed else link
 
 
@@ -189,7 +197,7 @@ class Linear(Rule):
                 f"{self.megatron}.{name}",
                 f"{self.hf}.{name}",
                 (rows, *rest),
-                cut=_cut(self.cut, (rows, *rest)),
+                cut=cut_for(self.cut, (rows, *rest)),
                 transposed=self.transposed and bool(rest),
                 columns=halves if rest and scope.value(self.swapped_inputs) else (),
             )
@@ -230,7 +238,7 @@ class Norm(Rule):
                 shape,
                 norm_offset=int(self.zero_centered or centred) if name == "weight" else None,
                 rotary=rotary,
-                cut=_cut(self.cut or "replicated", shape),
+                cut=cut_for(self.cut or "replicated", shape),
             )
 
 

@@ -21,7 +21,7 @@ from unshard.arch.language.parts import Naming, Part, Producer
 from unshard.arch.language.rules import Rules
 from unshard.arch.language.scope import Scope
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HeadKind = Literal["lm", "token", "sequence"]
 CLASS_ENDINGS: dict[HeadKind, str] = {
     "lm": "ForCausalLM",
@@ -102,6 +102,8 @@ class Spec(BaseModel):
     """Globs of Hugging Face tensors that the Megatron model does not have."""
     hf_only_switch: str = ""
     """The config field that makes HF build the `hf_only` tensors. It is false without them."""
+    unsaved: tuple[str, ...] = ()
+    """Globs of Hugging Face tensors that a producer does not save, and that `--base` supplies."""
     text: Part | None = None
     """The language model of a multimodal family. That part has the layers and the settings."""
     parts: tuple[Part, ...] = ()

@@ -49,8 +49,10 @@ _REWRITES = [
         (r"\bexperts\.(linear_fc[12]\.(?:.+\.)?(?:weight|bias))(\d+)(_[wv])?$", r"experts.\2.\1\3"),
     )
 ]
-EXPERT = re.compile(r"(.*mlp\.experts)\.(\d{1,6})\.(.+)", re.DOTALL)
-GROUPED_EXPERTS = re.compile(r"(.*mlp\.experts)(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
+_EXPERTS = r"(.*mlp\.(?:\w+_layer\.)?experts)"
+"""The module of routed experts. A layer with several pools has each in a module of its own."""
+EXPERT = re.compile(_EXPERTS + r"\.(\d{1,6})\.(.+)", re.DOTALL)
+GROUPED_EXPERTS = re.compile(_EXPERTS + r"(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
 GROUPED_EXPERT_KEY = "{module}.experts.{tensor}"
 """Where `torch_dist` stacks a tensor of all experts."""
 LEGACY_EXPERTS = re.compile(r"(.*mlp\.experts)\.weight([12])", re.DOTALL)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+_GROUP = re.compile(r"\\1([+-]\d+)?")
 _compiled = lru_cache(maxsize=1024)(re.compile)
 
 
@@ -20,7 +21,8 @@ class Rewrite(NamedTuple):
     `split AXIS` gives each name an equal share. `unstack` gives each index of the first axis to
     the `*` in a name. `join AXIS INDEX COUNT` makes it one of several shares. `swap AXIS AXIS`
     transposes, `pair AXIS` interleaves two halves, `unpair AXIS` undoes that, and `rotary` does
-    that in each attention head. `unknown` is something that unshard cannot do.
+    that in each attention head. `pad` appends rows of zeros up to the config's `vocab_size`.
+    `unknown` is something that unshard cannot do.
     """
     within: Sequence[str] = ("",)
     """It applies to what follows the first of these that the name starts with."""
@@ -34,12 +36,17 @@ class Rewrite(NamedTuple):
         rest = name.removeprefix(start or "")
         if start is None or not (found := _compiled(self.pattern).search(rest)):
             return None
-        texts = [new.replace("\\1", found[1]) if "\\1" in new else new for new in self.names]
+        texts = [_filled(new, found) for new in self.names]
         for text in texts if once else ():
             around = rest[max(found.end() - len(text), 0) : found.start() + len(text)]
             if len(text) > len(found[0]) and text in around:
                 return None
         return [start + rest[: found.start()] + text + rest[found.end() :] for text in texts]
+
+
+def _filled(name: str, found: re.Match[str]) -> str:
+    """Replace `\\1` by the matched group, and `\\1+1` or `\\1-1` by a neighbouring number."""
+    return _GROUP.sub(lambda use: str(int(found[1]) + int(use[1])) if use[1] else found[1], name)
 
 
 class Rewrites(NamedTuple):

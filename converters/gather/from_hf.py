@@ -40,7 +40,7 @@ def megatron_tensors(
 
 def _misfit(name: str, link: Link, tensors: Mapping[str, LazyTensor]) -> str | None:
     found = tensors.get(name)
-    if found is None or found.shape == link.hf_shape:
+    if found is None or link.padded or found.shape == link.hf_shape:
         return None
     return (
         f"the model's {name} is {list(link.hf_shape)}, but the source has it as "

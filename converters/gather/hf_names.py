@@ -13,10 +13,18 @@ from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MARKER_NAME
 from unshard.arch.names import torchtitan, transformers
 from unshard.arch.names.rewrites import Rewrite, Rewrites, renamed
-from unshard.converters.configs.hf_config import Config, class_of
+from unshard.converters.configs.hf_config import Config, class_of, language_config
 from unshard.converters.findings import about
 from unshard.converters.gather.link_table import halves_order
-from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors, concat, rows, scattered
+from unshard.converters.tensors.lazy import (
+    LazyTensor,
+    Shape,
+    Tensors,
+    concat,
+    rows,
+    scattered,
+    with_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,10 @@ class HfNames:
                 "Megatron cut it. Save the model with `--ckpt-format torch_dist`."
             )
         unknown = [r for r in found.reshapes if ["unknown"] in r.steps] if found else []
-        if any(rewrite.apply(name) for rewrite in unknown for name in names):
-            found = None
+        if found and any(rewrite.apply(name) for rewrite in unknown for name in names):
+            # A spec's links say where such tensors go. Without a spec, nothing can.
+            usable = [rewrite for rewrite in found.reshapes if rewrite not in unknown]
+            found = found._replace(reshapes=usable) if spec else None
         known, found = bool(spec) or found is not None, found or Rewrites()
         loaded = spec.language.loaded_names.items() if spec else ()
         own = [Rewrite(rf"(?<=\.){escape(memory)}$", [hub]) for hub, memory in loaded]
@@ -64,10 +74,27 @@ class HfNames:
         links = linking.sample(self.spec, self.config) if self.spec else []
         return {link.hf: link.hf_shape for link in links}
 
+    @cached_property
+    def _dropped_prefix(self) -> str:
+        """Return the prefix of the model's body in memory, if the published names lack it."""
+        facts = transformers.facts(self.spec.hf_class(), None) if self.spec else None
+        embedding = (facts and facts.embedding) or ""
+        prefix, dot, rest = embedding.partition(".")
+        whole, bare = (renamed(name, self.rewrites.renames) for name in (embedding, rest))
+        return prefix + dot if bare in self._shapes and whole not in self._shapes else ""
+
+    @cached_property
+    def _by_name_in_memory(self) -> dict[str, str]:
+        """Return the spec's names by what transformers calls them. Its renames do not invert."""
+        return {self.in_memory(name): name for name in self._shapes} if self._dropped_prefix else {}
+
     def in_memory(self, name: str) -> str:
         """Return the name that transformers holds a tensor of the Hub under."""
-        own = next((own for own, base in self.in_base.items() if base == name), None)
-        return own or renamed(name, self.rewrites.to_stored, once=True)
+        if own := next((own for own, base in self.in_base.items() if base == name), None):
+            return own
+        prefix = self._dropped_prefix
+        name = renamed(name.removeprefix(prefix), self.rewrites.to_stored, once=True)
+        return name if name.partition(".")[0] in transformers.HEADS else prefix + name
 
     def on_hub(self, name: str) -> str:
         """A name that is the Hub's already, or that of an older transformers, works too."""
@@ -75,7 +102,11 @@ class HfNames:
             return self.in_base[name]
         if name in self._shapes:
             return name
-        return renamed(self.in_memory(name), self.rewrites.renames)
+        name = self.in_memory(name)
+        return self._by_name_in_memory.get(name) or self._renamed(name)
+
+    def _renamed(self, name: str) -> str:
+        return renamed(name.removeprefix(self._dropped_prefix), self.rewrites.renames)
 
     def tensors(
         self, stored: Tensors, in_memory: bool, left_out: Tensors, notes: list[str]
@@ -128,7 +159,7 @@ class HfNames:
     ) -> None:
         with about(old):
             for name, part in self._stepped(names, tensor, steps):
-                _add(made, renamed(name, self.rewrites.renames), part)
+                _add(made, self._renamed(name), part)
 
     def _stepped(
         self, names: list[str], tensor: LazyTensor, steps: Sequence[Any]
@@ -158,6 +189,11 @@ class HfNames:
         if step == "swap":
             swapped = {axes[0]: axes[1], axes[1]: axes[0]}
             return tensor.permuted([swapped.get(axis, axis) for axis in range(len(tensor.shape))])
+        if step == "pad":
+            return with_rows(
+                tensor,
+                max(length, language_config(dict(self.config), self.spec).get("vocab_size") or 0),
+            )
         if step == "pair":
             return scattered(tensor, turns, length, axes[0])
         if step == "unpair":

@@ -10,10 +10,18 @@ from unshard.arch import Link, Spec, UnshardError
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, ZERO_CENTERED
 from unshard.converters.findings import Problems
 from unshard.converters.sources.catalogue import Replica
-from unshard.converters.tensors.computed import shifted
+from unshard.converters.tensors.computed import cast, shifted
 from unshard.converters.tensors.coverage import rows_tile
 from unshard.converters.tensors.dtypes import DType
-from unshard.converters.tensors.lazy import LazyTensor, overlay, rows, scattered, stack, zeros
+from unshard.converters.tensors.lazy import (
+    LazyTensor,
+    overlay,
+    rows,
+    scattered,
+    stack,
+    with_rows,
+    zeros,
+)
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -87,7 +95,12 @@ class LinkTable:
         if order := self._rotary_order(link):
             into_halves = not self.spec.language.rotary_interleaved
             part = rows(part, order) if into_halves else scattered(part, order, len(link.put))
-        return part.spread(0, link.put, _matrix_shape(link)[0])
+        shape = _matrix_shape(link)
+        if link.padded:
+            return with_rows(part, shape[0])
+        if link.put_columns:
+            part = part.spread(1, link.put_columns, shape[1])
+        return part.spread(0, link.put, shape[0])
 
     def _rotary_order(self, link: Link) -> list[range]:
         return (
@@ -105,6 +118,9 @@ class LinkTable:
                     made[name] = self._made(links, tensors)
                 except UnshardError as error:
                     problems.append(f"{name}: {error}")
+        if embedding := next((made.get(k.hf) for k in self.links if k.role == "embedding"), None):
+            narrowed = [name for name in made if self.by_hf[name][0].model_dtype]
+            made |= {name: cast(name, made[name], embedding.dtype) for name in narrowed}
         return made
 
     def _made(self, links: list[Link], tensors: Tensors) -> LazyTensor:
@@ -158,6 +174,8 @@ class LinkTable:
 
     def _unplaced(self, link: Link, matrix: LazyTensor) -> LazyTensor:
         part = matrix.take(0, link.put)
+        if link.put_columns:
+            part = part.take(1, link.put_columns)
         if order := self._rotary_order(link):
             from_halves = not self.spec.language.rotary_interleaved
             part = scattered(part, order, len(link.put)) if from_halves else rows(part, order)
@@ -187,6 +205,11 @@ def _fill(links: list[Link]) -> bool:
     first, slots = links[0], _grouped((link.slot, link) for link in links)
     wanted = [None] if first.slot is None else range(first.hf_shape[0])
     length, *rest = _matrix_shape(first)
+    if first.padded:
+        return len(links) == 1
+    if first.put_columns:
+        whole_rows = all(link.put == range(length) for link in links)
+        return whole_rows and rows_tile(tuple(k.put_columns or range(0) for k in links), rest[0])
     fits = set(slots) == set(wanted) and all(
         _matrix_shape(link) == (length, *rest)
         and list(link.megatron_shape[1:]) == rest

@@ -22,6 +22,8 @@ class Misfit(NamedTuple):
     """The number of kinds of stored tensor that the form has no place for."""
     absent: int
     """The number of kinds of tensor in the form that the checkpoint lacks."""
+    nested: int
+    """The stored tensors that fit a whole part only as a module of the same name inside it."""
 
 
 class InStack(NamedTuple):
@@ -124,6 +126,7 @@ class ProducerSpec:
         return Misfit(
             unknown=sum(kind not in known and not self.part_of(kind) for kind in kinds),
             absent=sum(spelling.isdisjoint(kinds) for spelling in spellings) + absent_parts,
+            nested=sum(_repeats_module(kind, self.part_of(kind)) for kind in kinds),
         )
 
     def agrees_with(self, other: "ProducerSpec", kinds: Collection[str]) -> bool:
@@ -138,6 +141,12 @@ class ProducerSpec:
         for link in self.sample:
             found.setdefault(link.megatron, []).append(link._replace(layer=None))
         return found
+
+
+def _repeats_module(kind: str, part: Part | None) -> bool:
+    """Return whether a name is like `visual.visual.blocks`, for a part that is at `visual`."""
+    module = part.megatron.rpartition(".")[2] if part else ""
+    return part is not None and kind.startswith(f"{part.megatron}.{module}.")
 
 
 def kind_of(name: str) -> str:

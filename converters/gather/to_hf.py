@@ -9,7 +9,6 @@ from unshard.arch import Link, Part, Spec
 from unshard.arch.errors import listing, spans
 from unshard.arch.language import linking
 from unshard.arch.language.experts import name_apart
-from unshard.arch.language.links import REPLICATED
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.converters.configs.hf_config import Config
@@ -33,7 +32,7 @@ def link_table_of(source: Contents, spec: Spec, config: Config, head: HeadKind) 
     for name, shape in shapes.items():
         if name not in source.layout.links and (part := source.layout.part_of(name)):
             hf = source.hub.on_hub(part.hf + name.removeprefix(part.megatron))
-            links.append(Link.whole(name, hf, shape, cut=REPLICATED))
+            links.append(part.link(name, hf, shape))
     return LinkTable(spec, links, source.catalogue.settings)
 
 
@@ -46,7 +45,7 @@ def whole_links(spec: Spec, config: Config, shapes: Mapping[str, Shape]) -> Iter
     for part in linking.whole_parts(spec, config):
         for name in _in_part(part, shapes):
             megatron = part.megatron + name.removeprefix(part.hf)
-            yield Link.whole(megatron, name, shapes[name], cut=REPLICATED)
+            yield part.link(megatron, name, shapes[name])
 
 
 def _in_part(part: Part, names: Collection[str]) -> list[str]:
@@ -82,6 +81,8 @@ def hf_tensors(
         if name in side:
             link = side[name][0]
             shape = link.megatron_shape if megatron else link.hf_shape
+            if not megatron and link.padded and tensor.shape[:1] >= link.megatron_shape[:1]:
+                shape = tensor.shape[0], *shape[1:]
             if megatron and link.role in PADDED and tensor.shape[:1] > shape[:1]:
                 tensor = tensor.take(0, range(shape[0]))
             if fault := _fault(name, tensor, shape):
@@ -117,6 +118,12 @@ def _as_linked(stored: Tensors, link_table: LinkTable) -> Tensors:
         if link.loaded_as and link.loaded_as[0] in tensors:
             fused[link.loaded_as[0]].append(link)
     for name, links in fused.items():
+        if links[0].expert is None:
+            # Blocks of rows, which transformers joins in the order that Megatron has them.
+            if tensors[name].shape == links[0].megatron_shape:
+                whole = tensors.pop(name)
+                tensors |= {link.hf: whole.take(0, link.take[0]) for link in links}
+            continue
         count = 1 + max(link.expert or 0 for link in links)
         (rows, columns), shares = links[0].hf_shape, len(links) // count
         if tensors[name].shape == (count, shares * rows, columns):

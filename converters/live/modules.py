@@ -20,7 +20,13 @@ _GROUPS = {
 }
 _WEIGHT_SHARDS = "gtp_weight_remat_size", "expert_gtp_weight_remat_size"
 _QUANTISED = "float8", "fp8", "fp4", "quantized"
-_ON_THE_MODEL = "rotary_base", "rotary_percent", "position_embedding_type", TIED
+_ON_THE_MODEL = (
+    "rotary_base",
+    "rotary_percent",
+    "position_embedding_type",
+    "hybrid_layer_pattern",
+    TIED,
+)
 
 
 def _layers_of(model: Any) -> Iterator[Any]:

@@ -20,7 +20,7 @@ from unshard.converters.gather.to_hf import hf_tensors, link_table_of, missing, 
 from unshard.converters.hf_model import HfModel
 from unshard.converters.passes.completeness import stacks_in
 from unshard.converters.passes.norm_offsets import with_norm_offsets
-from unshard.converters.tensors.lazy import LazyTensor, Tensors
+from unshard.converters.tensors.lazy import LazyTensor, Tensors, with_rows
 
 
 def assemble(
@@ -45,6 +45,9 @@ def _by_spec(
         theirs = _follow_links(base, spec, config, head, findings)
         groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in base.hf_tensors}
         tensors = _supplied(own, own.hf_tensors, base.hf_tensors, groups, findings) | tensors
+        for name, tensor in base.hf_tensors.items():
+            if name in tensors and any(link.padded for link in link_table.by_hf.get(name, ())):
+                tensors[name] = with_rows(tensors[name], tensor.shape[0])
         if own.adapter_only:
             own.present |= base.present
     for name, role in linking.mtp_copies(spec, config).items():
@@ -94,7 +97,7 @@ def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
     for part in spec.parts:
         if part.hf and f"{name}.".startswith(f"{part.hf}."):
             return part.hf
-    for glob in () if links else spec.hf_only:
+    for glob in (*spec.language.unsaved, *(() if links else spec.hf_only)):
         if fnmatchcase(name, glob):
             return glob.removesuffix(".*")
     return "the MTP layers" if not links or (layer and layer.stack.endswith(MTP)) else None

@@ -250,6 +250,13 @@ def zeros(shape: Shape, dtype: DType) -> LazyTensor:
     return LazyTensor.view(None, shape, dtype)
 
 
+def with_rows(tensor: LazyTensor, length: int) -> LazyTensor:
+    """Return the tensor with `length` rows, by dropping its last rows or appending zeros."""
+    if length <= tensor.shape[0]:
+        return tensor.take(0, range(length))
+    return concat([tensor, zeros((length - tensor.shape[0], *tensor.shape[1:]), tensor.dtype)])
+
+
 def offset_of(tensor: LazyTensor, box: Box) -> int:
     """How many bytes into a row-major copy of the tensor a box starts."""
     steps = zip(box, row_major(tensor.shape))

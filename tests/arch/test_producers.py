@@ -51,12 +51,12 @@ def test_to_megatron_and_back_is_bit_for_bit_for_each_producer(name, tmp_path):
     cases = [case for case in CASES if family_of(case).name == name]
     if not cases:
         # Real Megatron loads those; see test_families.py.
-        assert "logits" in evidence()[name] or name == "ministral3"
+        inside = {family_of(case).language.name for case in CASES}
+        assert "logits" in evidence()[name] or name in {"ministral3", *inside}
         return
-    case = max(cases, key=lambda case: "mtp" in case)
-    source, spec = folder_of(case) / "expected", family_of(case)
-    for producer in dict.fromkeys(variant.producers[0] for variant in variants(spec)):
-        to_megatron(source, tmp_path / producer, producer=producer)
+    for producer in dict.fromkeys(v.producers[0] for v in variants(family_of(cases[0]))):
+        case = max(cases, key=lambda case: ("mtp" in case, producer_of(case) == producer))
+        to_megatron(folder_of(case) / "expected", tmp_path / producer, producer=producer)
         convert(tmp_path / producer, tmp_path / f"{producer}-back")
         assert_same(load_tensors(tmp_path / f"{producer}-back"), expected(case))
 
@@ -101,7 +101,9 @@ def test_to_megatron_writes_the_producers_own_keys_and_tensors(case, out):
     ours, theirs = dist_tensors(out), dist_tensors(folder_of(case) / "ckpt")
     assert theirs.keys() - ours.keys() == set()
     # Layer specs disagree on the keys of some norms, so those are written under both.
-    assert [key for key in ours.keys() - theirs.keys() if "norm" not in key] == []
+    extra = [key for key in ours.keys() - theirs.keys() if "norm" not in key]
+    # A producer that needs a base left tensors out of its own checkpoint.
+    assert bool(extra) == ("--base" in case_args(case)), extra
     for key, tensor in theirs.items():
         padded = key.endswith(("word_embeddings.weight", "output_layer.weight"))
         wanted = tensor[: len(ours[key])] if padded else tensor

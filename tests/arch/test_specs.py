@@ -226,7 +226,7 @@ def test_a_family_loads_without_the_other_lineages():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("format_version: 3", "Upgrade unshard"),
+        ("format_version: 4", "Upgrade unshard"),
         ("{extends: qwen7, name: x}", "Did you mean"),
         ("{extends: qwen2, name: x, layers: []}", "layers: Extra inputs"),
         ("{extends: qwen2}", "name:"),

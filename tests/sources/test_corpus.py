@@ -16,7 +16,8 @@ def test_converts_and_verifies(cli, out, case):
     hf_class = read_json(folder_of(case) / "case.json")["hf_class"]
     assert read_json(out / "config.json")["architectures"] == [hf_class]
     if case not in CASES:
-        cli("verify", out, "--source", source)
+        base = ("--base", folder_of(case) / "base") if "--base" in case_args(case) else ()
+        cli("verify", out, "--source", source, *base)
 
 
 @pytest.mark.parametrize("case", [*CASES, *packed("run-*", "names-*")])

@@ -35,6 +35,8 @@ class Unsupported(Exception):
 def _rows(transform, steps=()):
     """One row for each pattern, the longest first, matching as transformers does."""
     names = [name.replace("\\.", ".") for name in transform.target_patterns]
+    if offset := getattr(transform, "offset", 0):
+        names = [name.replace("\\1", f"\\1{offset:+}") for name in names]
     patterns = sorted(enumerate(transform.source_patterns), key=lambda item: -len(item[1]))
     for index, pattern in patterns:
         pattern = pattern.replace("*.", r".*\.") + r"(?!\w)" * bool(re.search(r"[^\W_]$", pattern))
@@ -54,6 +56,8 @@ def _step(operation):
             return ["swap", first, second]
         case "Interleave", {"dim": axis, "inverse": inverse}:
             return ["pair" if inverse else "unpair", axis]
+        case "Inkling2UnpadVocab", {"inverse": True}:
+            return ["pad"]
     return ["unknown"]
 
 
@@ -64,10 +68,10 @@ def _table(key, transforms):
         if kind == "WeightConverter":
             if key != STAY_STACKED:
                 table["reshapes"][:0] = _rows(back, [_step(op) for op in back.operations])
-        elif kind in ("WeightRenaming", "PrefixChange"):
+        elif kind in ("WeightRenaming", "Inkling2IndexOffsetWeightRename", "PrefixChange"):
             table["loads"] += _rows(transform)
             # Prefixes are put back only if the loaded files had them, as the Hub's towers do.
-            if kind == "WeightRenaming" or transform.prefix_to_remove == "vision_model":
+            if kind != "PrefixChange" or transform.prefix_to_remove == "vision_model":
                 table["renames"][:0] = _rows(back)
         else:
             raise Unsupported
