@@ -11,6 +11,10 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    NO_GCE_CHECK="true",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # It asks Google what kind of bucket it has.
+    AZURE_STORAGE_CONNECTION_STRING="BlobEndpoint=http://127.0.0.1:9/test",
 )
 
 

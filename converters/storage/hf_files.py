@@ -64,6 +64,14 @@ def goes_with_weights(name: str) -> bool:
     return is_weights(name) or (name != CONFIG and _matches(name, _DESCRIPTIONS))
 
 
+def is_model_file(name: str) -> bool:
+    """Return whether a file, named by its path in a model's folder, is a part of that model."""
+    folder, inside, _ = name.partition("/")
+    if inside:
+        return folder == ADAPTER_FOLDER or _holds_side_files(folder)
+    return _matches(name, _PARTS)
+
+
 def is_tokenizer(name: str) -> bool:
     return _matches(name, _TOKENIZER)
 

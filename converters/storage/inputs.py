@@ -1,4 +1,4 @@
-"""Opening input files: only regular ones, and with errors that name them."""
+"""Open and read input files, with limits on their size and errors that name them."""
 
 import json
 import os
@@ -38,7 +38,7 @@ _LFS = b"version https://git-lfs"
 
 @contextmanager
 def opened(path: StoragePath | str) -> Iterator[tuple[Handle, int]]:
-    """The open file and its size. Refusals inside the block name the file."""
+    """Yield an open regular file and its size. Any refusal inside the block names the file."""
     with about(path):
         try:
             url = as_url(path)
@@ -65,24 +65,27 @@ def opened(path: StoragePath | str) -> Iterator[tuple[Handle, int]]:
 
 
 def reason(error: Exception) -> str:
+    """Return an error's message without its number and its path."""
     return getattr(error, "strerror", None) or str(error)
 
 
 def read_at(fd: Handle, start: int, size: int) -> bytes:
+    """Return exactly `size` bytes from `start`, or refuse the file as truncated."""
     if len(data := read_some(fd, start, size)) != size:
         raise UnshardError("the file is truncated. Copy it again, or use another save.")
     return data
 
 
 def read_ranges(fd: Handle, ranges: Sequence[Range]) -> list[bytes]:
-    """Many small ranges: in turn while reads are quick, and the rest at once when they are not."""
+    """Return the bytes of many small ranges. After two slow reads, the rest are read at once."""
     spans = list(merged(ranges, _PAGE if isinstance(fd, int) else SLOW_GAP))
     parts: list[bytes] = []
     slow = 0 if isinstance(fd, int) else 2
     while slow < 2 and len(parts) < len(spans):
         began = time.perf_counter()
         parts.append(read_at(fd, *spans[len(parts)]))
-        slow += time.perf_counter() - began > SLOW
+        if time.perf_counter() - began > SLOW:
+            slow += 1
     parts += at_once(lambda span: read_at(fd, *span), spans[len(parts) :])
     starts, found = [start for start, _ in spans], []
     for start, size in ranges:
@@ -92,7 +95,7 @@ def read_ranges(fd: Handle, ranges: Sequence[Range]) -> list[bytes]:
 
 
 def read_bytes(path: StoragePath, most: int = MOST_TEXT_BYTES) -> bytes:
-    """Of a text file. The JSON and YAML libraries work out its encoding."""
+    """Return a small file's bytes. The JSON and YAML libraries work out the encoding."""
     with opened(path) as (fd, size):
         if size > most:
             raise UnshardError(f"it has {size:,} bytes; the limit for such a file is {most:,}.")
@@ -122,13 +125,14 @@ def parse_json(text: str | bytes, most: int = MOST_JSON_ITEMS) -> dict[str, Any]
 
 
 def read_json(path: StoragePath, most: int = MOST_JSON_ITEMS) -> dict[str, Any]:
+    """Return the JSON object in a file, and refuse anything else."""
     text = read_bytes(path)
     with about(path):
         return parse_json(text, most)
 
 
 def inside(folder: StoragePath, name: object) -> StoragePath:
-    """The file that metadata names, which must lie in the checkpoint's folder."""
+    """Return the file that a checkpoint's metadata names, and refuse one outside `folder`."""
     usable = isinstance(name, str) and "\0" not in name and len(name) < 256
     parts = PurePosixPath(str(name)).parts if usable else ()
     path = folder.joinpath(*parts)
@@ -142,6 +146,7 @@ def inside(folder: StoragePath, name: object) -> StoragePath:
 
 
 def names_in(folder: StoragePath) -> list[str]:
+    """Return a folder's sorted entries, or an empty list if there is no such folder."""
     try:
         return sorted(url.listing() if (url := as_url(folder)) else os.listdir(on_disk(folder)))
     except (FileNotFoundError, NotADirectoryError):

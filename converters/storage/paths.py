@@ -1,4 +1,4 @@
-"""What a user's name for a file or folder stands for: a local path, or a URL that acts like one."""
+"""Turn a user's name for a file or folder into a `Path` or a `Url`, and work with either."""
 
 import os
 import re
@@ -19,7 +19,10 @@ _FOLDED = re.compile(r"[a-zA-Z][\w+.-]+:/")
 
 
 def place(location: Location) -> StoragePath:
-    """Nothing is known of a URL yet, even if it was given as one that has been used."""
+    """Return the local path or the URL that a name stands for, with `~` expanded.
+
+    A URL starts with an empty cache of listings, even if `location` is a `Url` that has one.
+    """
     text = text_of(location)
     if url := _URL.fullmatch(text):
         if not url[1].startswith(_LOCAL):
@@ -34,12 +37,12 @@ def place(location: Location) -> StoragePath:
 
 
 def text_of(location: Location) -> str:
-    """`os.fspath`, for URLs too."""
+    """Return a location as text. Unlike `os.fspath`, this takes URLs too."""
     return os.fspath(location) if isinstance(location, os.PathLike) else str(location)
 
 
 def as_url(path: object) -> Url | None:
-    """`None` for a local path. Text is taken as a `Blob` has it."""
+    """Return a path, or the text of one, as a `Url`. Return None if it is local."""
     if isinstance(path, str) and "://" in path:
         path = place(path)
     return path if isinstance(path, Url) else None
@@ -57,54 +60,60 @@ def same_place(a: StoragePath, b: StoragePath) -> bool:
 
 
 def path_of(text: str) -> StoragePath:
-    """The reverse of `str(path)`, which is how a `Blob` names its file."""
+    """Return the path whose `str()` is `text`, which is how a `Blob` names its file."""
     return place(text) if "://" in text else Path(text)
 
 
 def absolute(path: StoragePath) -> StoragePath:
-    """Without `..`, and with its links left as they are."""
+    """Return the absolute path, without `..` and without following links."""
     return path if as_url(path) else Path(os.path.abspath(on_disk(path)))
 
 
 def real(path: StoragePath) -> StoragePath:
-    """With its links followed. Unlike `resolve`, this bears a link that leads to itself."""
+    """Return the path with its links followed. Unlike `resolve`, this survives a loop of links."""
     return path if as_url(path) else Path(os.path.realpath(on_disk(path)))
 
 
 def is_folder(path: StoragePath) -> bool:
-    """Unlike `is_dir`, this is false for a local folder that is closed to us."""
+    """Return whether the path is a folder. Unlike `is_dir`, this survives a lack of permission."""
     return path.is_dir() if as_url(path) else os.path.isdir(on_disk(path))
 
 
 def is_there(path: StoragePath) -> bool:
-    """Even a link that leads nowhere is."""
+    """Return whether the name is taken, even by a link that leads nowhere."""
     return path.exists() if as_url(path) else os.path.lexists(on_disk(path))
 
 
 def forget(path: StoragePath) -> None:
-    """Call this before looking again at a place that another process may have changed."""
+    """Clear a URL's cached listings, in order to see what another process has changed."""
     if url := as_url(path):
         url.forget()
 
 
 def files_under(folder: StoragePath) -> Iterator[StoragePath]:
-    """At any depth. Links to folders are not followed."""
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        yield from files_under(path) if path.is_dir() and not path.is_symlink() else [path]
+    """Yield the files in a folder at any depth, without following links to folders."""
+    if not folder.is_dir():
+        return
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.is_symlink():
+            yield from files_under(path)
+        else:
+            yield path
 
 
 class Version(NamedTuple):
-    """What tells a file from another that took its name."""
+    """The facts that change when a file is rewritten or replaced."""
 
     number: int
+    """The inode's number, or a digest of the object's ETag."""
     size: int
     modified: int
 
 
 def versions(paths: Iterable[StoragePath], strict: bool = False) -> dict[StoragePath, Version]:
-    """Of those that exist, as they are now. A store is asked once for each folder.
+    """Return the current version of each path that exists. A store is asked once for each folder.
 
-    A `strict` one notices a rewrite that restored the file's time, but also a mere `chmod`.
+    A `strict` version also changes after a rewrite that restored the file's time, or a `chmod`.
     """
     found, listings = {}, {}
     for path in paths:

@@ -1,4 +1,4 @@
-"""Reading several files at once, so that slow storage does not serve them in turn."""
+"""Read several files at once when storage is slow."""
 
 import time
 from collections import deque
@@ -13,9 +13,9 @@ _PATIENCE = 0.01
 
 
 def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[T, Callable[[], R]]]:
-    """Each item in turn, with a function that gives what `read` returns for it, or raises.
+    """Yield each item with a function that returns `read(item)`, or raises its error.
 
-    Threads only get in each other's way while reads are quick, so they start once reads are not.
+    Threads only slow quick reads down, so they start once a good part of the time goes on waiting.
     """
     rest, began, waited = iter(items), time.thread_time(), 0.0
 

@@ -1,4 +1,4 @@
-"""Reading byte ranges. Where each read has to wait, neighbours merge and many are in flight."""
+"""Read byte ranges. On slow storage, neighbouring ranges are merged and many are read at once."""
 
 import os
 import time
@@ -12,19 +12,19 @@ from unshard.converters.storage.url import IN_FLIGHT, Url
 T = TypeVar("T")
 R = TypeVar("R")
 Handle = int | Url
-"""An open file."""
+"""An open file: a descriptor, or an object in a store."""
 Range = tuple[int, int]
 """A start and a size."""
 SLOW = 0.0005
-"""Seconds for a small read. A local SSD takes a fifth of this, and a network more."""
+"""A small read that takes more seconds than this is slow. A local SSD takes a fifth of it."""
 SLOW_GAP = 64 << 10
-"""Bytes that are cheaper to read and drop than one more slow read is."""
+"""The longest gap between two ranges that is cheaper to read through than to skip."""
 LONGEST = 4 << 20
-"""Of one read, since one connection is slower than several."""
+"""The most bytes in one merged read, since one connection is slower than several."""
 
 
 def read_some(fd: Handle, start: int, size: int) -> bytes:
-    """Fewer bytes only where the file ends."""
+    """Return `size` bytes from `start`, or fewer where the file ends."""
     if isinstance(fd, Url):
         return fd.read_range(start, size)
     data = os.pread(fd, size, start)
@@ -34,7 +34,7 @@ def read_some(fd: Handle, start: int, size: int) -> bytes:
 
 
 def fill(fd: Handle, views: Sequence[memoryview], start: int) -> bool:
-    """Fills views of one length, in order. Whether the file had enough bytes."""
+    """Fill views of equal length with the bytes from `start`. Return False if the file ends."""
     width = len(views[0])
     size, done = width * len(views), 0
     if isinstance(fd, Url):
@@ -51,19 +51,20 @@ def fill(fd: Handle, views: Sequence[memoryview], start: int) -> bool:
 
 
 def is_slow(fd: Handle) -> bool:
-    """Times a few reads, at places that are unlikely to be cached."""
+    """Return whether the file's storage is slow, by timing a few reads that miss the cache."""
     if isinstance(fd, Url):
         return True
     size, fast = os.fstat(fd).st_size, 0
     for seventh in (3, 5, 1, 6):
         began = time.perf_counter()
         os.pread(fd, 1, size * seventh // 7)
-        fast += time.perf_counter() - began < SLOW
+        if time.perf_counter() - began < SLOW:
+            fast += 1
     return fast < 2
 
 
 def merged(ranges: Iterable[Range], gap: int) -> Iterator[Range]:
-    """Fewer ranges, in order. Each of the given ones lies whole in one of them."""
+    """Join ranges that are at most `gap` bytes apart, in order. No range is ever split."""
     first = end = -1
     for start, size in sorted(ranges):
         apart = start >= end and (start - end > gap or start + size - first > LONGEST)
@@ -77,9 +78,10 @@ def merged(ranges: Iterable[Range], gap: int) -> Iterator[Range]:
 
 
 def at_once(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Makes the requests on threads that the whole process shares, so they must not nest.
+    """Call `request` for all items at the same time, and return the results in order.
 
-    None is still running when this returns or raises.
+    The whole process shares the threads, so `request` must not call this function. No request is
+    still running when this function returns or raises.
     """
     if len(items) < 2:
         return [request(item) for item in items]
@@ -93,4 +95,5 @@ def at_once(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 @cache
 def _threads(pid: int) -> ThreadPoolExecutor:
+    """Return the process's pool. A forked process inherits no threads, so it needs its own."""
     return ThreadPoolExecutor(IN_FLIGHT, "unshard-request")

@@ -1,12 +1,14 @@
-"""A file or folder in an object store, with the methods of `pathlib.Path` that readers use.
+"""A path in an object store, reached through fsspec.
 
-It is no `os.PathLike`, so that it can never be taken for a local path. Its name is plain text:
-only those calls of fsspec are used that expand no pattern, and none that could make a bucket.
+A `Url` is not `os.PathLike`, so it can never be taken for a local path. Its name is plain text:
+this module avoids the fsspec calls that expand patterns, and those that could create a bucket.
 """
 
 import errno
+import logging
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -19,16 +21,27 @@ from typing import Any, NamedTuple
 from unshard.arch import UnshardError
 
 IN_FLIGHT = 32
-"""Requests at a time."""
+"""The most requests that are sent at a time."""
+COPY_PATIENCE = 30.0
+"""Seconds to wait for a copy that the store has only begun, plus one for every 4 MiB."""
 _TAGS = "ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created"
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gcs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+}
+"""The extra that installs each protocol's library."""
+
+log = logging.getLogger(__name__)
 
 
 class Status(NamedTuple):
+    """What a store says about an object, under the names of `os.stat_result`."""
+
     st_mode: int
     st_size: int = 0
     st_ino: int = 0
-    """Changes whenever the object is written; 0 if the store does not tell."""
+    """A digest of the object's ETag or generation, or 0 if the store gives neither."""
     st_mtime_ns: int = 0
     st_ctime_ns: int = 0
 
@@ -38,11 +51,16 @@ _FOLDER = Status(stat.S_IFDIR)
 
 @dataclass(frozen=True, order=True, repr=False)
 class Url:
+    """A file or folder in an object store. It has the methods of `StoragePath`.
+
+    All paths that derive from one `place()` share a cache of listings, which any write through
+    them clears. Call `forget` to see what another process has changed.
+    """
+
     root: str
-    """Such as `s3://bucket`."""
+    """The protocol and the bucket, such as `s3://bucket`."""
     key: PurePosixPath
-    """Absolute, and without `..`."""
-    # All paths that derive from one `place()` share what they have learnt.
+    """The absolute path inside the bucket, without `..`."""
     _listings: dict["Url", dict[str, Status]] = field(default_factory=dict, compare=False)
     _found: dict["Url", Status | None] = field(default_factory=dict, compare=False)
 
@@ -145,7 +163,7 @@ class Url:
         return status
 
     def listing(self) -> dict[str, Status]:
-        """What the folder holds. Consoles and mounts add empty objects that stand for folders."""
+        """Return the folder's entries, without the empty objects that mark it as a folder."""
         if (listed := self._listings.get(self)) is None:
             listed = {}
             with suppress(FileNotFoundError, NotADirectoryError), self.store() as (store, path):
@@ -162,11 +180,12 @@ class Url:
         return (self / name for name in self.listing())
 
     def forget(self) -> None:
-        """The store is asked anew from here on."""
+        """Clear the cache, so that the next question goes to the store."""
         self._listings.clear()
         self._found.clear()
 
     def read_range(self, start: int, size: int) -> bytes:
+        """Return `size` bytes from `start`, or fewer where the file ends."""
         with self.store() as (store, path):
             return bytes(store.cat_file(path, start=start, end=start + size)) if size else b""
 
@@ -184,10 +203,25 @@ class Url:
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode())
 
-    def copy_from(self, source: "Url") -> None:
-        """Within one store, which moves the bytes itself."""
+    def create(self, data: bytes) -> None:
+        """Write the file only if it does not exist, and otherwise raise `OSError`."""
+        with self.changing() as (store, path):
+            store.pipe_file(path, data, mode="create")
+
+    def copy_from(self, source: "Url", size: int) -> None:
+        """Have the store copy a file of `size` bytes, and wait until the copy is whole.
+
+        Azure may answer while its copy is still pending. The new file is empty until the copy
+        ends, and stays empty if the copy fails.
+        """
         with source.store() as (_, origin), self.changing() as (store, path):
             store.cp_file(origin, path)
+            deadline, pause = time.monotonic() + COPY_PATIENCE + (size >> 22), 0.05
+            while _size_in(store, path) != size:
+                if time.monotonic() > deadline or _size_in(store, origin) != size:
+                    raise OSError(errno.EIO, f"the store did not finish copying {self.name}")
+                time.sleep(pause)
+                pause = min(2 * pause, 2.0)
 
     def unlink(self, missing_ok: bool = True) -> None:
         with suppress(FileNotFoundError), self.store() as (store, path):
@@ -201,10 +235,11 @@ class Url:
         self.forget()
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
-        """A folder comes with its first file."""
+        """Do nothing, since a store makes a folder together with its first file."""
 
     @contextmanager
     def changing(self) -> Iterator[tuple[Any, str]]:
+        """Yield what `store` does, for a write. The cache is cleared afterwards."""
         with self.store() as (store, path):
             if _has_folders(self.root):
                 store.makedirs(path.rpartition("/")[0], exist_ok=True)
@@ -215,7 +250,7 @@ class Url:
 
     @contextmanager
     def store(self) -> Iterator[tuple[Any, str]]:
-        """The fsspec file system, and this path in it. Its failures leave as `OSError`."""
+        """Yield the fsspec file system and this path in it. Any failure becomes an `OSError`."""
         store, base = _connect(self.root, os.getpid())
         with as_os_errors():
             yield store, (base + str(self.key)).rstrip("/") or "/"
@@ -223,6 +258,7 @@ class Url:
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
+    """Turn any error of a store's library into an `OSError` with a message of one line."""
     try:
         yield
     except Exception as error:  # Each store's library has errors of its own.
@@ -233,28 +269,44 @@ def as_os_errors() -> Iterator[None]:
 
 @cache
 def _connect(root: str, pid: int) -> tuple[Any, str]:
-    """A forked process cannot use its parent's connections."""
+    """Return a bucket's fsspec file system, and the bucket's path in it.
+
+    `pid` is part of the cache's key, since a forked process cannot use its parent's connections.
+    """
     protocol = root.partition(":")[0]
     extra = _EXTRAS.get(protocol)
     try:
         from fsspec.config import conf
         from fsspec.core import url_to_fs
 
-        options: dict[str, Any] = {"use_listings_cache": False}
+        options: dict[str, Any] = {"skip_instance_cache": True}
         if extra == "s3":
             own = conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {"max_pool_connections": 2 * IN_FLIGHT, **own}
-        store, base = url_to_fs(root, **(options if extra else {}))
+            options["fixed_upload_size"] = True  # Cloudflare R2 refuses parts of unequal size.
+        store, base = url_to_fs(root, **options)
     except ImportError as error:
         install = f"Run `pip install 'unshard[{extra}]'`." if extra else f"It needs fsspec: {error}"
         raise UnshardError(f"{root} is a URL, and its library is missing. {install}") from None
     except Exception as error:
         raise UnshardError(f"{root} is a URL that cannot be opened ({error}).") from None
+    # A library's own cache would hide what other runs publish, and adlfs's even hides our copies.
+    # The keyword of the same name would not do, since some libraries pass it to their client.
+    with suppress(AttributeError):
+        store.dircache.use_listings_cache = False
+    log.debug("Opened %s with %s", root, type(store).__name__)
     return store, base.rstrip("/")
 
 
+def _size_in(store: Any, path: str) -> int | None:
+    """Return a file's size as the store sees it now, or None if there is no such file."""
+    with suppress(FileNotFoundError):
+        return int(store.info(path)["size"] or 0)
+    return None
+
+
 def _has_folders(root: str) -> bool:
-    """Such as HDFS. The stores that name a bucket first have no root folder, and need none."""
+    """Return whether the store has real folders, as HDFS has and a bucket has not."""
     return bool(_connect(root, os.getpid())[0].root_marker)
 
 

@@ -1,4 +1,4 @@
-"""Creating and filling files, on a disk or in an object store."""
+"""Create and fill files, on a disk or in an object store."""
 
 import ctypes
 import errno
@@ -13,12 +13,46 @@ from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.uploads import PART, Upload
 from unshard.converters.writers.output_files import OutputFile
 
-NewFile = int | Upload
+_LIBC = ctypes.CDLL(None)
+_WRITE_BACK_BYTES = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+class DiskFile:
+    """A new local file that several threads write at once.
+
+    If the file is to be synced, the disk is told to start on the bytes as they come. The disk then
+    works during the conversion, and little is left for the final `fsync` to wait for.
+    """
+
+    def __init__(self, fd: int, fsync: bool) -> None:
+        self._fd, self._fsync, self._unsent = fd, fsync, 0
+
+    def write(self, data: bytes | memoryview, start: int) -> None:
+        """Write `data` at the offset `start`."""
+        view = memoryview(data)
+        self._unsent += view.nbytes  # A count that is lost in a race only delays the disk.
+        while view:
+            done = os.pwrite(self._fd, view, start)
+            view, start = view[done:], start + done
+        if self._fsync and self._unsent >= _WRITE_BACK_BYTES:
+            self._unsent = 0
+            whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
+            _hint("sync_file_range", self._fd, *whole_file, _SYNC_FILE_RANGE_WRITE)
+
+
+NewFile = DiskFile | Upload
+
+
+def _hint(function: str, *args: object) -> None:
+    """Make a Linux system call that only saves time, so that its absence or failure is harmless."""
+    if call := getattr(_LIBC, function, None):
+        call(*args)
 
 
 @contextmanager
 def writing(path: StoragePath | str) -> Iterator[None]:
-    """Turns the system's refusal to write into ours."""
+    """Turn an `OSError` inside the block into a refusal that names `path`."""
     try:
         yield
     except OSError as error:
@@ -30,7 +64,7 @@ def writing(path: StoragePath | str) -> Iterator[None]:
 
 @contextmanager
 def created(path: StoragePath, fsync: bool, size: int | None = None) -> Iterator[NewFile]:
-    """A new file, in which each byte is to be written once."""
+    """Yield a new file, in which each byte is to be written once. It is whole after the block."""
     if url := as_url(path):
         upload = Upload(url, size)
         try:
@@ -46,9 +80,9 @@ def created(path: StoragePath, fsync: bool, size: int | None = None) -> Iterator
     try:
         # Writing into reserved space is faster. Where that fails, the writes will say why.
         # os.posix_fallocate would not do: where it is unsupported, it writes every block.
-        if size and (reserve := getattr(ctypes.CDLL(None), "fallocate64", None)):
-            reserve(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
-        yield fd
+        if size:
+            _hint("fallocate64", fd, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+        yield DiskFile(fd, fsync)
         if fsync:
             with writing(path):
                 os.fsync(fd)
@@ -60,21 +94,15 @@ def created(path: StoragePath, fsync: bool, size: int | None = None) -> Iterator
 
 @contextmanager
 def begun(folder: StoragePath, shard: OutputFile, fsync: bool) -> Iterator[NewFile]:
-    """A shard's new file, which has its header."""
-    with created(folder / shard.name, fsync, shard.size) as fd:
+    """Yield an output file that has its header, and is ready for its tensors."""
+    with created(folder / shard.name, fsync, shard.size) as file:
         with writing(folder / shard.name):
-            write_at(fd, shard.header, 0)
-        yield fd
+            file.write(shard.header, 0)
+        yield file
 
 
 def write_at(fd: NewFile, data: bytes | memoryview, start: int) -> None:
-    if isinstance(fd, Upload):
-        fd.write(data, start)
-        return
-    view = memoryview(data)
-    while view:
-        done = os.pwrite(fd, view, start)
-        view, start = view[done:], start + done
+    fd.write(data, start)
 
 
 def copy_file(source: StoragePath, to: StoragePath, fsync: bool) -> None:

@@ -5,18 +5,17 @@ from functools import partialmethod
 from typing import ClassVar
 
 import fsspec
-import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from safetensors.numpy import save_file
 
 from support.buckets import DENIED
 from support.corpus import CORPUS, snapshot
+from support.folders import large_model
 from unshard.arch import UnshardError
-from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import place
+from unshard.converters.storage.uploads import PART, part_size
 from unshard.converters.writers.new_files import writing
-from unshard.converters.writers.publish import bucket_stage
+from unshard.converters.writers.publish import bucket_lock, bucket_stage
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.publishing import staged
 
@@ -28,12 +27,12 @@ OLD = {"config.json": b"old", SHARD: b"old", INDEX: b"same", "model-2.safetensor
 WEIGHTLESS = {"config.json": b'{"model_type": "x"}', INDEX: b"stale"}
 
 
-def publish(url, commit=True):
+def publish(url, commit=True, files=NEW):
     destination = Destination(path=place(url), overwrite=True)
     with staged(destination, 0, [SHARD]) as stage, writing(destination.path):
         if commit:
-            for name, data in NEW.items():
-                ((stage.weights if name == SHARD else stage.folder) / name).write_bytes(data)
+            for name, data in files.items():
+                (stage.folder / name).write_bytes(data)
             stage.commit()
 
 
@@ -46,16 +45,18 @@ class Flaky(MemoryFileSystem):
 
     protocol = "flaky"
     store: ClassVar = {}
-    refuses = staticmethod(lambda: False)
+    refuses = staticmethod(lambda path: False)
 
     @classmethod
     def _strip_protocol(cls, path):
         return super()._strip_protocol(path.removeprefix("flaky:/"))
 
-    def _change(self, name, path, *args):
-        if not path.endswith("/lock") and Flaky.refuses():
+    def _change(self, name, path, *args, **more):
+        if path.endswith("/heartbeat"):
+            return None
+        if not path.endswith("/lock") and Flaky.refuses(path):
             raise ConnectionResetError("injected")
-        return getattr(super(), name)(path, *args)
+        return getattr(super(), name)(path, *args, **more)
 
     pipe_file = partialmethod(_change, "pipe_file")
     cp_file = partialmethod(_change, "cp_file")
@@ -82,14 +83,14 @@ def test_a_failure_at_any_change(monkeypatch, before, lasting):
             (place(url) / name).write_bytes(data)
         answers = itertools.chain([False] * step, [True], itertools.repeat(lasting))
         with monkeypatch.context() as patch:
-            patch.setattr(Flaky, "refuses", answers.__next__)
+            patch.setattr(Flaky, "refuses", lambda path, answers=answers: next(answers))
             try:
                 publish(url)
                 wanted = after
             except UnshardError:
                 wanted = before
         seen = visible(Flaky.files())
-        assert seen == wanted or (lasting and wanted is before and INDEX not in seen)
+        assert seen == wanted or (lasting and wanted is before and not seen.get(INDEX))
         untouched = Flaky.files() == after
         publish(url, commit=False)
         assert Flaky.files() == wanted
@@ -116,18 +117,12 @@ def test_the_index_is_the_last_to_appear(cli, s3):
     cli("convert", SOURCE, f"{s3.bucket()}/model", "--max-shard-size", "20kB")
     made = [r for r in s3.requests if r.kind in ("PUT", "COPY") and "/.unshard/" not in r.path]
     assert made[-1].path.endswith(INDEX)
-    assert {r.kind for r in made if r.path.endswith(".safetensors")} == {"PUT"}
+    assert {r.kind for r in made} == {"COPY"}
 
 
 @pytest.fixture
 def large(tmp_path):
-    """A model of several parts."""
-    (folder := tmp_path / "large").mkdir()
-    values = np.random.default_rng(0).random((5, 1024, 1400), np.float32)
-    tensors = {f"blocks.{n}.weight": tensor for n, tensor in enumerate(values)}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text('{"model_type": "any", "architectures": ["AnyModel"]}')
-    return folder
+    return large_model(tmp_path / "large")
 
 
 def test_a_large_file_goes_up_in_parts_and_is_read_once(cli, s3, large, out):
@@ -155,28 +150,66 @@ def test_a_failure_in_mid_file_leaves_no_parts(cli, s3, large, kind):
     assert (s3.snapshot(model), s3.open_uploads(model)) == (OLD, [])
 
 
-def test_a_second_run_is_refused_while_the_first_lives(s3, monkeypatch):
-    monkeypatch.setattr(bucket_stage, "BEAT", 0.5)
+def test_parts_are_equal_and_few_enough(cli, s3, large):
+    cli("convert", large, f"{s3.bucket()}/model")
+    *sizes, last = [request.size for request in s3.requests if request.kind == "PART"]
+    assert set(sizes) == {PART} and last <= PART
+    for mebibytes in 79_999, 80_001, 80_999, 5_000_000:
+        assert (mebibytes << 20) / part_size(mebibytes << 20) <= 10_000
+
+
+def test_a_dead_runs_lock_is_taken_over_and_its_parts_are_dropped(s3, monkeypatch):
+    monkeypatch.setattr(bucket_lock, "BEAT", 0.1)
+    dead = f"run-{'0' * 32}"
+    left = {".unshard/lock": dead.encode(), f".unshard/{dead}/new/config.json": b"{}"}
+    url = s3.put(f"{s3.bucket()}/model", left)
+    with place(url).store() as (store, _):
+        uploads = [
+            store.call_s3("create_multipart_upload", Bucket=url.split("/")[2], Key=key)["UploadId"]
+            for key in (f"model/.unshard/{dead}/new/{SHARD}", "model/someone else's")
+        ]
+    publish(url)
+    assert (s3.snapshot(url), s3.open_uploads(url)) == (NEW, uploads[1:])
+
+
+def test_of_two_runs_that_find_no_lock_only_one_gets_it(s3):
     url = f"{s3.bucket()}/model"
-    with staged(Destination(path=place(url)), 0), pytest.raises(UnshardError, match="another run"):
+    theirs = {".unshard/lock": b"another"}
+    s3.before = lambda request: request.kind == "PUT" and s3.put(url, theirs)
+    with pytest.raises(UnshardError, match="another run is writing"):
         publish(url)
-    assert not s3.snapshot(url)
-
-
-def test_a_dead_runs_lock_is_taken_over(s3, monkeypatch):
-    monkeypatch.setattr(bucket_stage, "BEAT", 0.1)
-    publish(url := s3.put(f"{s3.bucket()}/model", {".unshard/lock": b"dead 7"}))
-    assert s3.snapshot(url) == NEW
-
-
-def test_a_run_that_lost_its_lock_touches_nothing_more(s3):
-    url = f"{s3.bucket()}/model"
-    theirs = {".unshard/lock": b"another", ".unshard/new/config.json": b"theirs"}
-    with (
-        pytest.raises(UnshardError, match="another run"),
-        staged(Destination(path=place(url)), 0) as stage,
-    ):
-        s3.put(url, theirs)
-        stage.commit()
     assert s3.snapshot(url) == theirs
-    assert names_in(place(url)) == [".unshard"]
+
+
+@pytest.mark.parametrize("before", [{}, OLD], ids=["new", "replacing"])
+@pytest.mark.parametrize("publishes", [True, False], ids=["publishes", "gives up"])
+def test_a_run_that_is_suspended_at_any_change_spoils_nothing(monkeypatch, before, publishes):
+    """The run stops just before a request, and goes on after another run has come and gone."""
+    url, theirs = "flaky://b/model", dict.fromkeys(NEW, b"theirs")
+    monkeypatch.setattr(bucket_lock, "BEAT", 0.004)
+    monkeypatch.setattr(bucket_stage, "at_once", lambda do, items: list(map(do, items)))
+    for step in itertools.count():
+        Flaky.store.clear()
+        for name, data in before.items():
+            (place(url) / name).write_bytes(data)
+        changes, left = itertools.count(), []
+
+        def suspend(path, changes=changes, left=left, step=step):
+            # The one request that nothing can call back is the deletion of an old shard.
+            if not path.endswith("model/model-2.safetensors") and next(changes) == step:
+                publish(url, publishes, theirs)
+                left.append(visible(Flaky.files()))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Flaky, "refuses", suspend)
+            try:
+                publish(url)
+            except UnshardError as error:
+                assert "took flaky://b/model over" in str(error)
+        if not left:
+            break
+        assert left[0] in ([theirs] if publishes else [before, NEW])
+        assert visible(Flaky.files()) == left[0]
+        publish(url, commit=False)
+        assert Flaky.files() == left[0]
+    assert step > 10

@@ -26,6 +26,8 @@ class Request(NamedTuple):
     kind: str
     """GET, HEAD, LIST, PUT, COPY, PART, POST or DELETE."""
     path: str
+    size: int
+    """Of the data that it sends."""
 
     @property
     def changes(self):
@@ -65,7 +67,8 @@ class Server:
             kind = "COPY"
         elif "partNumber" in query:
             kind = "PART"
-        self.requests.append(request := Request(kind, environ["PATH_INFO"]))
+        size = environ.get("HTTP_X_AMZ_DECODED_CONTENT_LENGTH") or environ.get("CONTENT_LENGTH")
+        self.requests.append(request := Request(kind, environ["PATH_INFO"], int(size or 0)))
         if (status := self.before(request)) in _ERRORS:
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start(status, [("Content-Type", "application/xml")])

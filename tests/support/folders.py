@@ -42,3 +42,13 @@ def write_tokenizer(folder, size, eos="<eos>"):
     whole = {"model": {"vocab": vocab}, "added_tokens": [{"id": size - 1, "content": eos}]}
     (folder / "tokenizer.json").write_text(json.dumps(whole))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+
+
+def large_model(folder):
+    """A model whose file is uploaded in several parts."""
+    folder.mkdir()
+    values = np.random.default_rng(0).random((5, 1024, 1400), np.float32)
+    tensors = {f"blocks.{n}.weight": tensor for n, tensor in enumerate(values)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text('{"model_type": "any", "architectures": ["AnyModel"]}')
+    return folder

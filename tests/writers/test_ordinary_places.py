@@ -116,3 +116,13 @@ def test_a_signal_while_the_old_model_is_deleted_lets_the_run_finish(cli, out, s
     assert stopped(lambda: main(args), 2, stop, events=("os.remove",)) == 0
     assert_converted(out, CASE)
     assert os.listdir(out.parent) == ["out"]
+
+
+@pytest.mark.parametrize("left_over", [False, True])
+def test_a_private_folders_files_are_staged_privately(out, left_over):
+    out.mkdir(0o700)
+    stage, modes = out.with_name(".out.unshard"), set()
+    if left_over:
+        stage.mkdir(0o755)
+    convert(SOURCE, out, progress=lambda *_: modes.add(stage.stat().st_mode & 0o777))
+    assert modes == {0o700} == {out.stat().st_mode & 0o777}

@@ -42,7 +42,9 @@ class Remote:
     def manifest(self) -> Manifest | None:
         """Return the manifest that is at the URL now, if any."""
         forget(self._root)
-        return manifests.read(self._root)
+        path = self._root / MANIFEST
+        # The manifest is empty while an upload replaces the checkpoint.
+        return manifests.read(self._root) if path.exists() and path.stat().st_size else None
 
     def holds(self, manifest: Manifest) -> bool:
         """Return whether the URL holds a whole copy of this very save."""
@@ -59,9 +61,9 @@ class Remote:
                         staged(self._destination, 0, [MARKER, *manifest.files])
                     )
                     manifest.require_role(self.manifest(), self.url)
-                    copy_file(folder / MARKER, stage.weights / MARKER, False)
+                    copy_file(folder / MARKER, stage.folder / MARKER, False)
                     copy_file(folder / MANIFEST, stage.folder / MANIFEST, False)
-            to = group.first(stage.weights if stage else folder)
+            to = group.first(stage.folder if stage else folder)
             _copy(group, folder, to, manifest.files, to / MARKER, doing)
             with group.sync_errors_slow(), _explained(doing):
                 if stage:

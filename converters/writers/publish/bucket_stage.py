@@ -1,223 +1,269 @@
-"""A stage in an object store, which can neither rename nor lock.
+"""A stage in an object store, which cannot rename.
 
-Into an empty destination, shards go straight to their names: nothing loads before the index comes.
-Otherwise all is uploaded to a hidden folder, and the store copies what is replaced to `old` and
-then the new files into place. A journal lets this run, or the next, take that back.
+Each run uploads to a folder of its own, and the store then copies the files into place:
+
+    DST/.unshard/run-<id>/new/            the new files
+                          old/            copies of the files that they replace
+                          journal.json    the names of both, written before DST changes
+                          arriving        exists while DST may hold new files
+
+A run that takes the lock over first deletes the other runs' `new`. If one of those runs was only
+suspended, it then has nothing left to copy over the published model. The journal lets a run undo
+its own unfinished switch, or a dead run's.
+
+A deletion cannot be stopped in that way. So while the files change, the old index is hidden by
+copying an empty file over it, and a switch deletes only names that the new model does not use.
 """
 
 import json
-import threading
-import time
+import logging
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import count, groupby
-from typing import Any
-from uuid import uuid4
+from itertools import groupby
 
 from unshard.arch import UnshardError
 from unshard.converters.storage.inputs import inside, names_in, read_bytes, read_json, reason
-from unshard.converters.storage.paths import files_under, forget, place
+from unshard.converters.storage.paths import files_under
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import at_once
+from unshard.converters.storage.uploads import abort_uploads
 from unshard.converters.storage.url import Url
 from unshard.converters.writers.new_files import writing
+from unshard.converters.writers.publish.bucket_lock import BucketLock
 from unshard.converters.writers.publish.destination import STAGE, Destination
-from unshard.converters.writers.publish.stage import Stage, finish_regardless
+from unshard.converters.writers.publish.resume import Receipts
+from unshard.converters.writers.publish.stage import (
+    DONE,
+    JOURNAL,
+    NEW,
+    OLD,
+    Stage,
+    ignore_signals,
+)
 
-BEAT = 4.0
-"""Seconds between a run's signs of life. One that has missed three is taken for dead."""
+_ARRIVING, _EMPTY = "arriving", ".empty"
+
+log = logging.getLogger(__name__)
 
 
 class BucketStage(Stage):
-    def __init__(self, destination: Destination) -> None:
-        super().__init__(destination, destination.real / STAGE)
-        self._lock, self._run = place(self._root / "lock"), uuid4().hex.encode()
-        self._beating = threading.Lock()  # On HDFS, a file that is being rewritten is empty.
-        self._prepared = False
+    """A run's own folder under `DST/.unshard`."""
+
+    _target: Url
+    _root: Url
+    folder: Url
+
+    def __init__(self, destination: Destination, target: Url) -> None:
+        self._lock = BucketLock(target / STAGE)
+        super().__init__(destination, self._lock.run_folder)
+        self._prepared = self._switching = False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with writing(self._destination.path):
-            if seen := self._holder():
-                for _ in range(12):
-                    time.sleep(BEAT / 4)
-                    if self._holder() not in (seen, b""):
-                        raise self._busy()
-            self._lock.write_bytes(self._run)
-        over = threading.Event()
-
-        def beat() -> None:
-            for number in count():
-                if over.wait(BEAT):
-                    return
-                with suppress(OSError):
-                    if not self._is_ours():
-                        return
-                    with self._beating:
-                        self._lock.write_bytes(b"%s %d" % (self._run, number))
-
-        (heart := threading.Thread(target=beat, daemon=True)).start()
-        try:
+            if not self._lock.acquire():
+                raise self._busy()
+        with self._lock.kept_alive():
             yield
-        finally:
-            over.set()
-            heart.join()
-            with suppress(OSError):
-                if self._is_ours():
-                    self._lock.unlink()
-                    self._root.rmdir()
-            forget(self._target)
-
-    def _holder(self) -> bytes:
-        with self._beating, suppress(FileNotFoundError):
-            return self._lock.read_bytes()
-        return b""
-
-    def _is_ours(self) -> bool:
-        return self._holder().startswith(self._run)
 
     def was_switching(self) -> bool:
-        forget(self._target)
-        return bool(self._noted().get("old"))
+        return any((run / JOURNAL).exists() for run in self._lock.other_runs())
 
-    def prepare(self, size: int, names: Collection[str]) -> None:
+    def prepare(self, size: int) -> None:
         self._prepared = True
-        if self._goes_straight(names, self._noted().get("new", ())):
-            self.weights = self._target
-            self._note(new=list(names))
-        else:
-            self._destination.to_replace()
-
-    def _goes_straight(self, names: Collection[str], ours: Iterable[str]) -> bool:
-        others = set(self._destination.entries()) - {name.partition("/")[0] for name in ours}
-        return bool(names) and not others and not set(names) & set(self._destination.switches)
+        self._destination.to_replace()
 
     def commit(self) -> None:
-        if not self._is_ours():
-            raise self._busy()
-        forget(self._target)
-        arriving, leaving = _names_under(self.folder), []
-        if self.weights == self._target:
-            straight = self._noted()["new"]
-        else:
-            replaced = (self._target / name for name in self._destination.to_replace())
-            straight, leaving = [], _names_under(self._target, replaced)
-        old, arriving = self._sort_out(leaving, arriving)
-        self._copy(self._target, self._old, old)
-        if switches := [name for name in old if name in self._destination.switches]:
-            self._note(old=old, leaving=True)
-            self._delete(self._target, switches)
-        self._note(old=old, new=[*straight, *arriving])
-        self._delete(self._target, {*leaving} - {*arriving, *switches})
-        finish = finish_regardless.get(lambda: False)
         try:
-            self._copy(self.folder, self._target, arriving)
-            finish()
-        except KeyboardInterrupt:
-            if not (self._holds_model() and finish()):
-                raise
+            self._switch()
+        except OSError:
+            self._require_lock()  # A run that took over has deleted the files to be copied.
+            raise
+        ignore_signals()
         self._committed = True
 
-    def _sort_out(self, leaving: list[str], arriving: list[str]) -> tuple[list[str], list[str]]:
-        """The files to set aside, and those to bring. Others in the way become `.orig`."""
-        there = set(_names_under(self._target, map(self._target.joinpath, self._tops(arriving))))
-        stale = set(self._destination.switches) & set(names_in(self._target))
-        old, new = list(leaving), list(arriving)
-        for name in sorted(((there & {*arriving}) | stale) - {*leaving}):
-            if name not in stale and _same(self._target / name, self.folder / name):
-                new.remove(name)
-                continue
-            new.append(free := self._free_name(name))
-            _copy_object(self._target / name, self.folder / free)
-            old.append(name)
-        return old, new
+    def _switch(self) -> None:
+        self._require_lock()
+        self._target.forget()
+        leaving = _sizes(self._target, self._destination.to_replace())
+        old, new = self._keep_originals(leaving, _sizes(self.folder))
+        self._copy(self._target, self._root / OLD, old)
+        (self.folder / _EMPTY).write_bytes(b"")
+        self._require_lock()
+        (self._root / JOURNAL).write_text(json.dumps({"old": list(old), "new": list(new)}))
+        self._require_lock()
+        self._switching = True
+        switches = old.keys() & self._destination.switches
+        for name in sorted(switches, key=self._destination.publish_order, reverse=True):
+            self._require_lock()
+            if name in new:
+                (self._target / name).copy_from(self.folder / _EMPTY, 0)
+            else:
+                (self._target / name).unlink()
+        (self._root / _ARRIVING).write_text(_ARRIVING)
+        self._delete(self._target, leaving.keys() - new.keys() - switches)
+        self._copy(self.folder, self._target, new)
 
-    def _tops(self, names: Iterable[str]) -> set[str]:
-        return {name.partition("/")[0] for name in names} & set(names_in(self._target))
+    def _keep_originals(
+        self, leaving: dict[str, int], staged: dict[str, int]
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """Stage a `.orig` copy of each file that is in the way but is not to be replaced.
+
+        Return the sizes of the files to set aside, and of the files to publish.
+        """
+        switches = set(self._destination.switches)
+        there = _sizes(self._target, {name.partition("/")[0] for name in (*staged, *switches)})
+        old, new = dict(leaving), dict(staged)
+        for name in sorted((there.keys() & {*staged, *switches}) - leaving.keys()):
+            if name not in switches and _same_bytes(self._target / name, self.folder / name):
+                del new[name]
+                continue
+            original = self._free_name(name)
+            (self.folder / original).copy_from(self._target / name, there[name])
+            old[name] = new[original] = there[name]
+        return old, new
 
     def clear(self, names: Collection[str] = ()) -> None:
         try:
-            if self._is_ours():
-                self._clear(() if self._committed else names)
+            self._clear(() if self._committed else names)
         except (OSError, UnshardError) as error:
             if not self._prepared:
                 raise
-            # What stopped the run, or that it succeeded, is the news.
+            # The caller has more important news: the run's success, or what stopped the run.
             warnings.warn(
                 f"{self._root} could not be cleared ({reason(error)}). The next run to write "
-                "there does that, and first restores any model that was being replaced.",
+                "there will clear it, and will first restore any model that was being replaced.",
                 stacklevel=1,
             )
 
     def _clear(self, names: Collection[str]) -> None:
-        forget(self._target)
-        noted = self._noted()
-        old, new, kept = noted.get("old", []), noted.get("new", []), set()
-        if noted.get("leaving"):
-            self._copy(self._old, self._target, [n for n in old if not (self._target / n).exists()])
-        elif noted and not self._holds_model():
-            if not old and self._goes_straight(names, new):
-                kept = self._finished(self._target, {*names} & {*new})
-            self._delete(self._target, {*new} - {*old, *kept})
-            self._copy(self._old, self._target, old)
-        if kept:
-            self._note(new=sorted(kept))
-        elif noted:
-            self._journal.unlink()
-        forget(self._target)
-        waiting = self._finished(self.folder, names)
-        self._delete(self.folder, {*_names_under(self.folder)} - waiting)
-        self._delete(self._old, _names_under(self._old))
-        if not kept and not waiting:
-            self._delete(self.receipts.folder, names_in(self.receipts.folder))
+        # Listing comes first: if the lock is still ours afterwards, no listed run can hold it.
+        others = self._lock.other_runs()
+        held = self._lock.is_held()
+        if held:
+            for run in others:
+                self._clear_after(run, names)
+        if self._switching and not self._committed:
+            if not held:
+                return  # The new holder undoes the switch, from this run's folder.
+            self._undo_switch(self._root)
+            self._switching = False
+        kept = self._finished(self.folder, self.receipts, names)
+        staying = [self.folder / name for name in kept] + [self.receipts.path(n) for n in kept]
+        self._empty(self._root, but=[self._lock.heartbeat, *staying])
 
-    def _note(self, **journal: Any) -> None:
-        self._journal.write_text(json.dumps(journal))
+    def _clear_after(self, run: Url, names: Collection[str]) -> None:
+        """Stop another run from publishing, undo its unfinished switch, and delete its folder."""
+        log.debug("Clearing %s, which an earlier run left", run)
+        self._adopt_finished_files(run, names)
+        old, new = self._journal_of(run)
+        # S3 copies a large file in parts, and completing the parts needs no source any more.
+        unfinished = [run, *(self._target / name for name in (*old, *new))]
+        self._delete(run / NEW, _sizes(run / NEW))
+        abort_uploads(self._target, unfinished)
+        if not ((run / _ARRIVING).exists() and self._holds_model()):
+            self._undo_switch(run)
+        self._empty(run)
+        abort_uploads(self._target, unfinished)
 
-    def _noted(self) -> dict[str, Any]:
-        noted = read_json(self._journal) if self._journal.exists() else {}
-        for name in (*noted.get("old", ()), *noted.get("new", ())):
-            inside(self._target, name)
-        return noted
+    def _adopt_finished_files(self, run: Url, names: Collection[str]) -> None:
+        """Copy the files that another run finished into this run's folder, to resume from them."""
+        receipts = Receipts(run / DONE)
+        sizes = _sizes(run / NEW)
 
-    def _copy(self, source: StoragePath, to: StoragePath, names: Iterable[str]) -> None:
-        def copy(name: str) -> None:
-            _copy_object(source / name, to / name)
-
-        publish_order = self._destination.publish_order
-        for _, alike in groupby(sorted(names, key=publish_order), publish_order):
-            at_once(copy, list(alike))
-
-    def _delete(self, folder: StoragePath, names: Iterable[str]) -> None:
-        publish_order, paths = self._destination.publish_order, []
-        for _, alike in groupby(sorted(names, key=publish_order, reverse=True), publish_order):
-            paths += (batch := [folder / name for name in alike])
-            at_once(lambda path: path.unlink(), batch)
-        emptied = {
-            above for path in paths for above in path.parents if self._target in above.parents
-        }
-        for above in sorted(emptied - {self._root}, reverse=True):
+        def adopt(name: str) -> None:
+            # A file that cannot be copied is simply written again.
             with suppress(OSError):
-                above.rmdir()
+                recipe = receipts.recipe(name)
+                (self.folder / name).copy_from(run / NEW / name, sizes[name])
+                if recipe and recipe == receipts.recipe(name):
+                    self.receipts.give(self.folder, name, recipe, synced=True)
+
+        at_once(adopt, sorted(self._finished(run / NEW, receipts, sizes.keys() & names)))
+
+    def _undo_switch(self, run: Url) -> None:
+        """Take the steps of `_switch` backwards, so that another run can go on from any of them."""
+        self._target.forget()
+        old, new = self._journal_of(run)
+        saved = {name: size for name, size in _sizes(run / OLD).items() if name in old}
+        switches = set(self._destination.switches)
+        if (run / _ARRIVING).exists():
+            self._delete(self._target, new - (old - switches))
+            self._copy(run / OLD, self._target, {n: saved[n] for n in saved.keys() - switches})
+            (run / _ARRIVING).unlink()
+        present = _sizes(self._target, switches)
+        missing = {n: saved[n] for n in saved.keys() & switches if present.get(n) != saved[n]}
+        self._copy(run / OLD, self._target, missing)
+
+    def _journal_of(self, run: Url) -> tuple[set[str], set[str]]:
+        """Return the names of the files that a run was replacing, and of those it was bringing."""
+        journal = read_json(run / JOURNAL) if (run / JOURNAL).exists() else {}
+        old, new = journal.get("old", ()), journal.get("new", ())
+        for name in (*old, *new):
+            inside(self._target, name)
+        return set(old), set(new)
+
+    def _holds_model(self) -> bool:
+        """Return whether a loader would see a model. An empty index or weights file is none."""
+        self._target.forget()
+        return any(_sizes(self._target, self._destination.switches).values())
+
+    def _empty(self, run: Url, but: Collection[StoragePath] = ()) -> None:
+        """Delete a run's files. The journal goes first, since it vouches for `old`."""
+        run.forget()
+        names = {name for name in _sizes(run) if run / name not in but}
+        self._delete(run, names & {JOURNAL})
+        self._delete(run, names - {JOURNAL})
+
+    def _require_lock(self) -> None:
+        if not self._lock.is_held():
+            raise UnshardError(
+                f"another run took {self._destination.path} over while this one was suspended or "
+                "cut off, so this one has published nothing. Run it again, or choose another "
+                "folder."
+            )
+
+    def _copy(self, source: Url, to: Url, sizes: Mapping[str, int]) -> None:
+        def copy(name: str) -> None:
+            (to / name).copy_from(source / name, sizes[name])
+
+        self._in_order(copy, to, sizes, reverse=False)
+
+    def _delete(self, folder: Url, names: Collection[str]) -> None:
+        self._in_order(lambda name: (folder / name).unlink(), folder, names, reverse=True)
+        parents = {parent for name in names for parent in (folder / name).parents}
+        for parent in sorted(parents - {self._root, self._root.parent}, reverse=True):
+            if self._target in parent.parents:
+                with suppress(OSError):
+                    parent.rmdir()
+
+    def _in_order(
+        self, change: Callable[[str], None], folder: Url, names: Iterable[str], reverse: bool
+    ) -> None:
+        """Change files in publishing order, checking the lock before each one that is published."""
+
+        def checked(name: str) -> None:
+            if folder == self._target:
+                self._require_lock()
+            change(name)
+
+        order = self._destination.publish_order
+        for _, together in groupby(sorted(names, key=order, reverse=reverse), order):
+            at_once(checked, list(together))
 
 
-def _names_under(folder: StoragePath, entries: Iterable[StoragePath] | None = None) -> list[str]:
-    """The files in a folder, or in some of its entries, at any depth."""
-    found = (
-        file
-        for entry in ([folder] if entries is None else entries)
-        for file in ([entry] if entry.is_file() else files_under(entry))
-    )
-    return [str(file.relative_to(folder)) for file in found]
+def _sizes(folder: Url, entries: Iterable[str] | None = None) -> dict[str, int]:
+    """Return the size of each file in a folder, or in some of its entries, at any depth."""
+    listed, sizes = names_in(folder), {}
+    for entry in listed if entries is None else entries:
+        path = folder / entry
+        for file in [path] if path.is_file() else files_under(path):
+            sizes[str(file.relative_to(folder))] = file.stat().st_size
+    return sizes
 
 
-def _same(a: StoragePath, b: StoragePath) -> bool:
+def _same_bytes(a: Url, b: Url) -> bool:
     with suppress(UnshardError):
         return a.stat().st_size == b.stat().st_size and read_bytes(a) == read_bytes(b)
     return False
-
-
-def _copy_object(source: StoragePath, to: StoragePath) -> None:
-    assert isinstance(source, Url) and isinstance(to, Url)
-    to.copy_from(source)

@@ -1,4 +1,4 @@
-"""Whether a folder may be written to, and what of it may be replaced."""
+"""Decide whether a folder may be written to, and which of its files may be replaced."""
 
 import os
 import stat
@@ -21,56 +21,65 @@ _TORCH_DIST = ".metadata", "metadata.json", "common.pt", "transformer_config.jso
 
 @dataclass(frozen=True, kw_only=True)
 class Destination:
+    """An output folder, and the options that say how to publish into it."""
+
     path: StoragePath
     overwrite: bool = False
-    fsync: bool = False
+    fsync: bool = True
+    """Put the new files on the disk before they are published and the old ones are deleted."""
     resume: bool = False
-    """Keep the files that an earlier run finished, and those that this one does if it stops."""
+    """Reuse the files that an earlier run finished, and keep this run's finished files too."""
     inputs: tuple[StoragePath, ...] = ()
-    """Files and folders that are read, and so must not be inside it."""
+    """The files and folders that the run reads, which must not be inside the destination."""
     config_folder: StoragePath | None = None
+    """The folder that the model's config was read from."""
     copies: tuple[str, ...] = ()
     """The names of the side files that the new model brings."""
 
     switches: ClassVar[tuple[str, ...]] = (
         *(hf_files.INDEX, "model.safetensors", "adapter_model.safetensors"),
-        *("metadata.json", TRACKER),
+        *(TRACKER, "metadata.json"),
     )
-    """A loader sees a model only once one of these is there, so they come last and go first."""
+    """The files that make a loader see a model. They arrive last and leave first."""
     stage_suffix: ClassVar[str] = STAGE
     needs_lock: ClassVar[bool] = True
-    """On a file system without locks, a stage that is left behind stops the next run."""
+    """Whether a stage that was left behind stops the next run, where there is no `flock`."""
 
     def publish_order(self, name: str) -> int:
-        """Files arrive in this order, and leave in the reverse."""
-        return 2 if name in self.switches else int(name == hf_files.CONFIG)
+        """Return a file's sort key. Files arrive in this order, and leave in the reverse."""
+        if name in self.switches:
+            return 2 + self.switches.index(name)
+        return 1 if name == hf_files.CONFIG else 0
 
     def rescue(self, replaced: Path) -> None:
-        """A last look at the local folder of what has made way, before it is deleted."""
+        """Let a subclass save files from the local folder `replaced`, before it is deleted."""
 
     @property
     def own_files(self) -> bool:
-        """Its config and tokenizer are the ones in use, so they stay even with `overwrite`."""
+        """Whether the folder's own config and tokenizer are in use. They then always stay."""
         return self.config_folder is not None and self.config_folder.resolve() == self.real
 
     @property
     def real(self) -> StoragePath:
+        """The folder, with its links followed."""
         return real(self.path)
 
     @property
     def name(self) -> str:
-        """What all ranks that write it must call it."""
+        """The absolute path, on which all ranks of a job must agree."""
         return str(absolute(self.path))
 
     def entries(self) -> list[str]:
+        """Return the names in the folder, without the stage and without a system's litter."""
         return [
             name for name in names_in(self.real) if name != STAGE and not hf_files.is_litter(name)
         ]
 
     def check_inputs(self) -> None:
+        """Refuse a destination that is a file, or that holds one of the run's inputs."""
         folder = self.real
         try:
-            # One look decides: no lock is held yet, and another run's switch moves the folder.
+            # No lock is held yet, so another run's switch may move the folder at any moment.
             status = folder.stat() if folder.exists() else None
         except FileNotFoundError:
             status = None
@@ -85,7 +94,7 @@ class Destination:
             )
 
     def to_replace(self) -> list[str]:
-        """The entries that make way for the new model."""
+        """Return the entries that the new model replaces, or refuse if they may not be replaced."""
         names = self.entries()
         ours = [name for name in names if self._is_ours(name)]
         weightless = not ours and not any(map(hf_files.is_weights, names))
@@ -110,11 +119,12 @@ class Destination:
         return leaving
 
     def _is_ours(self, name: str) -> bool:
-        """A file of a Megatron checkpoint that unshard wrote. A trainer's is never replaced."""
+        """Return whether `to-megatron` wrote the entry. A trainer's save is never replaced."""
         shard = name in _TORCH_DIST or name.endswith(".distcp") or name == "release"
         return shard and (self.real / hf_files.RECORD).exists()
 
     def _is_hf_folder(self, names: list[str]) -> bool:
+        """Return whether the entries are a model's config or tokenizer, and not a checkpoint."""
         if any(n.endswith(".distcp") or n.startswith(("mp_rank_", "model_world_")) for n in names):
             return False
         if hf_files.CONFIG not in names:
@@ -129,7 +139,7 @@ class Destination:
 def _contained(
     paths: Iterable[StoragePath], folder: StoragePath, status: FileStatus
 ) -> StoragePath | None:
-    """The first of `paths` that is `folder` or lies in it, through links and mounts too."""
+    """Return the first of `paths` that is `folder` or lies in it, even by a link or a mount."""
     seen: set[StoragePath] = set()
     for path in paths:
         if as_url(path) or as_url(folder):

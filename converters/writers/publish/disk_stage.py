@@ -2,10 +2,11 @@
 
 import errno
 import fcntl
+import logging
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -17,15 +18,24 @@ from unshard.converters.writers.new_files import writing
 from unshard.converters.writers.publish.destination import STAGE, Destination
 from unshard.converters.writers.publish.switch import SwitchedStage
 
+log = logging.getLogger(__name__)
+
 
 class DiskStage(SwitchedStage):
+    """The place, the lock and the free space of a local stage. Its base class does the switch."""
+
     def __init__(self, destination: Destination) -> None:
         super().__init__(
             destination, _stage_root(on_disk(destination.real), destination.stage_suffix)
         )
 
-    def prepare(self, size: int, names: Collection[str]) -> None:
+    def prepare(self, size: int) -> None:
         self._destination.to_replace()
+        log.debug("Staging %s in %s", self._target, self.folder)
+        if self._target.exists() and self._root.parent != self._target:
+            # The destination may be closed to other users, and its parent open to them.
+            with suppress(OSError):  # Some mounts have no modes.
+                self._root.chmod(self._root.stat().st_mode & ~0o077)
         self.folder.mkdir(exist_ok=True)
         size -= sum(path.stat().st_size for path in files_under(self.folder))
         disk = shutil.disk_usage(self.folder)
@@ -38,7 +48,7 @@ class DiskStage(SwitchedStage):
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so one that is held means a live run."""
+        """Hold a `flock`. The system releases it when a process dies, so its holder is alive."""
         root, lock, fd = self._root, self._root / "lock", -1
         with writing(self._destination.path):
             if root.is_symlink():
@@ -74,6 +84,7 @@ class DiskStage(SwitchedStage):
 
 
 def _is_at(fd: int, path: Path) -> bool:
+    """Return whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(fd), path.stat())
     except FileNotFoundError:
@@ -81,13 +92,17 @@ def _is_at(fd: int, path: Path) -> bool:
 
 
 def _stage_root(target: Path, suffix: str) -> Path:
-    """Beside the target, unless renames cannot reach it from there, or its files would differ."""
-    # Another run's switch can move the folder at any moment, and only if it stages beside it.
+    """Return the stage's folder, which is beside the target if possible and otherwise inside it.
+
+    Staging beside the target fails if a rename cannot cross over, and is wrong if the files would
+    get another group or access list there.
+    """
+    # Another run's switch can move the target away at any moment, if that run stages beside it.
     with suppress(FileNotFoundError):
         if target.exists() and (
             _is_mount(target)
             or not os.access(target.parent, os.W_OK)
-            or _inherited(target) != _inherited(target.parent)
+            or _sharing(target) != _sharing(target.parent)
         ):
             return target / STAGE
     name = os.fsencode(target.name)
@@ -96,16 +111,22 @@ def _stage_root(target: Path, suffix: str) -> Path:
     )
 
 
-def _inherited(folder: Path) -> tuple[int | None, bytes | None]:
-    """What a folder gives to the files that are made in it: a group, and an access list."""
-    status, acl = folder.stat(), None
-    with suppress(OSError, AttributeError):
-        acl = os.getxattr(folder, "system.posix_acl_default")
-    return status.st_gid if status.st_mode & stat.S_ISGID else None, acl
+def _sharing(folder: Path) -> list[int | bytes]:
+    """Return the group that the folder gives to new files, if any, and its access lists."""
+    status = folder.stat()
+    found: list[int | bytes] = [status.st_gid] if status.st_mode & stat.S_ISGID else []
+    for kind in ("default", "access"):
+        with suppress(OSError, AttributeError):
+            found.append(os.getxattr(folder, f"system.posix_acl_{kind}"))
+    return found
 
 
 def _is_mount(folder: Path) -> bool:
-    """`ismount` misses a bind mount, but Linux refuses even to rename nothing out of one."""
+    """Return whether the folder is a mount point.
+
+    `os.path.ismount` misses bind mounts. A rename out of one fails with EXDEV, even for a file
+    that does not exist.
+    """
     absent = uuid4().hex
     try:
         os.rename(folder / absent, folder.parent / absent)

@@ -1,4 +1,4 @@
-"""Making a folder appear whole or not at all, whatever stops the run."""
+"""Make a folder appear whole or not at all, whatever stops the run."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,9 +13,14 @@ from unshard.converters.writers.publish.stage import Stage
 
 @contextmanager
 def staged(destination: Destination, size: int, names: Collection[str] = ()) -> Iterator[Stage]:
-    """A stage with room for `size` bytes. `names` announces the large files.
+    """Lock the destination, and yield an empty stage with room for `size` bytes.
 
-    Nothing of it outlives the block uncommitted, but finished files that are to be resumed.
+    Whatever the block does not commit is deleted when it ends. The exception is the finished files
+    among `names`, if the destination is to be resumed.
+
+        with staged(Destination(path=out), size) as stage:
+            (stage.folder / "config.json").write_text(config)
+            stage.commit()
     """
     with writing(destination.path):
         destination.check_inputs()
@@ -25,19 +30,19 @@ def staged(destination: Destination, size: int, names: Collection[str] = ()) -> 
             stage.clear(names)
         try:
             with writing(destination.path):
-                stage.prepare(size, names)
+                stage.prepare(size)
             yield stage
         finally:
             with writing(destination.path):
                 try:
                     stage.clear(names)
-                except KeyboardInterrupt:
+                except KeyboardInterrupt:  # An old model may be halfway back in its place.
                     stage.clear(names)
                     raise
 
 
 def recover(destination: Destination) -> None:
-    """Brings back what a run that was killed during its switch had moved out of the way."""
+    """Restore the files that a run had moved away when it was killed during its switch."""
     with writing(destination.path):
         if (stage := stage_for(destination)).was_switching():
             with stage.locked():
@@ -45,4 +50,6 @@ def recover(destination: Destination) -> None:
 
 
 def stage_for(destination: Destination) -> Stage:
-    return BucketStage(destination) if as_url(destination.path) else DiskStage(destination)
+    """Return the kind of stage that suits the destination. Nothing is written yet."""
+    url = as_url(destination.path)
+    return BucketStage(destination, url) if url else DiskStage(destination)

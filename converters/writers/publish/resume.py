@@ -1,4 +1,4 @@
-"""Proof that a file was finished, and of what it was made, so that a later run can keep it."""
+"""Record which files are finished and what they were made from, so that `--resume` keeps them."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -23,26 +23,31 @@ from unshard.converters.writers.output_files import OutputFile
 
 @dataclass(frozen=True)
 class Receipts:
-    """One small file for each finished one, since several machines may be writing."""
+    """A folder with one receipt for each finished file.
+
+    The receipts are separate files because several machines may be writing at once.
+    """
 
     folder: StoragePath
 
     def give(self, folder: StoragePath, name: str, recipe: str, synced: bool) -> None:
+        """Record that `folder / name` is finished. `recipe` is the file's `PlanDigest`."""
         status = place(folder / name).stat()
         receipt = {
             "recipe": recipe,
             "file": [status.st_ino, status.st_size, status.st_mtime_ns],
-            # What was never synced may not have outlived its machine, whatever its size says.
+            # After a reboot, a file that was never synced may be damaged and yet of full size.
             "boot": "any" if synced or as_url(folder) else _boot(),
         }
         self.folder.mkdir(exist_ok=True)
-        self._path(name).write_text(json.dumps(receipt))
+        self.path(name).write_text(json.dumps(receipt))
 
     def recipe(self, name: str) -> str | None:
+        """Return the digest that the file was made from, or None if it has no receipt."""
         return self._read(name).get("recipe")
 
     def intact(self, folder: StoragePath, names: Collection[str]) -> set[str]:
-        """Those of the files that are still as they were finished."""
+        """Return the files among `names` that have not changed since they were finished."""
         found = versions(folder / name for name in names) if names_in(self.folder) else {}
         there = [name for name in names if folder / name in found]
         return {
@@ -53,14 +58,16 @@ class Receipts:
         }
 
     def withdraw(self, name: str) -> None:
-        self._path(name).unlink(missing_ok=True)
+        """Delete the receipt of a file that is about to be written again."""
+        self.path(name).unlink(missing_ok=True)
 
     def _read(self, name: str) -> dict[str, Any]:
         with suppress(UnshardError):
-            return read_json(self._path(name))
+            return read_json(self.path(name))
         return {}
 
-    def _path(self, name: str) -> StoragePath:
+    def path(self, name: str) -> StoragePath:
+        """Return the path of a file's receipt."""
         return self.folder / f"{name.replace('/', '+')}.json"
 
 
@@ -108,7 +115,7 @@ class PlanDigest:
 
 @cache
 def _boot() -> str | None:
-    """Differs after each start of this machine."""
+    """Return an identifier that changes each time this machine starts."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     return None

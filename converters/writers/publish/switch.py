@@ -1,7 +1,7 @@
-"""Putting a staged folder in its destination's place, so that a crash at any step loses nothing.
+"""Rename staged files into a local destination, so that a crash at any step loses nothing.
 
-What is replaced waits in `old`, which is deleted only once `new` is empty and the destination
-holds a model. In any other state the switch is taken back, by this run or by the next.
+The replaced files wait in `old`. They are deleted only once `new` is empty, the destination holds
+a model, and that model is synced. In any other state this run, or the next, undoes the switch.
 """
 
 import errno
@@ -19,23 +19,24 @@ from uuid import uuid4
 from unshard.arch import UnshardError
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in
-from unshard.converters.storage.paths import files_under, on_disk
+from unshard.converters.storage.paths import files_under, is_there, on_disk
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.publish.destination import STAGE, Destination
-from unshard.converters.writers.publish.stage import Stage, finish_regardless
+from unshard.converters.writers.publish.stage import JOURNAL, OLD, Stage, ignore_signals
 
-_NOT_HERE = errno.EXDEV, errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOSYS, errno.EOPNOTSUPP
+_UNSUPPORTED = errno.EXDEV, errno.EPERM, errno.EACCES, errno.EBUSY, errno.ENOSYS, errno.EOPNOTSUPP
 
 
 class SwitchedStage(Stage):
+    """The switch of a local stage, and its undoing."""
+
     _target: Path
     _root: Path
-    _old: Path
-    _journal: Path
     folder: Path
 
     def __init__(self, destination: Destination, root: Path) -> None:
         super().__init__(destination, root)
+        self._old, self._journal = root / OLD, root / JOURNAL
         self._parents = [folder for folder in self._target.parents if not folder.exists()]
 
     def was_switching(self) -> bool:
@@ -43,16 +44,17 @@ class SwitchedStage(Stage):
 
     def commit(self) -> None:
         leaving = self._destination.to_replace()
-        self._sync(*(Path(folder) for folder, _, _ in os.walk(self.folder)))
-        finish = finish_regardless.get(lambda: False)
+        # Writers sync their large files as they finish them, which makes this step quick.
+        files = filter(Path.is_file, self.folder.rglob("*"))
+        self._sync(*files, *(Path(folder) for folder, _, _ in os.walk(self.folder)))
         try:
             if not self._target.exists():
                 os.rename(self.folder, self._target)
-            elif not (leaving == names_in(self._target) and self._stand_in()):
+            elif not (leaving == names_in(self._target) and self._switch_folder()):
                 self._switch_files(leaving)
-            finish()
+            ignore_signals()
         except KeyboardInterrupt:
-            if names_in(self.folder) or not finish():
+            if names_in(self.folder) or not ignore_signals():
                 raise
         self._committed = True
         self._sync(self._target, self._target.parent, *(made.parent for made in self._parents))
@@ -65,13 +67,14 @@ class SwitchedStage(Stage):
             self._take_back(journal["arriving"])
             self._restore_old(journal["before"])
         elif self._old.exists():
+            self._sync(self._target, self._target.parent)  # The run that switched may not have.
             self._destination.rescue(self._old)
             with suppress(FileNotFoundError):
                 # Under its own name, half a model would be taken for one to restore.
                 os.rename(self._old, self._root / f"trash-{uuid4().hex}")
         self._journal.unlink(missing_ok=True)
         doomed = [on_disk(self.receipts.folder), self.folder]
-        if kept := self._finished(self.folder, names):
+        if kept := self._finished(self.folder, self.receipts, names):
             doomed = []
             for path in set(files_under(self.folder)) - {self.folder / name for name in kept}:
                 path.unlink()
@@ -82,12 +85,19 @@ class SwitchedStage(Stage):
             if folder.exists():
                 warnings.warn(f"{folder} is left over and cannot be deleted.", stacklevel=1)
 
+    def _holds_model(self) -> bool:
+        return any(is_there(self._target / name) for name in self._destination.switches)
+
     def _sync(self, *paths: Path) -> None:
         if self._destination.fsync:
             sync(*paths)
 
-    def _stand_in(self) -> bool:
-        """Replaces the whole folder, if nobody would notice that it is another one afterwards."""
+    def _switch_folder(self) -> bool:
+        """Swap the whole folder in two renames, and return True.
+
+        Return False instead if the swap would change the folder's owner, or if the folder is the
+        working folder or holds the stage.
+        """
         theirs, ours = self._target.stat(), self.folder.stat()
         with suppress(OSError):  # The working folder may be closed to us.
             if os.path.samestat(theirs, os.stat(".")):
@@ -99,7 +109,7 @@ class SwitchedStage(Stage):
             os.rename(self._target, self._old)
         except OSError as error:
             # An overlay cannot rename a folder of its lower layer, and some mounts have no modes.
-            if error.errno in _NOT_HERE:
+            if error.errno in _UNSUPPORTED:
                 return False
             raise
         self._sync(self._root)
@@ -107,6 +117,7 @@ class SwitchedStage(Stage):
         return True
 
     def _switch_files(self, leaving: list[str]) -> None:
+        """Move `leaving` out and the new files in, one at a time and in publishing order."""
         publish_order = self._destination.publish_order
         staying = set(self._destination.entries()) - set(leaving)
         if hf_files.INDEX in staying and hf_files.INDEX in self._destination.switches:
@@ -134,17 +145,18 @@ class SwitchedStage(Stage):
             os.rename(self.folder / name, self._target / name)
 
     def _keep_original(self, name: str) -> str:
-        """Stages a copy of the destination's own file, under a name that is free."""
+        """Stage a copy of a file of the destination under a `.orig` name, and return that name."""
         free = self._free_name(name)
         shutil.copyfile(self._target / name, self.folder / free, follow_symlinks=False)
         self._sync(*filter(Path.exists, [self.folder / free]))
         return free
 
     def _take_back(self, arriving: list[Any]) -> None:
+        """Remove the new files that an unfinished switch had already moved in."""
         for name, stamp, original in reversed(arriving):
             there, staged = self._target / Path(name).name, self.folder / Path(name).name
             if os.path.lexists(staged) or _stamp(there) != stamp:
-                continue  # It never arrived, or someone has put another file there since.
+                continue  # The file never arrived, or someone has replaced it since.
             if not original:
                 self.folder.mkdir(exist_ok=True)
                 os.rename(there, staged)
@@ -152,6 +164,7 @@ class SwitchedStage(Stage):
                 os.rename(there.with_name(original), there)
 
     def _restore_old(self, before: list[str]) -> None:
+        """Move the replaced files back, unless other files have taken their place."""
         names = names_in(self._old)
         in_the_way = {*names, *({*self._destination.switches} - {*before})}
         if names and in_the_way.intersection(names_in(self._target)):
@@ -178,6 +191,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 def sync(*paths: StoragePath) -> None:
+    """Wait until the local files and folders are on the disk."""
     for path in paths:
         try:
             fd = os.open(on_disk(path), os.O_RDONLY)
@@ -187,12 +201,12 @@ def sync(*paths: StoragePath) -> None:
                 os.close(fd)
         except OSError as error:
             # Some file systems cannot sync a folder, and a parent may be closed to us.
-            if not (path.is_dir() and error.errno in (errno.EINVAL, *_NOT_HERE)):
+            if not (path.is_dir() and error.errno in (errno.EINVAL, *_UNSUPPORTED)):
                 raise
 
 
 def _stamp(path: Path) -> Any:
-    """What tells a file from one that took its name, and survives a rename."""
+    """Return the file's size and time, which survive a rename but not a replacement."""
     if not os.path.lexists(path):
         return None
     if path.is_dir() and not path.is_symlink():
