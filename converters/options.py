@@ -127,7 +127,7 @@ class WriteOptions:
     max_shard_size: int | str = option(
         "2GB", "the largest size of one safetensors file (default: 2GB)", metavar="SIZE"
     )
-    overwrite: bool = option(False, "replace the model that is already at the destination")
+    overwrite: bool = option(False, "replace the model at the destination, or on the Hub")
     fsync: bool = option(
         True,
         "put the files on the disk before publishing them, so that they survive a power cut "

@@ -20,7 +20,7 @@ from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Box, offset_of, slices
 from unshard.converters.writers.folder import Folder, check_shared, publishing
-from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
+from unshard.converters.writers.new_files import NewFile, begun, writing
 from unshard.converters.writers.output_files import Named
 from unshard.converters.writers.publish.destination import Destination
 
@@ -159,7 +159,7 @@ class _Files:
         (tensor, _), name, start = self._work[delivery]
         data = block.cpu().reshape(-1).view(torch.uint8).numpy()
         with writing(self._stage / name):
-            write_at(self._fds[name], data.data, start + offset_of(tensor, box))
+            self._fds[name].write(data.data, start + offset_of(tensor, box))
 
 
 def receivers(ranks: int | Sequence[int] | None, size: int) -> tuple[int, ...]:

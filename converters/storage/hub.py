@@ -1,6 +1,7 @@
-"""The Hugging Face Hub: fetching a config or a base model, and uploading a result."""
+"""Download a config or a model from the Hugging Face Hub."""
 
 import glob
+import logging
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -14,33 +15,38 @@ from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Location, place, text_of
 from unshard.converters.storage.protocol import StoragePath
 
-_REPO = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_PATIENCE = 10
+REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+PATIENCE = 10
 """Seconds to wait for a first answer. Many clusters drop outgoing connections without one."""
 _SAFETENSORS = "model.safetensors", "model*-of-*.safetensors", hf_files.INDEX
 _PICKLES = "pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"
-_ADAPTER = "adapter_config.json", "adapter_model.safetensors"
+
+log = logging.getLogger(__name__)
 
 
 def is_hub_id(name: Location) -> bool:
-    """A local folder wins over a repository of the same name."""
-    return isinstance(name, str) and bool(_REPO.fullmatch(name)) and not Path(name).exists()
+    """Return whether a name is a repository's. A local folder of the same name wins."""
+    return isinstance(name, str) and bool(REPO_ID.fullmatch(name)) and not Path(name).exists()
 
 
 def local_path(
     name: Location, flag: str, weights: bool, revision: str | None = None
 ) -> StoragePath:
-    """The path itself, or the cached download of a Hub id."""
+    """Return the path that `name` gives, or download the repository of that name to the cache.
+
+    `flag` names the option in errors. Without `weights`, only the config and side files come.
+    """
     if (path := place(name)).exists():
         return path
     absent = f"{flag} {text_of(name)} does not exist{_near_miss(path)}"
     if not is_hub_id(name):
         raise UnshardError(f"{absent}. Give a folder or a Hub id.")
-    with _hub(f"{absent}, and the Hub did not supply it") as hub:
+    with hub_library(f"{absent}, and the Hub did not supply it") as hub:
         return _download(hub, text_of(name), weights, revision)
 
 
 def _near_miss(path: StoragePath) -> str:
+    """Return a question that suggests a similar name in the same folder, if there is one."""
     with suppress(UnshardError):
         for near in get_close_matches(path.name, names_in(path.parent), 1, 0.8):
             return f" (did you mean {path.parent / near}?)"
@@ -48,6 +54,9 @@ def _near_miss(path: StoragePath) -> str:
 
 
 def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> StoragePath:
+    """Download a model in one format of weights, preferring safetensors, and return its folder."""
+    log.debug("Fetching %s from the Hub", repo)
+
     def snapshot(weight_files: Collection[str], **options: Any) -> StoragePath:
         wanted = [hf_files.CONFIG, *hf_files.SIDE_FILES, *(weight_files if weights else ())]
         # The patterns of side files could also match weights, and other formats' folders.
@@ -61,7 +70,7 @@ def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> Stora
         return Path(hub.snapshot_download(repo, revision=revision, **options))
 
     try:
-        info = hub.HfApi().repo_info(repo, revision=revision, timeout=_PATIENCE)
+        info = hub.HfApi().repo_info(repo, revision=revision, timeout=PATIENCE)
     except Exception:
         with suppress(OSError):  # An earlier download may be in the cache.
             return snapshot(_SAFETENSORS, local_files_only=True)
@@ -77,47 +86,15 @@ def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> Stora
     return folder
 
 
-def check_can_push(repo: str) -> None:
-    """What can be known before a long conversion."""
-    if not _REPO.fullmatch(repo):
-        raise UnshardError(f"{repo!r} is not a Hub id. Give one like my-team/my-model.")
-    with _hub(f"{repo} cannot be pushed to"):
-        pass
-
-
-def push(folder: StoragePath, files: list[str], repo: str, public: bool) -> str:
-    """Uploads the model's files, and returns the repository's address."""
-    with _hub(f"the model is complete in {folder}, but its upload to {repo} failed") as hub:
-        api = hub.HfApi()
-        address = api.create_repo(repo, private=not public, exist_ok=True)
-        if not public and not api.repo_info(address.repo_id).private:
-            raise UnshardError(
-                "that repository exists and is public. Name another, or allow a public upload."
-            )
-        api.upload_folder(
-            repo_id=address.repo_id,
-            folder_path=folder,
-            allow_patterns=files,
-            delete_patterns=_superseded(files),
-        )
-        return str(address)
-
-
-def _superseded(files: Collection[str]) -> list[str] | None:
-    """What an earlier upload may have left, which would be loaded in place of a new model."""
-    if hf_files.CONFIG not in files or _ADAPTER[0] in files:
-        return None
-    return [*_SAFETENSORS, *_ADAPTER, *(f"{hf_files.ADAPTER_FOLDER}/{name}" for name in _ADAPTER)]
-
-
 @contextmanager
-def _hub(failure: str) -> Iterator[Any]:
+def hub_library(failure: str) -> Iterator[Any]:
+    """Yield `huggingface_hub`. Any error in the block becomes a refusal that starts `failure`."""
     try:
         import huggingface_hub
     except ImportError:
         raise UnshardError(f"{failure}: that needs `pip install huggingface_hub`.") from None
     try:
         yield huggingface_hub
-    except Exception as error:  # Its errors come from several HTTP libraries.
+    except Exception as error:  # The library's errors come from several HTTP libraries.
         lines = " ".join(str(error).split()) or type(error).__name__
         raise UnshardError(f"{failure}: {lines}") from None

@@ -13,7 +13,7 @@ from unshard.converters.storage.paths import as_url, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor
-from unshard.converters.writers.new_files import NewFile, begun, write_at, writing
+from unshard.converters.writers.new_files import NewFile, begun, writing
 from unshard.converters.writers.output_files import OutputFile
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.resume import PlanDigest
@@ -120,7 +120,7 @@ def _write(reader: Reader, task: _Task) -> int:
         blocks = [tensor.crop(box) for tensor, box in task.blocks]
         with reader.expecting(blocks), writing(task.file.path):
             for data in reader.in_turn(blocks):
-                write_at(fd, data, at)
+                fd.write(data, at)
                 at += len(data)
     except BaseException:
         if isinstance(fd, Upload):

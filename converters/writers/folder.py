@@ -16,7 +16,7 @@ from unshard.converters.storage import hf_files
 from unshard.converters.storage.paths import forget, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.executor import write_missing
-from unshard.converters.writers.new_files import copy_file, created, size_of, write_at, writing
+from unshard.converters.writers.new_files import copy_file, created, size_of, writing
 from unshard.converters.writers.output_files import OutputFile, model_files, one_file
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.publishing import staged
@@ -128,7 +128,7 @@ def staging(
                 size = extra + copied + sum(shard.size for shard in folder.shards)
                 stage = stack.enter_context(staged(destination, size, names))
                 _write_small_files(folder, stage, destination)
-        yield cast(Staged, group.first(stage and Staged(stage.weights, stage.receipts)))
+        yield cast(Staged, group.first(stage and Staged(stage.folder, stage.receipts)))
         with group.sync_errors_slow():
             if stage:
                 with writing(destination.path):
@@ -156,9 +156,7 @@ def check_shared(stage: StoragePath) -> None:
 
 
 def _write_small_files(folder: Folder, stage: Stage, destination: Destination) -> None:
-    staying = set()
-    if stage.weights == stage.folder:
-        staying = set(destination.entries()) - set(destination.to_replace())
+    staying = set(destination.entries()) - set(destination.to_replace())
     for name, source in folder.copies.items():
         if name.partition("/")[0] not in staying:
             copy_file(source, stage.folder / name, destination.fsync)
@@ -167,4 +165,4 @@ def _write_small_files(folder: Folder, stage: Stage, destination: Destination) -
             value if isinstance(value, str) else json.dumps(value, indent=2, sort_keys=True) + "\n"
         )
         with created(stage.folder / name, destination.fsync) as to, writing(stage.folder / name):
-            write_at(to, text.encode(), 0)
+            to.write(text.encode(), 0)

@@ -101,20 +101,18 @@ def begun(folder: StoragePath, shard: OutputFile, fsync: bool) -> Iterator[NewFi
         yield file
 
 
-def write_at(fd: NewFile, data: bytes | memoryview, start: int) -> None:
-    fd.write(data, start)
-
-
 def copy_file(source: StoragePath, to: StoragePath, fsync: bool) -> None:
+    """Copy a file's contents to a new file. Either may be in an object store."""
     with created(to, fsync, size_of(source)) as new:
         start = 0
         for data in _parts(source):
             with writing(to):
-                write_at(new, data, start)
+                new.write(data, start)
             start += len(data)
 
 
 def size_of(path: StoragePath) -> int:
+    """Return an input file's size, or refuse a file that cannot be read."""
     with opened(path) as (_, size):
         return size
 

@@ -9,10 +9,11 @@ from unshard.converters.group import Group
 from unshard.converters.hf_model import HfModel
 from unshard.converters.options import ReadOptions, WriteOptions, split_options, takes
 from unshard.converters.reading.workers import Progress
-from unshard.converters.storage import hf_files, hub
+from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, as_url, place
 from unshard.converters.storage.protocol import StoragePath
+from unshard.converters.storage.push import Repository, check_login
 from unshard.converters.writers.folder import hf_folder, write_folder
 from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
@@ -53,7 +54,7 @@ def check_writing(path: StoragePath, options: WriteOptions) -> None:
     if options.push and as_url(path):
         raise UnshardError("--push uploads a local folder. Write to one, or leave out --push.")
     if options.push:
-        hub.check_can_push(options.push)
+        check_login(options.push)
     elif options.public:
         raise UnshardError("--public is about an upload. Give --push REPO too, or leave it out.")
 
@@ -68,6 +69,7 @@ def write(
     progress: Progress | None,
 ) -> Report:
     """Write a model with its record `made`, and upload the folder if the options ask for that."""
+    repository = None
     with group.sync_errors():
         folder = hf_folder(model, made, parse_size(options.max_shard_size))
         destination = Destination(
@@ -77,11 +79,13 @@ def write(
             resume=options.resume,
             config_folder=model.origin.config_folder,
         )
+        if options.push and group.rank == 0:
+            repository = Repository.claim(options.push, options.public, options.overwrite)
     write_folder(model, folder, destination, group, workers, progress)
     report, url = report_of(model, folder, destination), None
-    with group.sync_errors():
-        if options.push and group.rank == 0:
-            url = hub.push(report.output, list(report.files), options.push, options.public)
+    with group.sync_errors_slow():
+        if repository:
+            url = repository.push(report.output, report.files)
     return replace(report, url=group.first(url))
 
 

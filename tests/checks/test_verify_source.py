@@ -61,7 +61,8 @@ def test_adapters_pass_alone_and_beside_their_base(cli, out, case):
     cli("convert", ckpt, out, *case_args(case), "--lora", "adapter")
     assert_passes_until_flipped(cli, out, *source_args(case))
     backend = "fsdp" if "fsdp" in case else "megatron"
-    cli("merge", "--backend", backend, "--local_dir", ckpt, "--target_dir", out, *case_args(case))
+    flags = *case_args(case), "--lora", "beside", "--overwrite"
+    cli("merge", "--backend", backend, "--local_dir", ckpt, "--target_dir", out, *flags)
     edit_json(out / "lora_adapter" / "adapter_config.json", lora_alpha=7)
     assert "lora_alpha = 7" in cli("verify", out, *source_args(case), status=1).out
     edit_json(out / "lora_adapter" / "adapter_config.json", lora_alpha=6)

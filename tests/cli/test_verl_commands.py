@@ -18,6 +18,7 @@ from support.corpus import (
 )
 
 TIED, UNTIED, CRITIC = "fsdp-v2-qwen2-tied", "fsdp-v1-llama", "megatron-dist-qwen2-critic"
+BESIDE = "--lora", "beside"
 
 
 def in_bf16(tensors):
@@ -61,8 +62,9 @@ def test_the_actors_own_huggingface_folder_can_be_the_target_twice(cli, tmp_path
     (target / "tokenizer.json").write_text("{}")
     before = snapshot(copy)
     cli("merge", *source(copy), "--target_dir", out)
-    for _ in range(2):
-        cli("merge", *source(copy), "--target_dir", target)
+    for flags in [], ["--overwrite"]:
+        cli("merge", *source(copy), "--target_dir", target, *flags)
+        assert "--overwrite" in cli("merge", *source(copy), "--target_dir", target, status=2).err
         assert_same(load_tensors(target), load_tensors(out))
         cli("test", *source(copy), "--test_hf_dir", target)
     assert set(before.values()) <= set(snapshot(copy).values())
@@ -74,8 +76,28 @@ def test_someone_elses_model_is_not_replaced(cli, out):
     assert snapshot(out) == snapshot(CORPUS / UNTIED / "expected")
 
 
-def test_a_lora_run_gives_the_base_and_its_adapter(cli, out):
-    said = cli("merge", *source("fsdp-lora"), "--target_dir", out).out
+def test_a_model_that_unshard_wrote_is_replaced_only_when_told(cli, out):
+    cli("merge", *source(UNTIED), "--target_dir", out)
+    before = snapshot(out)
+    assert "--overwrite" in cli("merge", *source(TIED), "--target_dir", out, status=2).err
+    assert snapshot(out) == before
+    cli("merge", *source(TIED), "--target_dir", out, "--overwrite")
+    assert_same(load_tensors(out), in_bf16(expected(TIED)))
+
+
+@pytest.mark.parametrize("case", ["fsdp-lora", "megatron-lora-ranks-tp2-pp2"])
+def test_a_lora_run_gives_the_trained_model_and_no_adapter(cli, out, case):
+    cli("merge", *source(case), *case_args(case), "--target_dir", out)
+    trained = {name: tensor.astype("float32") for name, tensor in load_tensors(out).items()}
+    assert trained.keys() == expected(case).keys()
+    for name, tensor in expected(case).items():
+        assert trained[name] == pytest.approx(tensor, rel=2**-7, abs=1e-6)
+    assert not [name for name in snapshot(out) if "adapter" in name]
+    cli("test", *source(case), *case_args(case), "--test_hf_dir", out)
+
+
+def test_verls_form_is_the_base_and_its_adapter(cli, out):
+    said = cli("merge", *source("fsdp-lora"), *BESIDE, "--target_dir", out).out
     assert "`unshard convert` folds it in" in said
     config = read_json(out / "lora_adapter/adapter_config.json")
     assert (config["r"], config["lora_alpha"]) == (4, 6)
@@ -88,11 +110,12 @@ def test_a_lora_run_gives_the_base_and_its_adapter(cli, out):
     assert written == pytest.approx(base, rel=2**-7, abs=1e-6)
     cli("test", *source("fsdp-lora"), "--test_hf_dir", out)
     shutil.rmtree(out / "lora_adapter")
-    assert "only the base" in cli("test", *source("fsdp-lora"), "--test_hf_dir", out).out
+    cli("test", *source("fsdp-lora"), "--test_hf_dir", out, status=1)
+    assert "only the base" in cli("test", *source("fsdp-lora"), *BESIDE, "--test_hf_dir", out).out
 
 
 def test_convert_folds_in_what_merge_left_apart(cli, tmp_path, out):
-    cli("merge", *source("fsdp-lora"), "--target_dir", tmp_path / "apart")
+    cli("merge", *source("fsdp-lora"), *BESIDE, "--target_dir", tmp_path / "apart")
     cli("convert", tmp_path / "apart", out, "--dtype", "float32")
     assert_same(load_tensors(out), expected("fsdp-lora"), atol=0.01)
     assert not (out / "lora_adapter").exists()
@@ -100,7 +123,7 @@ def test_convert_folds_in_what_merge_left_apart(cli, tmp_path, out):
 
 def test_megatron_adapters_are_written_beside_the_base_that_is_given(cli, out):
     case = "megatron-lora-ranks-tp2-pp2"
-    cli("merge", *source(case), *case_args(case), "--target_dir", out)
+    cli("merge", *source(case), *case_args(case), *BESIDE, "--target_dir", out)
     assert_same(load_tensors(out), in_bf16(load_tensors(CORPUS / case / "base")))
     assert read_json(out / "lora_adapter/adapter_config.json")["lora_alpha"] == 6
 

@@ -152,7 +152,8 @@ def test_verls_merge_writes_what_peft_loads_as_the_trained_model(cli, hf, train,
     import torch
 
     model = train("qwen2", TIED, bias="all", modules_to_save=["lm_head"], use_rslora=True)
-    cli("merge", "--backend", "fsdp", "--local_dir", tmp_path / "shards", "--target_dir", out)
+    flags = "--backend", "fsdp", "--lora", "beside"
+    cli("merge", *flags, "--local_dir", tmp_path / "shards", "--target_dir", out)
     wanted = hf.logits(model.to(torch.bfloat16).float())
     loaded = hf.load_adapter(out, out / "lora_adapter")
     hf.assert_logits(loaded.to(torch.bfloat16).float(), wanted)

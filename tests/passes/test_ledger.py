@@ -104,7 +104,7 @@ def test_rows_beyond_the_runs_padding_are_a_loss(tmp_path, out, multiple, lossy)
 
 def test_the_way_back_keeps_the_adapter_that_merge_left_beside_the_model(cli, tmp_path, out):
     flags = "--backend", "fsdp", "--local_dir", CORPUS / "fsdp-lora/ckpt"
-    cli("merge", *flags, "--target_dir", tmp_path / "merged")
+    cli("merge", *flags, "--lora", "beside", "--target_dir", tmp_path / "merged")
     assert (tmp_path / "merged/lora_adapter").is_dir()
     to_megatron(tmp_path / "merged", tmp_path / "megatron")
     convert(tmp_path / "megatron", out)

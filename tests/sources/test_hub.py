@@ -36,7 +36,7 @@ def unshard(hub, tmp_path):
     def run(*args, status=0, **variables):
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         own = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "*"}
-        own |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        own |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_TOKEN": "dummy"}
         done = subprocess.run(
             [sys.executable, "-m", "unshard.tools", *map(str, args)],
             env=kept | own | variables,
@@ -97,8 +97,9 @@ def test_a_mistyped_folder_is_named_with_the_likely_one(hub, unshard, tmp_path, 
     [
         ("convert {} out --push team/new", True),
         ("convert {} out --push team/new --public", False),
-        (MERGE, False),
+        (MERGE, True),
         (f"{MERGE} --private", True),
+        (f"{MERGE} --public", False),
     ],
 )
 def test_an_upload_holds_the_whole_result(hub, unshard, out, command, private):
@@ -107,21 +108,41 @@ def test_an_upload_holds_the_whole_result(hub, unshard, out, command, private):
     assert f"{hub.url}/team/new" in said
 
 
-def test_a_private_push_does_not_go_to_a_public_repository(hub, unshard, out):
-    hub.repos["team/open"] = Repo()
-    assert "is public" in unshard("convert", CKPT, out, "--push", "team/open", status=2)
-    assert hub.repos["team/open"].files == {}
-    assert_converted(out, CASE)
+@pytest.mark.parametrize(
+    ("repo", "flags", "role", "words"),
+    [
+        (Repo(), [], "write", "is public"),
+        (Repo(private=True), ["--public"], "write", "is private"),
+        (Repo(private=True), [], "read", "may only read"),
+        (Repo({"pytorch_model.bin": b"old"}, private=True), [], "write", "--overwrite"),
+        (Repo({"chat_template.jinja": b"old"}, private=True), [], "write", "chat_template.jinja"),
+    ],
+)
+def test_a_push_that_would_fail_is_refused_before_converting(
+    hub, unshard, out, repo, flags, role, words
+):
+    hub.repos["team/old"], hub.role = repo, role
+    assert words in unshard("convert", CKPT, out, "--push", "team/old", *flags, status=2)
+    assert (out.exists(), hub.commits) == (False, 0)
 
 
-def test_a_model_replaces_earlier_weights_and_an_adapter_does_not(hub, unshard, tmp_path, out):
-    kept = {"README.md": b"card", "model_v1/model.safetensors": b"another"}
-    stale = {"model.safetensors": b"old", "adapter_config.json": b"{}"}
-    repo = hub.repos["team/old"] = Repo(kept | stale, private=True)
-    unshard("convert", CKPT, out, "--push", "team/old", "--max-shard-size", "20KB")
-    assert repo.files == snapshot(out) | kept
-    unshard("convert", *ADAPTERS, "alone", "--push", "team/old", "--lora", "adapter")
-    assert repo.files == snapshot(out) | kept | snapshot(tmp_path / "alone")
+def test_a_push_replaces_every_file_of_the_old_model_in_one_commit(hub, unshard, tmp_path, out):
+    kept = {"README.md": b"card", "LICENSE": b"terms", "model_v1/model.safetensors": b"another"}
+    stale = "model.safetensors", "pytorch_model.bin", "lora_adapter/adapter_config.json"
+    stale += "chat_template.jinja", "tokenizer.model", "hf_quant_config.json", "modeling_old.py"
+    repo = hub.repos["team/old"] = Repo(kept | dict.fromkeys(stale, b"old"), private=True)
+    push = "--push", "team/old", "--overwrite"
+    unshard("convert", CKPT, out, *push, "--max-shard-size", "20KB")
+    assert (repo.files, hub.commits) == (snapshot(out) | kept, 1)
+    unshard("convert", *ADAPTERS, "alone", *push, "--lora", "adapter")
+    assert repo.files == snapshot(tmp_path / "alone") | kept
+
+
+def test_a_model_that_is_pushed_during_the_upload_is_not_replaced(hub, unshard, out):
+    theirs = {"model.safetensors": b"theirs"}
+    hub.during_upload = lambda: hub.repos["team/new"].files.update(theirs)
+    assert "--overwrite" in unshard("convert", CKPT, out, "--push", "team/new", status=2)
+    assert hub.repos["team/new"].files == theirs
 
 
 def test_a_failed_upload_keeps_the_result(hub, unshard, out):
@@ -132,9 +153,9 @@ def test_a_failed_upload_keeps_the_result(hub, unshard, out):
     assert_converted(out, CASE)
 
 
-@pytest.mark.parametrize("flags", [["--public"], ["--push", "not/a/repo"]], ids=str)
+@pytest.mark.parametrize("flags", [["--public"], ["--push", "a/b/c"], ["--push", "a/b"]], ids=str)
 def test_a_wrong_upload_flag_is_refused_before_any_work(hub, unshard, out, flags):
-    unshard("convert", CKPT, out, *flags, status=2)
+    unshard("convert", CKPT, out, *flags, status=2, HF_TOKEN="")
     assert not out.exists()
     assert hub.requests == []
 

@@ -25,7 +25,7 @@ from unshard.converters.reading import open_files, reader
 from unshard.converters.storage.inputs import opened, read_ranges
 from unshard.converters.storage.paths import place
 from unshard.converters.storage.ranges import is_slow, merged
-from unshard.converters.writers.new_files import created, write_at
+from unshard.converters.writers.new_files import created
 
 RANGES = st.lists(st.tuples(st.integers(0, 50_000), st.integers(0, 300)), max_size=30)
 FILE = CORPUS / "fsdp-v2-qwen2-tied" / "ckpt" / "optim_world_size_2_rank_0.pt"
@@ -111,8 +111,8 @@ def test_an_upload_takes_its_bytes_in_any_order_and_misses_none(tmp_path):
     whole, holed = (place(f"memory:/{tmp_path}/{name}") for name in "ab")
     with created(whole, False, 6) as file:
         for start in 4, 0, 2:
-            write_at(file, b"abcdef"[start : start + 2], start)
+            file.write(b"abcdef"[start : start + 2], start)
     assert whole.read_bytes() == b"abcdef"
     with pytest.raises(Exception, match="bytes are missing"), created(holed, False, 6) as file:
-        write_at(file, b"ef", 4)
+        file.write(b"ef", 4)
     assert not holed.exists()

@@ -178,3 +178,12 @@ def test_a_local_run_imports_no_store(out):
     run = "import sys, unshard.registry as r; r.convert(*sys.argv[1:]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", run, SOURCE, out], text=True).split()
     assert not {"fsspec", "s3fs", "torch"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    "start", ["from unshard.tools.cli import main; main(['archs'])", "import unshard.registry"]
+)
+def test_windows_is_told_to_use_wsl(start):
+    code = f"import signal, sys; sys.modules['fcntl'] = None; del signal.SIGHUP; {start}"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "does not run on Windows" in said.splitlines()[-1]

@@ -30,7 +30,8 @@ class HubServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.requests, self.downloads = {}, [], []
-        self.accepts_commits = True
+        self.accepts_commits, self.role, self.commits = True, "write", 0
+        self.during_upload = lambda: None
 
 
 def _digest(data):
@@ -56,6 +57,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(path)
         if path == "/api/repos/create":
             return self._create(json.loads(body))
+        if path == "/api/whoami-v2":
+            return self._answer({"name": "me", "auth": {"accessToken": {"role": self.server.role}}})
         found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not found or found[1] not in self.server.repos:
             return self._answer({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
@@ -89,12 +92,14 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(repo.files[path], headers=headers)
 
     def _preupload(self, name, repo, body):
+        self.server.during_upload()
         plain = {"uploadMode": "regular", "shouldIgnore": False}
         self._answer({"files": [file | plain for file in json.loads(body)["files"]]})
 
     def _commit(self, name, repo, body):
         if not self.server.accepts_commits:
             return self._answer({"error": "storage quota exceeded"}, 403)
+        self.server.commits += 1
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 repo.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])

@@ -102,7 +102,8 @@ def test_it_imports_no_torch(model, out):
 
 def test_the_adapter_beside_a_merged_model_is_folded_in(cli, tmp_path, out):
     source = CORPUS / "fsdp-lora" / "ckpt"
-    cli("merge", "--backend", "fsdp", "--local_dir", source, "--target_dir", tmp_path / "merged")
+    flags = "--backend", "fsdp", "--lora", "beside"
+    cli("merge", *flags, "--local_dir", source, "--target_dir", tmp_path / "merged")
     cli("convert", tmp_path / "merged", tmp_path / "folded")
     cli("to-megatron", tmp_path / "merged", tmp_path / "megatron")
     cli("convert", tmp_path / "megatron", out)

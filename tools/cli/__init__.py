@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from unshard.tools.cli.parser import make_parser
@@ -20,6 +21,9 @@ from unshard.tools.cli.terminal import complain, say
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Return 0 if it is done, 1 if it found a difference, and 2 if it failed."""
     args = make_parser().parse_args(argv)
+    if sys.platform == "win32" or not find_spec("fcntl"):
+        complain("error", "unshard does not run on Windows. Run it on Linux, or in WSL.")
+        return 2
     # Our own threads already use every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     module, function = args.run

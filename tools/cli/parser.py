@@ -131,11 +131,9 @@ def _merge(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--target_dir", default="tmp", help="the folder to write (default: tmp)")
     add("--hf_upload_path", metavar="REPO", help="upload the result to this Hub repository")
-    add(
-        "--private",
-        action="store_true",
-        help="keep the upload private; as in verl, it is public otherwise",
-    )
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--private", action="store_true", help="keep the upload private (default)")
+    either("--public", action="store_true", help="make the upload public")
     add_options(parser, WriteOptions, only=("overwrite", "fsync"))
 
 
@@ -150,6 +148,13 @@ def _verl(parser: ArgumentParser) -> None:
     add("--backend", required=True, choices=("fsdp", "megatron"), help=checked)
     add("--local_dir", required=True, help="the checkpoint")
     add("--hf_model_path", help="the model's config, for a checkpoint that has none")
+    add(
+        "--lora",
+        choices=("merge", "beside"),
+        help="`merge` folds LoRA adapters into the weights, and `beside` gives verl's form: the "
+        "base weights, with the adapter in lora_adapter/ (default: merge, or for `test` the form "
+        "that the reference has)",
+    )
     add("--tie-word-embedding", action="store_true", help=checked)
     add("--is-value-model", action="store_true", help=checked)
     for flag in ("--trust-remote-code", "--use_cpu_initialization"):

@@ -9,8 +9,7 @@ from unshard.converters.checks.compare import Tolerance, compare
 from unshard.converters.checks.folders import as_dtype, stored_tensors
 from unshard.converters.group import Group
 from unshard.converters.hf_model import BESIDE, HfModel
-from unshard.converters.options import ReadOptions, SourceOptions, WriteOptions
-from unshard.converters.storage import hf_files
+from unshard.converters.options import LoraMode, ReadOptions, SourceOptions, WriteOptions
 from unshard.converters.storage.paths import place
 from unshard.converters.tensors.dtypes import BFLOAT16
 from unshard.converters.writers.record import record
@@ -24,19 +23,17 @@ from unshard.tools.cli.verify import show
 
 
 def merge(args: Namespace) -> int:
+    """Run `unshard merge`, which writes a checkpoint as a model in bfloat16."""
     start, target = time.monotonic(), place(args.target_dir)
-    public = bool(args.hf_upload_path) and not args.private
-    writing = WriteOptions(**keywords(args, WriteOptions), push=args.hf_upload_path, public=public)
+    if args.public and not args.hf_upload_path:
+        raise UnshardError("--public is about an upload. Give --hf_upload_path, or leave it out.")
+    writing = WriteOptions(**keywords(args, WriteOptions), push=args.hf_upload_path)
     check_writing(target, writing)
-    model, reading = _open(args)
-    # verl's scripts run again into the same folder, but only a model from this run or tool goes.
-    own = model.origin.config_folder
-    if (target / hf_files.RECORD).exists() or (own and own.resolve() == target.resolve()):
-        writing = replace(writing, overwrite=True)
+    model, reading = _open(args, args.lora)
     if model.adapter:
         model.findings.notes.append(
-            "As from verl, these are the base weights, with the adapter in "
-            f"{hf_files.ADAPTER_FOLDER}/. `unshard convert` folds it in."
+            f"These are the base weights. The trained adapter is in {BESIDE}, and "
+            "`unshard convert` folds it in."
         )
     with progress_bar("Merging") as progress:
         made = record(model, reading)
@@ -46,10 +43,12 @@ def merge(args: Namespace) -> int:
 
 
 def test(args: Namespace) -> int:
+    """Run `unshard test`, which compares a checkpoint with a model in bfloat16."""
     reference = as_dtype(stored_tensors(place(args.test_hf_dir)), BFLOAT16)
-    model, _ = _open(args)
+    has_adapter = any(name.startswith(BESIDE) for name in reference)
+    model, _ = _open(args, args.lora or ("beside" if has_adapter else None))
     planned, notes = as_dtype(model.all_tensors, BFLOAT16), []
-    if model.adapter and not any(name.startswith(BESIDE) for name in reference):
+    if model.adapter and not has_adapter:
         planned = {name: tensor for name, tensor in planned.items() if not name.startswith(BESIDE)}
         notes.append("The reference has no lora_adapter/, so only the base weights are compared.")
     # verl's own merger stores a tied head as well.
@@ -70,9 +69,10 @@ def test(args: Namespace) -> int:
     return 0 if result.ok else 1
 
 
-def _open(args: Namespace) -> tuple[HfModel, ReadOptions]:
+def _open(args: Namespace, lora: LoraMode | None) -> tuple[HfModel, ReadOptions]:
+    """Open the checkpoint, and refuse any of verl's flags that contradicts it."""
     given = keywords(args, SourceOptions) | {"hf_config": args.hf_config or args.hf_model_path}
-    options = ReadOptions(**given, dtype="bfloat16", lora="beside")
+    options = ReadOptions(**given, dtype="bfloat16", lora=lora)
     save = open_save(args.local_dir)
     checkpoint = save.checkpoint
     if checkpoint.needs_spec != (args.backend == "megatron") and not checkpoint.exported:

@@ -44,7 +44,7 @@ class Stage(ABC):
     def __init__(self, destination: Destination, root: StoragePath) -> None:
         self._destination, self._target, self._root = destination, destination.real, root
         self._committed = False
-        self.folder = self.weights = root / NEW
+        self.folder = root / NEW
         """Where the caller writes the new files."""
         self.receipts = Receipts(root / DONE)
 
