@@ -11,12 +11,13 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from unshard.arch import UnshardError
+from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
 from unshard.converters import lora
 from unshard.converters.configs.hf_config import class_of, finished
 from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents, gather, is_quantised
+from unshard.converters.gather.hf_forms import choose_form
 from unshard.converters.hf_model import HfModel, Origin
 from unshard.converters.passes.cast import cast_all
 from unshard.converters.passes.choose_head import choose_head
@@ -71,7 +72,18 @@ def gather_sources(
                 "the base has LoRA adapters of its own, which would not be applied. Convert it "
                 "first, and give the result as --base."
             )
+    if request.spec:
+        _choose_hf_form(contents, request.spec, request)
     return contents
+
+
+def _choose_hf_form(checkpoint: Contents, spec: Spec, request: Request) -> None:
+    """Give the model the form of the checkpoint, its base, or the repository of its config."""
+    listings = [source.body for source in checkpoint.with_base if not source.producer_spec]
+    settings = checkpoint.catalogue.settings
+    form = choose_form(spec, request.config, [*listings, request.names_beside_config], settings)
+    for source in checkpoint.with_base:
+        source.hf_form = form
 
 
 def build_model(
@@ -151,7 +163,7 @@ def _assembled(checkpoint: Contents, request: Request, equal: Equal, findings: F
             f"{class_of(config) or config.get('model_type')} is not a registered architecture: "
             f"its tensors {kept}, and nothing proves that all are there."
         )
-    if checkpoint.layout and model.link_table:
+    if checkpoint.producer_spec and model.link_table:
         report_conventions(checkpoint.hf_tensors, model.link_table, equal, findings)
     replicas = [replica for each in checkpoint.with_base for replica in each.catalogue.replicas]
     return replace(model, value_head=value_head, replicas=tuple(replicas))
@@ -175,7 +187,7 @@ def _origin(checkpoint: Contents, request: Request, adapted: int) -> Origin:
     dtypes = Counter(tensor.dtype.name for tensor in catalogue.tensors.values())
     return Origin(
         architecture=request.spec.name if request.spec else None,
-        producers=checkpoint.layout.producers if checkpoint.layout else (),
+        producers=checkpoint.producer_spec.producers if checkpoint.producer_spec else (),
         settings=catalogue.settings,
         parallel_sizes=catalogue.layout,
         dtypes=dict(dtypes.most_common()),

@@ -1,6 +1,6 @@
 """The user's options, resolved against the registry and the files around a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from unshard.arch import Spec
@@ -24,6 +24,8 @@ class Request:
     config_folder: StoragePath | None = None
     config_derived: bool = False
     """Whether the config was worked out from the run's settings."""
+    names_beside_config: Collection[str] = ()
+    """The tensors of the repository that the config is from, which show that repository's form."""
     side_files: Mapping[str, StoragePath] = field(default_factory=dict)
     base: Save | None = None
     producer: str | None = None

@@ -22,5 +22,4 @@ def built_in(likely: str = "") -> Iterator[Spec]:
 
 @cache
 def _lineage(file: str) -> list[Spec]:
-    specs = getattr(import_module(f"{__name__}.{file}"), "FAMILIES", ())
-    return [spec.model_copy(update={"exhaustive": True}) for spec in specs]
+    return list(getattr(import_module(f"{__name__}.{file}"), "FAMILIES", ()))

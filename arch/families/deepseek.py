@@ -78,7 +78,7 @@ DEEPSEEK_V2 = DEEPSEEK_V3.derive(
         "moe_router_pre_softmax": "not norm_topk_prob",
     },
     from_run={
-        "norm_topk_prob": "not moe_router_pre_softmax",
+        "norm_topk_prob": False,  # transformers' class never normalises.
         "topk_method": "'group_limited_greedy' if moe_router_num_groups > 1 else 'greedy'",
         "scoring_func": "'softmax'",
     },

@@ -35,7 +35,7 @@ _ROWS = {
 
 
 def _qkv(sections: str, when: str = "True", spare: dict[str, str] | None = None) -> Rule:
-    has = {"q": "True", "k": "not borrows", "v": "not (borrows or k_is_v)"}
+    has = {"q": "True", "k": "has_kv", "v": "has_kv and not k_is_v"}
     return Fused(
         megatron="self_attention.linear_qkv",
         sections={part: _ROWS[part] for part in sections},
@@ -120,7 +120,7 @@ _SPARSE = (
     *_experts("mlp", "mlp.router"),
 )
 _UNUSED_NORM = Unused(
-    megatron="self_attention.k_layernorm.weight", shape=("head_dim",), filler=1.0, when="borrows"
+    megatron="self_attention.k_layernorm.weight", shape=("head_dim",), filler=1.0, when="not has_kv"
 )
 _DIST_KEYS = {
     "self_attention": "self_attention_{'sliding' if sliding else 'global'}",
@@ -137,6 +137,7 @@ _SWIFT = Naming(
         "per_layer_model_proj": "per_layer_model_projection",
         "per_layer_proj_norm": "per_layer_projection_norm",
     },
+    values={"has_kv": "not borrows"},
     stacked=False,
     layer=(
         _qkv("qkv", "not (borrows or k_is_v)"),
@@ -165,6 +166,8 @@ GEMMA4_TEXT = GEMMA2.derive(
     derivable=False,
     producers=("bridge", "megatron-lm"),
     namings=(_SWIFT,),
+    # E2B and E4B are published with K and V in the layers that borrow theirs. Nothing reads those.
+    hf_forms={"keeps_unused_kv": False},
     defaults={
         **dict.fromkeys(("attention_k_eq_v", _MOE, "use_double_wide_mlp"), False),
         **dict.fromkeys(("num_global_key_value_heads", "per_layer_config", "rope_parameters")),
@@ -190,6 +193,7 @@ GEMMA4_TEXT = GEMMA2.derive(
         "num_key_value_heads": "own.num_key_value_heads or fewer_heads or num_key_value_heads",
         "k_is_v": "attention_k_eq_v and not sliding",
         "borrows": "layer >= num_hidden_layers - num_kv_shared_layers",
+        "has_kv": "keeps_unused_kv or not borrows",
         "intermediate_size": "intermediate_size * (2 if use_double_wide_mlp and borrows else 1)",
         "dense": f"not {_MOE}",
         "local_base": "rope_parameters.sliding_attention.rope_theta or 1e4",
@@ -220,7 +224,7 @@ GEMMA4_TEXT = GEMMA2.derive(
     layer=(
         _qkv("qkv", spare={"k": "", "v": "k"}),
         head_norms(when=True)[0],
-        head_norms(when="not borrows")[1],
+        head_norms(when="has_kv")[1],
         _UNUSED_NORM,
         replicated("layer_scalar", "1"),
         *_per_layer_inputs(cut=False),

@@ -98,6 +98,7 @@ GLM4_MOE_LITE = DEEPSEEK_V3.derive(
 GLM_MOE_DSA = DEEPSEEK_V32.derive(
     "glm_moe_dsa",
     classes="GlmMoeDsa",
+    hf_forms=dict.fromkeys(DEEPSEEK_V32.mtp_copies, False),
     defaults=_LATENT
     | {
         "q_lora_rank": 2048,

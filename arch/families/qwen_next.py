@@ -162,7 +162,13 @@ QWEN3_5_MOE_TEXT = _hybrid(QWEN2_MOE, net.APART).derive(
     class_names={"lm": "Qwen3_5MoeForCausalLM"},
     without=("norm_topk_prob", "mlp_only_layers", "intermediate_size"),
     defaults={"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8},
-    values={"norm_topk_prob": True, "dense": False},
+    # Qwen3.5 stacks the experts of its decoder alone, Qwen3.6 all, and the FP8 releases none.
+    hf_forms={"stacks_experts": True, "stacks_mtp_experts": False},
+    values={
+        "norm_topk_prob": True,
+        "dense": False,
+        "stacks": "stacks_mtp_experts if predicts else stacks_experts",
+    },
     layer=(
         StackedExperts(
             megatron="mlp.experts",
@@ -170,10 +176,13 @@ QWEN3_5_MOE_TEXT = _hybrid(QWEN2_MOE, net.APART).derive(
             up=_STACK,
             down="mlp.experts.down_proj",
             width="moe_intermediate_size",
-            when="not predicts",
+            when="stacks",
         ),
         Experts(
-            megatron="mlp.experts", hf="mlp.experts", width="moe_intermediate_size", when="predicts"
+            megatron="mlp.experts",
+            hf="mlp.experts",
+            width="moe_intermediate_size",
+            when="not stacks",
         ),
     ),
     mtp_count="mtp_num_hidden_layers",

@@ -29,7 +29,7 @@ CLASS_ENDINGS: dict[HeadKind, str] = {
     "sequence": "ForSequenceClassification",
 }
 _TABLES = (
-    *("defaults", "synonyms", "values", "loaded_names", "mtp_copies"),
+    *("defaults", "synonyms", "values", "loaded_names", "mtp_copies", "hf_forms"),
     *("settings", "expects", "from_run", "needs", "renames", "dist_keys"),
 )
 _RULES = "model", "layer", "mtp"
@@ -75,8 +75,6 @@ class Spec(BaseModel):
     """Maps a config field to the Megatron setting that must equal it."""
     expects: Table[Expr] = {}
     """Maps a Megatron setting to the value that the config implies. `run` is the run's value."""
-    exhaustive: bool = False
-    """If true, refuse a run that turns on a feature which `settings` and `expects` omit."""
     from_run: Table[Expr] = {}
     """Maps a config field to an expression over Megatron's settings, for runs with no config."""
     derivable: bool = True
@@ -104,6 +102,9 @@ class Spec(BaseModel):
     """The config field that makes HF build the `hf_only` tensors. It is false without them."""
     unsaved: tuple[str, ...] = ()
     """Globs of Hugging Face tensors that a producer does not save, and that `--base` supplies."""
+    hf_forms: Table[bool] = {}
+    """Switches for what repositories store differently, each with its usual state. Rules read them
+    like config fields, and a repository's tensor names set them. Each of `mtp_copies` is one."""
     text: Part | None = None
     """The language model of a multimodal family. That part has the layers and the settings."""
     parts: tuple[Part, ...] = ()
@@ -140,11 +141,11 @@ class Spec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_version(cls, data: Any) -> Any:
-        """Check and remove `format_version`. Later versions only added fields."""
-        if not isinstance(data, Mapping) or "format_version" not in data:
+        """Check and remove `format_version`, and the `exhaustive` that versions 1 and 2 had."""
+        if not isinstance(data, Mapping):
             return data
-        check_version(data["format_version"])
-        return {key: value for key, value in data.items() if key != "format_version"}
+        check_version(data.get("format_version", 1))
+        return {k: value for k, value in data.items() if k not in ("format_version", "exhaustive")}
 
     @model_serializer(mode="wrap")
     def _write_version(self, fields: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -160,11 +161,7 @@ class Spec(BaseModel):
                 the inherited rules with the same `megatron` name, and a part replaces the part
                 with the same `name`. Any other field replaces the inherited value.
         """
-        fields: dict[str, Any] = dict(self) | {
-            "name": name,
-            "overrides": False,
-            "exhaustive": False,
-        }
+        fields: dict[str, Any] = dict(self) | {"name": name, "overrides": False}
         # To transformers, a family without classes of its own is still its parent.
         if "classes" in changes:
             fields |= {"model_type": "", "class_names": {}, "shares_classes": False}
@@ -218,7 +215,7 @@ class Spec(BaseModel):
                 fields[name] = fields[other]
             elif fields.get(other) not in (None, fields.get(name)):
                 raise UnshardError(f"the config's {name} and {other} differ. Remove the wrong one.")
-        fields = {self.mtp_count: 0, **self.defaults, **fields}
+        fields = {self.mtp_count: 0, **self.defaults, **fields, **self.hf_forms}
         return Scope(fields, self.values, zero_centered=self.zero_centered)
 
     def links(self, config: Mapping[str, Any], head: HeadKind = "lm") -> list[Link]:

@@ -10,7 +10,7 @@ from unshard.arch.language.spec import Spec
 
 PRODUCERS = "bridge", "megatron-lm", "mbridge", "swift", "slime"
 """The producers that every spec knows. A spec adds another by using its name."""
-_IDENTITY = "model_type", "shares_classes", "overrides", "exhaustive"
+_IDENTITY = "model_type", "shares_classes", "overrides"
 
 
 class Variant(NamedTuple):

@@ -1,1 +1,1 @@
-"""What is true of megatron-core in every family: its modules, their names, and its settings."""
+"""Facts about megatron-core that hold in every family: its modules, names and settings."""

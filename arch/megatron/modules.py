@@ -1,6 +1,7 @@
-"""Megatron's own modules: how TP cuts them, and the several names that one tensor goes by.
+"""Megatron's own modules: how TP cuts them, and the several names that one tensor can have.
 
-The canonical name is that of the local layer spec, with an expert as `mlp.experts.<number>`.
+Specs use one canonical name for each tensor. It is the name in Megatron's local layer spec, with an
+expert written as `mlp.experts.<number>`. `canonical` turns every other name into that one.
 """
 
 import re
@@ -35,7 +36,7 @@ _FUSED_NORMS = {
     "mlp.linear_fc1": "pre_mlp_layernorm",
     "mixer.in_proj": "norm",
 }
-"""TransformerEngine keeps a norm inside the linear layer that follows it."""
+"""The linear layers in which TransformerEngine keeps the preceding norm, each with that norm."""
 
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -54,7 +55,7 @@ _EXPERTS = r"(.*mlp\.(?:\w+_layer\.)?experts)"
 EXPERT = re.compile(_EXPERTS + r"\.(\d{1,6})\.(.+)", re.DOTALL)
 GROUPED_EXPERTS = re.compile(_EXPERTS + r"(?:\.experts)?\.(linear_fc[12]\..+)", re.DOTALL)
 GROUPED_EXPERT_KEY = "{module}.experts.{tensor}"
-"""Where `torch_dist` stacks a tensor of all experts."""
+"""The key under which `torch_dist` stacks one tensor of all experts."""
 LEGACY_EXPERTS = re.compile(r"(.*mlp\.experts)\.weight([12])", re.DOTALL)
 """GroupedMLP's two matrices, which are really `[experts, in, out]`."""
 LEGACY_EXPERT = "{module}.{expert}.linear_fc{which}.weight"
@@ -68,12 +69,12 @@ JOINED_MODULES = {
         "linear_kv_down_proj": ("kv_lora_rank", "qk_pos_emb_head_dim"),
     }
 }
-"""Modules that a running model may hold as one, each with the settings that add up to its rows."""
+"""Modules that a running model may join into one, each with the settings that sum to its rows."""
 KEY_NORM = "k_layernorm"
 DECAY = "A_log"
 """Linear attention has this parameter, and softmax attention does not."""
 LAYER_LETTERS = {"mixer.": "M", "self_attention.": "*", "mlp.router.": "E", "mlp.": "-"}
-"""The letters of `hybrid_layer_pattern`, by a layer's modules. The first that fits is meant."""
+"""A layer's letter in `hybrid_layer_pattern` is that of the first of these modules that it has."""
 _BUILT_BY_SCRIPTS = """
     word_embeddings position_embeddings output_layer final_layernorm final_norm input_layernorm
     pre_mlp_layernorm linear_qkv linear_proj q_layernorm k_layernorm core_attention linear_q_proj
@@ -83,11 +84,14 @@ _BUILT_BY_SCRIPTS = """
     enorm hnorm eh_proj
 """
 BUILT_BY_SCRIPTS = frozenset(_BUILT_BY_SCRIPTS.split())
-"""The modules that Megatron-LM's own scripts build. Its loader passes over any other in silence."""
+"""The modules that Megatron-LM's own scripts build. Their loader silently skips any other."""
 
 
 def cut_of(link: Link, shapes: Mapping[str, Shape]) -> Cut | None:
-    """How Megatron cuts one of its own modules; `None` for any other. `shapes` are its layer's."""
+    """Return how TP cuts a tensor of one of Megatron's own modules, or `None` for any other module.
+
+    `shapes` has the shapes of the other tensors in the same layer.
+    """
     path, _, parameter = link.megatron.rpartition(".")
     module, rows = path.rpartition(".")[2], link.megatron_shape[0]
     # An MLP has a gate if its first matrix makes twice what its second takes.
@@ -102,25 +106,34 @@ def cut_of(link: Link, shapes: Mapping[str, Shape]) -> Cut | None:
 
 
 def is_sectioned(name: str) -> bool:
-    """Whether Megatron cuts a module of this name section by section, which no shape shows."""
+    """Return whether TP cuts a tensor of this name section by section, which no shape shows."""
     return _SECTIONED.fullmatch(name) is not None
 
 
 @lru_cache(maxsize=4096)
 def canonical(name: str) -> str:
+    """Return the name that specs use for a tensor, whatever layer spec and wrappers built it.
+
+    >>> canonical("module.decoder.layers.0.mlp.linear_fc1.layer_norm_weight")
+    'decoder.layers.0.pre_mlp_layernorm.weight'
+    """
     for pattern, replacement in _REWRITES:
         name = pattern.sub(replacement, name)
     return name
 
 
 def is_bookkeeping(name: str) -> bool:
-    """State of the trainer that sits among the weights."""
+    """Return whether a name is of the trainer's state or of a computed buffer, not of a weight."""
     last = name.partition("/")[0].rpartition(".")[2]
     return last.rstrip("0123456789") in ("_extra_state", "inv_freq", "local_tokens_per_expert")
 
 
 def dist_keys(prefix: str, name: str, present: Container[str]) -> Iterator[str]:
-    """The keys for a layer's tensor. Layer specs disagree on some norms, so those get both."""
+    """Yield the `torch_dist` keys for the tensor `name` of the layer `prefix`.
+
+    `present` has the whole names of all the model's tensors. Layer specs disagree on whether some
+    norms are inside the next linear layer, so such a norm gets both keys.
+    """
     fused = False
     for linear, norm in _FUSED_NORMS.items():
         if found := re.fullmatch(rf"(|.+\.){re.escape(norm)}\.(weight|bias)", name):
@@ -135,36 +148,40 @@ def dist_keys(prefix: str, name: str, present: Container[str]) -> Iterator[str]:
 
 
 def modules_with_state(key: str) -> tuple[str, ...]:
-    """The modules around a tensor for which Megatron's loader may want an `_extra_state`."""
+    """Return the modules around a tensor for which Megatron's loader may want an `_extra_state`."""
     module = key.rpartition(".")[0]
     return module, re.sub(r"\.linear_proj$", ".core_attention", module)
 
 
 def first_expert(name: str) -> str:
-    """The like tensor of expert 0. Any other name stays as it is."""
+    """Return the name of the same tensor in expert 0. Any other name is returned unchanged."""
     expert = EXPERT.fullmatch(name)
     return f"{expert[1]}.0.{expert[3]}" if expert else name
 
 
 def without_expert(name: str) -> str:
-    """The name that a tensor has in every expert, whether they are grouped or apart."""
+    """Return an expert's tensor's name without the number, whether experts are grouped or apart."""
     if expert := EXPERT.fullmatch(name):
         return f"{expert[1]}.{expert[3]}"
     return name.replace(".experts.experts.", ".experts.")
 
 
 def sizes_in(links: Iterable[Link], layers: int, stacked: bool) -> dict[str, Any]:
-    """The settings of a mixture of experts that show in its tensors."""
-    layered = [link for link in links if link.layer and link.layer.stack.endswith(DECODER)]
-    stacks = {link.layer.stack for link in layered if link.layer and link.expert is not None}
-    decoder = [link for link in layered if link.layer and link.layer.stack in stacks]
-    shapes = {k.megatron.partition(".mlp.")[2]: k.megatron_shape for k in decoder}
+    """Return the settings of a mixture of experts that show in its links; none for a dense model.
+
+    `layers` is the number of HF's layers. `stacked` says that one key holds all the layers.
+    """
+    layered = [(link, link.layer) for link in links if link.layer]
+    sparse_layers = {layer for link, layer in layered if link.expert is not None}
+    stacks = {layer.stack for layer in sparse_layers if layer.stack.endswith(DECODER)}
+    decoder = [(link, layer) for link, layer in layered if layer.stack in stacks]
+    shapes = {link.megatron.partition(".mlp.")[2]: link.megatron_shape for link, _ in decoder}
     if "experts.0.linear_fc2.weight" not in shapes:
         return {}
-    numbers = {k.layer.number for k in decoder if k.layer and k.expert is not None}
-    step = (1 + max(k.layer.number for k in decoder if k.layer)) // layers
-    # A list is also what makes Megatron look for one key a layer.
-    sparse = [int(step * (layer + 1) - 1 in numbers) for layer in range(layers)]
+    per_block = (1 + max(layer.number for _, layer in decoder)) // layers
+    sparse_blocks = {layer.number // per_block for layer in sparse_layers if layer.stack in stacks}
+    # A list is also what makes Megatron look for a key for each layer.
+    sparse = [int(block in sparse_blocks) for block in range(layers)]
     return {
         "moe_layer_freq": 1 if stacked else sparse,
         "moe_ffn_hidden_size": shapes["experts.0.linear_fc2.weight"][1],

@@ -1,6 +1,7 @@
 """What each of Megatron's settings means for a conversion."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 TIED = "share_embeddings_and_output_weights"
@@ -8,6 +9,22 @@ ZERO_CENTERED = "layernorm_zero_centered_gamma"
 GLU_INTERLEAVING = "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"
 UNDOES_INTERLEAVING = "mtp_ce_loss_weight"
 """An argument that came with the first Megatron-LM to save gate and up rows in the plain order."""
+INTERLEAVES_DENSE = "USE_ACT_FUSION_FOR_DENSE"
+"""With this environment variable, Megatron-Bridge interleaves dense MLPs like routed experts."""
+
+
+def glu_block(name: str, run: Mapping[str, Any]) -> Any:
+    """Return the size of the blocks in which the MLP tensor `name` alternates gate and up rows.
+
+    The result is `None` if the tensor has all its gate rows and then all its up rows.
+    """
+    routed, shared = map(run.get, GLU_INTERLEAVING)
+    if ".shared_experts." in name:
+        return shared if run.get("use_grouped_gemm_for_shared_expert") else None
+    if ".experts." in name:
+        return routed if run.get("moe_grouped_gemm", True) else None
+    return routed if run.get(INTERLEAVES_DENSE) else None
+
 
 NEUTRAL: dict[str, Any] = {
     "attn_logit_softcapping": None,
@@ -34,7 +51,7 @@ NEUTRAL: dict[str, Any] = {
     "full_attention_layers": None,
     "softmax_scale_factor": 1.0,
 }
-"""Features that change the logits, as they are in a family whose spec does not speak of them."""
+"""Features that change the logits, each with its value in a family whose spec does not name it."""
 
 SWITCHES_OFF: dict[str, Any] = {
     "add_qkv_bias": False,
@@ -51,12 +68,13 @@ SWITCHES_OFF: dict[str, Any] = {
     "moe_latent_size": None,
     "full_attention_layers": [],
 }
-"""Optional features, as they are in a run that leaves them unset or predates them."""
+"""Optional features, each with its value in a run that leaves it unset or is older than it."""
 
 WORKED_OUT_FROM = {
     "full_attention_layers": "window_attn_skip_freq",
     "softmax_scale_factor": "rotary_scaling_factor and mscale_all_dim",
 }
+"""Settings that unshard works out, each with the recorded settings that messages should name."""
 MOVES_ROWS = (
     *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
     *("num_moe_experts", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
@@ -64,12 +82,12 @@ MOVES_ROWS = (
     *("linear_key_head_dim", "linear_value_head_dim"),
     *("mamba_num_heads", "mamba_head_dim", "mamba_num_groups", "mamba_state_dim"),
 )
-"""These decide which rows go where, not only what the model computes."""
+"""The settings that decide which rows go where, not only what the model computes."""
 ROUTING = (
     *("moe_router_pre_softmax", "moe_router_topk_scaling_factor"),
     *("moe_router_num_groups", "moe_router_group_topk"),
 )
-"""Trainers often set these a little unlike the config, and still export with that config."""
+"""Trainers often set these slightly unlike the config, so the written config follows the run."""
 CONTEXT_LENGTH = "rope_scaling", "softmax_scale_factor"
 """The settings that a run changes in order to train a model on a longer context."""
 
@@ -89,7 +107,7 @@ ACTIVATIONS = {
     "quick_gelu": ("quick_gelu",),
     "gelu_pytorch_tanh": ("fast_gelu", "openai_gelu", "gelu_new", "gelu_fast"),
 }
-"""HF's name for a function -> its other names, Megatron's first."""
+"""Maps HF's name for an activation to its other names, of which the first is Megatron's."""
 YARN_DEFAULTS: dict[str, Any] = {
     "beta_fast": 32.0,
     "beta_slow": 1.0,
@@ -105,6 +123,7 @@ BY_WAVELENGTH = "llama3"
 
 
 def by_wavelength(factor: float, low: float, high: float, length: int) -> dict[str, object]:
+    """Return HF's `rope_scaling` for Megatron's `use_rope_scaling` with these constants."""
     return {
         "rope_type": BY_WAVELENGTH,
         "factor": factor,
@@ -127,7 +146,7 @@ SIZES = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
     *("num_moe_experts", "moe_router_topk", "vocab_size", "padded_vocab_size", "seq_length"),
 )
-"""What `inspect` shows of a run."""
+"""The settings that `inspect` shows."""
 ARGUMENT_NAMES = {
     "layernorm_epsilon": "norm_epsilon",
     "num_moe_experts": "num_experts",

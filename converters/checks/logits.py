@@ -9,7 +9,7 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.names.transformers import unbuilt_layers
-from unshard.converters.configs.hf_config import class_of, read_config
+from unshard.converters.configs.hf_config import class_of, language_config, read_config
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, is_tokenizer
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import as_url
@@ -50,7 +50,7 @@ def check_logits(model: StoragePath, reference: StoragePath | None, atol: float)
         import torch
 
         config = read_config(model)[1]
-        text = config.get("text_config") or config
+        text = language_config(config)
         vocab, longest = text.get("vocab_size") or 256, text.get("max_position_embeddings") or 64
         ids = _token_ids(model, vocab) or (reference and _token_ids(reference, vocab))
         result.tokenized = bool(ids)

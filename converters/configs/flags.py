@@ -1,4 +1,4 @@
-"""What Megatron-LM must be told on its command line, and what it cannot be told at all."""
+"""Tell the user which flags Megatron-LM needs for a model, or that it cannot build the model."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,9 +32,9 @@ FLAGS: dict[str, Any] = {
     "bias_gelu_fusion": True,
     "yarn_correction_range_round_to_int": True,
 }
-"""Arguments that `--use-checkpoint-args` leaves alone, with any default that is not off.
+"""The arguments that `--use-checkpoint-args` does not restore, each with its default or `None`.
 
-It does read `apply_layernorm_1p`, but into a name that recent releases no longer use.
+That option does read `apply_layernorm_1p`, but into a name that recent releases no longer use.
 """
 _NO_FLAG_NEEDED = {
     *RESTORED,
@@ -44,7 +44,7 @@ _NO_FLAG_NEEDED = {
 
 
 def advice(args: Mapping[str, Any], links: Iterable[Link]) -> str | None:
-    """For the user who starts Megatron-LM from a checkpoint with these arguments and tensors."""
+    """Return a note on starting Megatron-LM from a checkpoint with these arguments and tensors."""
     if unknown := dict.fromkeys(_lacking(args, links)):
         return (
             f"Megatron-LM's own scripts cannot build this model: they have no {listing(unknown, 4)}"
@@ -58,6 +58,7 @@ def advice(args: Mapping[str, Any], links: Iterable[Link]) -> str | None:
 
 
 def _lacking(args: Mapping[str, Any], links: Iterable[Link]) -> Iterator[str]:
+    """Yield the features and modules of the model that Megatron-LM's own scripts do not have."""
     for name, value in args.items():
         if name == "activation":
             yield f"gated {value}" if args.get("gated_linear_unit") else str(value)
@@ -75,6 +76,7 @@ def _lacking(args: Mapping[str, Any], links: Iterable[Link]) -> Iterator[str]:
 
 
 def _flags(args: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the words of the command line, for the arguments that differ from their defaults."""
     for name, value in args.items():
         if name not in FLAGS or value == FLAGS[name] or not (value or FLAGS[name]):
             continue

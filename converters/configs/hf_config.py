@@ -1,4 +1,4 @@
-"""`config.json`: reading the forms of transformers 4 and 5, and writing one that suits both.
+"""Read `config.json` as transformers 4 or 5 wrote it, and write one that suits both.
 
 No function here changes the config that it is given.
 """
@@ -6,7 +6,7 @@ No function here changes the config that it is given.
 import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
@@ -22,7 +22,7 @@ _HEAD_ENDING = re.compile(r"(For[A-Z]\w*|LMHeadModel)$")
 
 
 def read_config(path: StoragePath) -> tuple[StoragePath, Config]:
-    """The folder of a config, given either, and what it says."""
+    """Return a config's folder and its normalised fields. `path` is the file or its folder."""
     file = path / "config.json" if path.is_dir() else path
     if not file.exists():
         raise UnshardError(f"{path} has no config.json. Give the model's Hugging Face folder.")
@@ -32,7 +32,7 @@ def read_config(path: StoragePath) -> tuple[StoragePath, Config]:
 
 
 def levels(config: Config) -> Iterator[Config]:
-    """The config, and those of the models inside it."""
+    """Yield the config, and then the configs of the models inside it, such as towers."""
     yield config
     for name, inner in config.items():
         is_model = isinstance(inner, dict) and (name.endswith("_config") or "model_type" in inner)
@@ -41,7 +41,7 @@ def levels(config: Config) -> Iterator[Config]:
 
 
 def normalised(raw: Mapping[str, Any]) -> Config:
-    """A copy in which RoPE's settings are also where transformers 4 looks for them."""
+    """Return a checked copy of a config that also has transformers 4's fields for RoPE."""
     config = deepcopy(dict(raw))
     classes = config.get("architectures")
     if classes is not None and not (
@@ -61,40 +61,44 @@ def normalised(raw: Mapping[str, Any]) -> Config:
     return config
 
 
-def language_config(config: Config, spec: Spec | None) -> Config:
-    """The level that describes the language model."""
+def language_config(config: Mapping[str, Any], spec: Spec | None = None) -> Config:
+    """Return the level of the config that describes the language model. It is not a copy.
+
+    A spec says where that level is. Without a spec, transformers' usual names are tried.
+    """
     if spec:
-        found: Any = spec.language_config(config)
-        return found  # type: ignore[no-any-return]
+        return cast(Config, spec.language_config(config))
     for name in transformers.SUB_CONFIGS:
-        config = config[name] if isinstance(config.get(name), dict) else config
-    return config
+        if isinstance(config.get(name), dict):
+            config = config[name]
+    return cast(Config, config)
 
 
 def with_language(config: Config, spec: Spec | None, **fields: Any) -> Config:
-    """With these fields set for the language model, and wherever outer levels repeat them."""
+    """Return the config with these fields set for the language model, and in any outer copy."""
     config = deepcopy(config)
     language_config(config, spec).update(fields)
     return config | {name: value for name, value in fields.items() if name in config}
 
 
 def class_of(config: Mapping[str, Any]) -> str:
-    """The class that the config names; empty if none."""
+    """Return the class that the config names, or an empty string."""
     return str(next(iter(config.get("architectures") or ()), ""))
 
 
 def generates(config: Mapping[str, Any]) -> bool:
-    """Whether the config's class has a language head."""
+    """Return whether the config's class has a language head."""
     return class_of(config).endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
 
 
 def head_of_class(name: str) -> HeadKind | None:
+    """Return the kind of head that a class has, judged by the ending of the class's name."""
     endings = CLASS_ENDINGS.items()
     return next((head for head, end in endings if name.lower().endswith(end.lower())), None)
 
 
 def is_tied(config: Config, spec: Spec | None) -> bool | None:
-    """`None` if the config leaves it to a default that we do not know."""
+    """Return whether the head is tied to the embedding; `None` if an unknown default decides."""
     defaults = (spec.defaults, spec.language.defaults) if spec else ()
     for level in (config, language_config(config, spec), *defaults):
         if level.get("tie_word_embeddings") is not None:
@@ -103,6 +107,7 @@ def is_tied(config: Config, spec: Spec | None) -> bool | None:
 
 
 def with_tying(config: Config, spec: Spec | None, tied: bool) -> Config:
+    """Return the config with `tie_word_embeddings` set at each level where a loader reads it."""
     inner = language_config(config, spec)
     # Untied, the inner config must say so too, or transformers 4 would use its default.
     if inner is not config and ("tie_word_embeddings" in inner or not tied):
@@ -111,6 +116,7 @@ def with_tying(config: Config, spec: Spec | None, tied: bool) -> Config:
 
 
 def with_head(config: Config, spec: Spec | None, head: HeadKind, labels: int) -> Config:
+    """Return the config with the class that has this head, and with a classifier's labels."""
     config, stated = dict(config), class_of(config)
     if spec:
         config["model_type"] = config.get("model_type") or spec.hf_model_type
@@ -129,7 +135,7 @@ def with_head(config: Config, spec: Spec | None, head: HeadKind, labels: int) ->
 
 
 def finished(config: Config, spec: Spec | None, dtype: DType | None) -> Config:
-    """Matching the weights' dtype, and meaning the same to both transformers."""
+    """Return the config to write: it has the weights' dtype, and suits transformers 4 and 5."""
     config = deepcopy(config)
     for level in levels(config):
         level.pop("_name_or_path", None)

@@ -1,4 +1,4 @@
-"""RoPE's settings, which transformers 5 keeps in `rope_parameters` and 4 in several fields."""
+"""Translate RoPE's fields: transformers 5 has `rope_parameters`, and 4 has several fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ _PLAIN = {"rope_type": "default"}
 
 
 def scaling_of(rope: Mapping[str, Any] | None) -> dict[str, Any]:
-    """RoPE scaling in one form, whichever way the config spells it."""
+    """Return RoPE scaling with its kind under `rope_type`, however the config spells the kind."""
     rope = rope or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     rest = {name: value for name, value in rope.items() if name not in ("type", *_SHARED)}
@@ -19,11 +19,12 @@ def scaling_of(rope: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def old_names(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that transformers 4 needs in order to run the model that 5 would."""
+    """Return the fields that transformers 4 needs to run the model that 5 would run."""
     new = config.get("rope_parameters") or {}
     if not any(isinstance(value, dict) for value in new.values()):
         stated = {name: new[name] for name in _SHARED if new.get(name) is not None}
     else:
+        # Each type of layer has RoPE settings of its own.
         names = OLD_ROPE_NAMES.get(str(config.get("model_type")), {})
         by_type = {
             name: new[kind] for kind, name in names.items() if isinstance(new.get(kind), dict)
@@ -32,11 +33,8 @@ def old_names(config: Mapping[str, Any]) -> dict[str, Any]:
         new = by_type.get("rope_theta", {})
     scaling = scaling_of(new)
     # A tower's `axial` is only transformers 5's word for what its class always did.
-    if (
-        new
-        and (scaling != _PLAIN or config.get("rope_scaling"))
-        and scaling["rope_type"] != "axial"
-    ):
+    is_stated = scaling != _PLAIN or config.get("rope_scaling")
+    if new and is_stated and scaling["rope_type"] != "axial":
         stated["rope_scaling"] = {name: value for name, value in new.items() if name not in _SHARED}
     for name, value in stated.items():
         old = config.get(name)
@@ -50,7 +48,7 @@ def old_names(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def new_names(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse, for a model with one RoPE."""
+    """Return the `rope_parameters` for a config that has only the old fields, and one RoPE."""
     if not config.get("rope_theta") or config.get("rope_parameters"):
         return {}
     shared = {name: config[name] for name in _SHARED if config.get(name) is not None}

@@ -5,6 +5,7 @@ frequency, a list or a pattern of letters. Specs see only the form that `normali
 """
 
 import re
+from collections.abc import Mapping
 from math import log
 from typing import Any, NamedTuple
 
@@ -52,12 +53,26 @@ def normalised(recorded: Settings) -> Settings:
     return run
 
 
+def in_blocks(settings: Mapping[str, Any]) -> Settings:
+    """Return the settings of a run with two layers in each block, counted as HF's layers.
+
+    This is for settings that lack the `hybrid_layer_pattern`, so `normalised` could not do it.
+    """
+    run = dict(settings)
+    _halve_layer_lists(run, run["num_layers"] // 2)
+    run["moe_layer_freq"] = as_list(run.get("moe_layer_freq"))[1::2]
+    _number_marked_layers(run)
+    return run
+
+
 def _fill_in_defaults(run: Settings) -> None:
     """Replace each `None` that Megatron would replace. An absent setting stays unknown."""
     defaults = {**SWITCHES_OFF, "num_moe_experts": 0}
     heads, hidden = run.get("num_attention_heads"), run.get("hidden_size")
     if type(heads) is int and type(hidden) is int and heads > 0:
         defaults |= {"kv_channels": hidden // heads, "num_query_groups": heads}
+    if run.get("moe_router_group_topk", 1) is None:
+        run["moe_router_num_groups"] = None  # Megatron then ignores the groups.
     for name, default in defaults.items():
         if name in run and run[name] is None:
             run[name] = default
@@ -91,14 +106,17 @@ def _list_layers(run: Settings) -> None:
     _expand_frequencies(run, min(count, _MOST_LAYERS) if type(count) is int else 0)
     if blocks:
         _merge_layers_into_blocks(run, blocks)
-
-    def unmarked(name: str) -> list[int]:
-        return [layer for layer, marked in enumerate(as_list(run[name])) if not marked]
-
     if isinstance(window := run.get("window_size"), list):
         # Megatron counts the tokens before the current one; HF counts the current one too.
         before = window[0] if window else None
         run["window_size"] = before + 1 if type(before) is int and before >= 0 else None
+    _number_marked_layers(run)
+
+
+def _number_marked_layers(run: Settings) -> None:
+    def unmarked(name: str) -> list[int]:
+        return [layer for layer, marked in enumerate(as_list(run[name])) if not marked]
+
     if run.get("window_size") and "window_attn_skip_freq" in run:
         run["full_attention_layers"] = unmarked("window_attn_skip_freq")
     if isinstance(run.get("linear_attention_freq"), list):
@@ -142,15 +160,19 @@ def _expand_frequencies(run: Settings, count: int) -> None:
 
 def _merge_layers_into_blocks(run: Settings, blocks: list[str]) -> None:
     """Count a block's attention layer and MLP layer as one layer, as HF does."""
-    run["num_layers"] = len(blocks)
-    for name in PER_LAYER_LISTS:
-        # A model that is built from a provider may record one entry for each block already.
-        if len(as_list(run.get(name))) >= 2 * len(blocks):
-            run[name] = run[name][::2]
+    _halve_layer_lists(run, len(blocks))
     run["moe_layer_freq"] = [int(block.endswith("E")) for block in blocks]
     linear = [int(block[0] in LINEAR_ATTENTION_LETTERS) for block in blocks]
     if any(linear) or run.get("linear_attention_freq"):
         run["linear_attention_freq"] = linear
+
+
+def _halve_layer_lists(run: Settings, block_count: int) -> None:
+    run["num_layers"] = block_count
+    for name in PER_LAYER_LISTS:
+        # A model that is built from a provider may record one entry for each block already.
+        if len(as_list(run.get(name))) >= 2 * block_count:
+            run[name] = run[name][::2]
 
 
 def _describe_positions(run: Settings) -> None:

@@ -1,53 +1,77 @@
-"""An HF model as Megatron's tensors: the same links, followed backwards."""
+"""Turn a Hugging Face model's tensors into Megatron's, by following the same links backwards."""
 
 from collections.abc import Mapping
 
-from unshard.arch import Link
+from unshard.arch import Spec
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.findings import Findings
+from unshard.converters.gather.hf_forms import optional_tensors
 from unshard.converters.gather.link_table import LinkTable
+from unshard.converters.gather.to_hf import as_linked
 from unshard.converters.tensors.computed import Shift
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import Equal, LazyTensor, Tensors, main_dtype
+
+_SHOWN = 8
 
 
 def megatron_tensors(
     tensors: Tensors, config: Config, link_table: LinkTable, equal: Equal, findings: Findings
 ) -> Tensors:
     """Return a Hugging Face model's tensors as Megatron's, and record those that have no place."""
-    spec = link_table.spec
-    misfits = [_misfit(name, links[0], tensors) for name, links in link_table.by_hf.items()]
-    findings.problems += list(filter(None, misfits))[:8]
-    findings.problems.refuse()
-    # Megatron's MTP layers use the model's own embedding and head.
-    copies, roles = linking.mtp_copies(spec, config), spec.role_names(config)
-    for name, role in copies.items():
-        original = tensors.get(roles[role]) or tensors[roles["embedding"]]
-        if (
-            name in tensors
-            and tensors[name] != original
-            and equal(tensors[name], original) is False
-        ):
-            findings.drop(f"{name} is left out, though it is not a plain copy.")
-    placed = {*link_table.by_hf, *copies, roles.get("lm_head")}
-    stored = (name for name, tensor in tensors.items() if any(p.store for p in tensor.pieces))
-    if unused := [name for name in stored if name not in placed]:
-        findings.leave_out(f"The model has no place for the source's {listing(unused, 4)}.")
+    if any(name not in tensors for name in link_table.by_hf):
+        tensors = as_linked(tensors, link_table)
+    _check_shapes(tensors, link_table, findings)
+    _check_mtp_copies(tensors, link_table.spec, config, equal, findings)
+    _report_unplaced(tensors, config, link_table, findings)
     return link_table.to_megatron(tensors, main_dtype(tensors) or FLOAT32)
 
 
-def _misfit(name: str, link: Link, tensors: Mapping[str, LazyTensor]) -> str | None:
-    found = tensors.get(name)
-    if found is None or link.padded or found.shape == link.hf_shape:
-        return None
-    return (
-        f"the model's {name} is {list(link.hf_shape)}, but the source has it as "
-        f"{list(found.shape)}. Check the path."
-    )
+def _check_shapes(tensors: Tensors, link_table: LinkTable, findings: Findings) -> None:
+    misfits = [
+        f"the model's {name} is {list(links[0].hf_shape)}, but the source has it as "
+        f"{list(tensors[name].shape)}. Check the path."
+        for name, links in link_table.by_hf.items()
+        if name in tensors and not links[0].padded and tensors[name].shape != links[0].hf_shape
+    ]
+    findings.problems += misfits[:_SHOWN]
+    findings.problems.refuse()
+
+
+def _check_mtp_copies(
+    tensors: Tensors, spec: Spec, config: Config, equal: Equal, findings: Findings
+) -> None:
+    """Check that nothing is lost when the MTP layers use the model's own embedding and head."""
+    roles = spec.role_names(config)
+    for name, role in linking.mtp_copies(spec, config).items():
+        copy, original = tensors.get(name), tensors.get(roles[role]) or tensors[roles["embedding"]]
+        if copy and copy != original and equal(copy, original) is False:
+            findings.drop(
+                f"{name} differs from the model's own {role}, but Megatron has one tensor for both."
+            )
+
+
+def _report_unplaced(
+    tensors: Tensors, config: Config, link_table: LinkTable, findings: Findings
+) -> None:
+    spec = link_table.spec
+    lm_head = spec.role_names(config).get("lm_head")
+    # A tensor with no store is zeros that an earlier step made up, such as a value head's bias.
+    unplaced = [
+        name
+        for name, tensor in tensors.items()
+        if name not in link_table.by_hf and name != lm_head
+        if any(piece.store for piece in tensor.pieces)
+    ]
+    if unplaced:
+        never_read = optional_tensors(spec, config)
+        if lost := [name for name in unplaced if name not in never_read]:
+            findings.leave_out(f"The model has no place for the source's {listing(lost, 4)}.")
 
 
 def shifted_norms(tensors: Mapping[str, LazyTensor]) -> list[Shift]:
+    """Return the operation of each stored norm that gains or loses one on the way to Megatron."""
     stores = (tensor.pieces[0].store for tensor in tensors.values() if tensor.pieces)
     return [store for store in stores if isinstance(store, Shift) and store.source.pieces[0].store]

@@ -1,19 +1,20 @@
-"""Sorting what a source stored into the model's body, its heads and its LoRA factors."""
+"""Sort what a source stored into the model's body, its heads and its LoRA factors."""
 
+import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MTP
-from unshard.arch.megatron.settings import PARALLEL_SIZES
 from unshard.arch.names import adapters, torchtitan, transformers
-from unshard.arch.names.adapters import factor_of
 from unshard.converters.configs.hf_config import Config, class_of, language_config, with_language
 from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.gather.dist_keys import from_keys
 from unshard.converters.gather.find_heads import Heads, take_heads
+from unshard.converters.gather.hf_forms import HfForm
 from unshard.converters.gather.hf_names import HfNames
 from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.producers import detect
@@ -22,6 +23,7 @@ from unshard.converters.gather.unwrap import unwrap
 from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import Tensors
 
+log = logging.getLogger(__name__)
 _IN_MTP = re.compile(rf"(?<![^.]){re.escape(MTP)}\.(\d{{1,3}})\.")
 
 
@@ -32,20 +34,23 @@ class Contents:
     catalogue: Catalogue
     """The source's catalogue, with the shards of each tensor joined."""
     hub: HfNames
-    layout: ProducerSpec | None = None
-    """For a Megatron model, whose names the body then has. Any other has the Hub's."""
+    producer_spec: ProducerSpec | None = None
+    """The form of a Megatron model, whose body has Megatron's names. Any other has the Hub's."""
     body: Tensors = field(default_factory=dict)
+    """Every tensor that is not a head or a LoRA factor."""
     heads: Heads = field(default_factory=Heads)
     factors: dict[str, Tensors] = field(default_factory=dict)
-    """Each adapted module's LoRA tensors."""
+    """The LoRA tensors of each adapted module."""
     saved: set[str] = field(default_factory=set)
-    """Tensors that PEFT trained whole, as `modules_to_save`."""
+    """The tensors that PEFT trained whole, as `modules_to_save`."""
     left_out: Tensors = field(default_factory=dict)
-    """Tensors that the Hub's model has no place for."""
+    """The tensors that the Hub's model has no place for."""
     adapter_only: bool = False
     """Whether the source holds adapters without the weights that they adapt."""
     base: "Contents | None" = None
     """The model that the run started from, if one was given."""
+    hf_form: HfForm = field(default_factory=dict)
+    """The form that the tensors get under Hugging Face's names. `gather_sources` fills this."""
     hf_tensors: Tensors = field(default_factory=dict)
     """The body and the chosen head under Hugging Face's names. `assemble` fills this."""
     present: set[str] = field(default_factory=set)
@@ -70,61 +75,84 @@ def gather(
     producer: str | None = None,
     hub_names: bool = True,
 ) -> Contents:
-    """Join a source's shards, and sort the whole tensors into body, heads and LoRA factors."""
-    catalogue, layout = stored, None
+    """Join a source's shards, and sort the whole tensors into body, heads and LoRA factors.
+
+    Args:
+        stored: What a checkpoint or a running model holds.
+        spec: The model's family. Only a Megatron model needs one.
+        config: The model's HF config, which gives the sizes.
+        findings: Collects the problems that do not stop the gathering.
+        producer: The producer that the user named, if any.
+        hub_names: Whether to turn the names that transformers has in memory into the Hub's.
+    """
+    catalogue, producer_spec = stored, None
     if stored.naming == "megatron":
         assert spec is not None
+        # A run may leave out the config's MTP layers, or add some.
         sized = with_language(config, spec, **{spec.language.mtp_count: mtp_in(stored)})
-        layout = detect(stored, spec, sized, stored.producer, producer)
-        if stored.in_rank_order:
-            _check_sections_apart(stored, layout)
-        catalogue = whole_tensors(stored, layout, findings)
-    unwrapped = unwrap(catalogue, megatron=layout is not None)
+        producer_spec = detect(stored, spec, sized, stored.producer, producer)
+        log.debug("The tensors have the form that %s builds.", "/".join(producer_spec.producers))
+        catalogue = whole_tensors(stored, producer_spec, findings)
+    bare = unwrap(catalogue)
     contents = Contents(
         catalogue=catalogue,
-        hub=HfNames(),
-        layout=layout,
-        body=unwrapped.body,
-        factors=unwrapped.factors,
-        saved=unwrapped.saved,
-        adapter_only=unwrapped.adapter_only,
+        hub=HfNames.of(spec, config) if producer_spec else HfNames(),
+        producer_spec=producer_spec,
+        body=bare.body,
+        factors=bare.factors,
+        saved=bare.saved,
+        adapter_only=bare.adapter_only,
     )
-    if layout:
-        contents.hub = HfNames.of(spec, config)
-    elif hub_names and not is_quantised(contents.body):
-        contents.hub = hub = HfNames.of(spec, config, list(contents.body))
-        contents.body = _with_base_prefix(contents.body, spec, config)
-        if hub.foreign:
-            _check_torchtitan(config, findings)
-        recent = not str(config.get("transformers_version")).startswith("4.")
-        in_memory = recent and not stored.exported
-        contents.body = hub.tensors(contents.body, in_memory, contents.left_out, findings.notes)
-        contents.saved = set(map(hub.on_hub, contents.saved))
-    contents.heads = take_heads(contents.body, _names(contents, spec, config), config, bool(spec))
+    if not producer_spec and hub_names and not is_quantised(contents.body):
+        _give_hub_names(contents, spec, config, findings)
+    known = _embedding_and_head_names(contents, spec, config)
+    contents.heads = take_heads(contents.body, known, config, has_spec=bool(spec))
     return contents
 
 
-def whole_tensors(stored: Catalogue, layout: ProducerSpec, findings: Findings) -> Catalogue:
-    catalogue = (join_ranks if stored.chunks else from_keys)(stored, layout, findings)
+def whole_tensors(stored: Catalogue, producer_spec: ProducerSpec, findings: Findings) -> Catalogue:
+    """Return a Megatron model's tensors whole, with those of any adapters saved beside it."""
+    if stored.chunks:
+        whole = join_ranks(stored, producer_spec, findings)
+    else:
+        whole = from_keys(stored, producer_spec, findings)
     if stored.adapters:
-        beside = whole_tensors(stored.adapters, layout, findings)
-        catalogue.tensors |= beside.tensors
-        catalogue.replicas += beside.replicas
-    return catalogue
+        beside = whole_tensors(stored.adapters, producer_spec, findings)
+        whole.tensors |= beside.tensors
+        whole.replicas += beside.replicas
+    return whole
 
 
-def _check_sections_apart(stored: Catalogue, layout: ProducerSpec) -> None:
-    tp = stored.settings.get(PARALLEL_SIZES["tp"])
-    for name in stored.tensors if tp != 1 else ():
-        factor = factor_of(name, megatron=True)
-        link = layout.link(f"{factor.module}.weight" if factor else name)
-        fused = not factor or (factor.side == "B" and not factor.part)
-        if fused and link and link.cut and link.cut.sections:
-            raise UnshardError(
-                f"{name} is stored with its sections under one key, and with TP "
-                f"{tp or 'not recorded'}: unshard does not read that variant of fsdp_dtensor. "
-                "Save it again with `--ckpt-format torch_dist`."
-            )
+def mtp_in(catalogue: Catalogue) -> int:
+    """Return how many multi-token-prediction (MTP) layers a Megatron model holds."""
+
+    def count(names: Iterable[str]) -> int:
+        numbers = {int(found[1]) for found in map(_IN_MTP.search, names) if found}
+        return max(numbers) + 1 - min(numbers) if numbers else 0
+
+    # Each pipeline stage numbers its own layers.
+    by_stage = {chunk.stage: chunk.tensors for chunk in catalogue.chunks}
+    return sum(map(count, by_stage.values())) if by_stage else count(catalogue.tensors)
+
+
+def is_quantised(tensors: Tensors) -> bool:
+    """Return whether any matrix holds quantised codes, and not plain values."""
+    narrow = (t.dtype for t in tensors.values() if len(t.shape) > 1 and not t.dtype.castable)
+    return any(dtype.floating or dtype.name in ("int8", "uint8", "int32") for dtype in narrow)
+
+
+def _give_hub_names(
+    contents: Contents, spec: Spec | None, config: Config, findings: Findings
+) -> None:
+    """Rename the tensors of a model that transformers or torchtitan built."""
+    contents.hub = hub = HfNames.of(spec, config, list(contents.body))
+    if hub.foreign:
+        _check_torchtitan(config, findings)
+    recent = not str(config.get("transformers_version")).startswith("4.")
+    in_memory = recent and not contents.catalogue.exported
+    body = _with_base_prefix(contents.body, spec, config)
+    contents.body = hub.tensors(body, in_memory, contents.left_out, findings.notes)
+    contents.saved = set(map(hub.on_hub, contents.saved))
 
 
 def _check_torchtitan(config: Config, findings: Findings) -> None:
@@ -137,48 +165,37 @@ def _check_torchtitan(config: Config, findings: Findings) -> None:
     )
 
 
-def mtp_in(catalogue: Catalogue) -> int:
-    """How many multi-token-prediction layers a Megatron model holds."""
-    stages = {chunk.stage: chunk.tensors for chunk in catalogue.chunks} or {
-        (0, 0): catalogue.tensors
-    }
-    numbers = ({int(f[1]) for f in map(_IN_MTP.search, names) if f} for names in stages.values())
-    return sum(max(held) + 1 - min(held) for held in numbers if held)
-
-
-def is_quantised(tensors: Tensors) -> bool:
-    narrow = (t for t in tensors.values() if len(t.shape) > 1 and not t.dtype.castable)
-    return any(t.dtype.floating or t.dtype.name in ("int8", "uint8", "int32") for t in narrow)
-
-
 def _with_base_prefix(body: Tensors, spec: Spec | None, config: Config) -> Tensors:
-    """Some models were published without their head, and so without the prefix of their body."""
-    facts = transformers.facts(
-        spec.hf_class() if spec else class_of(config), config.get("model_type")
-    )
-    prefix, _, rest = (facts.embedding or "").partition(".") if facts else ("", "", "")
-    if not (facts and rest in body) or any(name.startswith(f"{prefix}.") for name in body):
+    """Add the prefix, such as `model.`, that is missing from a model published without its head."""
+    hf_class = spec.hf_class() if spec else class_of(config)
+    facts = transformers.facts(hf_class, config.get("model_type"))
+    if not (facts and facts.embedding):
+        return body
+    prefix, _, bare_embedding = facts.embedding.partition(".")
+    if bare_embedding not in body or any(name.startswith(f"{prefix}.") for name in body):
         return body
     heads = tuple(f"{module}." for module in (*transformers.HEADS, *adapters.VALUE_HEADS))
     return {name if name.startswith(heads) else f"{prefix}.{name}": t for name, t in body.items()}
 
 
-def _names(contents: Contents, spec: Spec | None, config: Config) -> dict[str, str]:
-    """What this source calls the embedding and the language head, where that is known."""
-    if contents.layout:
-        return contents.layout.roles
+def _embedding_and_head_names(
+    contents: Contents, spec: Spec | None, config: Config
+) -> dict[str, str]:
+    """Return this source's names for the `embedding` and the `lm_head`, where they are known."""
+    if contents.producer_spec:
+        return contents.producer_spec.roles
     if spec:
         return {role: link.hf for role, link in linking.roles(spec, config, "lm").items()}
     facts = transformers.facts(class_of(config), config.get("model_type"))
     if not (facts and facts.embedding and contents.hub.known):
         return {}
     embedding = contents.hub.on_hub(facts.embedding)
-    partial = contents.catalogue.only_trained and any(
+    froze_embedding = contents.catalogue.only_trained and any(
         name.startswith(embedding.partition(".")[0]) for name in contents.body
     )
-    if embedding in contents.body or contents.adapter_only or partial:
+    if embedding in contents.body or contents.adapter_only or froze_embedding:
         return {"embedding": embedding, "lm_head": contents.hub.on_hub(facts.head or "")}
-    if "auto_map" in config or "auto_map" in language_config(config, None):
+    if "auto_map" in config or "auto_map" in language_config(config):
         return {}  # The model's own code may name its tensors otherwise.
     raise UnshardError(
         f"the checkpoint has no {embedding}, so its names ({listing(contents.body, 2)}) are not "

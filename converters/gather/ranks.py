@@ -1,204 +1,291 @@
-"""From what each Megatron rank holds to whole tensors. Rank files and live models both use it."""
+"""Join what each Megatron rank holds into whole tensors. Rank files and live models both come here.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+A rank's model chunk has local names and a share of each tensor. `join_ranks` undoes the three
+kinds of parallelism in turn:
+
+    pipeline (PP, VPP)   layer 0 of the second stage becomes, say, layer 16
+    expert (EP)          expert 0 of the second rank becomes, say, expert 32
+    tensor (TP, ETP)     the shards that now have the same name are joined, by `cuts.Joiner`
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
-from unshard.arch.megatron.modules import EXPERT, MTP, first_expert
+from unshard.arch.megatron.modules import EXPERT, MTP
+from unshard.arch.megatron.settings import glu_block
 from unshard.arch.names.adapters import factor_of
 from unshard.converters.findings import Findings, about
-from unshard.converters.gather.cuts import Joiner, is_value_head
+from unshard.converters.gather.cuts import Joiner, Shards, is_value_head, without_interleaving
 from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.split_experts import one_by_one
 from unshard.converters.sources.catalogue import Catalogue, ModelChunk, Replica
 from unshard.converters.tensors.lazy import LazyTensor
 
+log = logging.getLogger(__name__)
 Stage = tuple[int, int]
-Held = dict[tuple[str, Stage], list[tuple[ModelChunk, LazyTensor]]]
+"""A chunk's place in the pipeline: its virtual stage, and then its pipeline rank."""
+LayerNumbers = dict[Stage, set[int]]
+"""The local numbers of the layers that each stage holds of one stack."""
 
 
-def join_ranks(stored: Catalogue, layout: ProducerSpec, findings: Findings) -> Catalogue:
-    """The catalogue's `layout` holds the parallel sizes that are known; chunks show the rest."""
-    chunks, stated = _with_axes_told_apart(stored, layout), stored.layout
+class Shard(NamedTuple):
+    chunk: ModelChunk
+    tensor: LazyTensor
+
+
+ShardsByName = dict[tuple[str, Stage], list[Shard]]
+"""By the tensor's global name and its stage. Two stages may each hold a tied embedding."""
+
+
+def join_ranks(stored: Catalogue, producer_spec: ProducerSpec, findings: Findings) -> Catalogue:
+    """Return a catalogue that has each tensor of the ranks' chunks whole, under its global name.
+
+    `stored.layout` has the parallel sizes that the run recorded. The chunks show the others.
+    """
+    chunks, recorded = _with_axes_told_apart(stored, producer_spec), stored.layout
     sizes = {
-        axis: stated.get(axis) or 1 + max(getattr(chunk, axis) for chunk in chunks)
+        axis: recorded.get(axis) or 1 + max(getattr(chunk, axis) for chunk in chunks)
         for axis in ("tp", "pp", "vpp", "ep")
     }
-    _check_grid(chunks, sizes)
-    layers = _layers(chunks, layout)
-    _check_order(chunks, layers, layout)
-    shifts = {stack: _shifts(stack, found, layout, sizes["pp"]) for stack, found in layers.items()}
-    held: Held = defaultdict(list)
-    for chunk in sorted(chunks, key=lambda chunk: chunk.stage):
-        starts = {stack: found[chunk.stage] for stack, found in shifts.items()}
-        for name, tensor in _global_names(chunk, starts, layout, sizes["ep"]):
-            held[name, chunk.stage].append((chunk, tensor))
-    if any(EXPERT.fullmatch(name) for name, _ in held):
-        etp = _ranks_by_shape(held, layout, experts=True)
-        sizes["etp"] = stated.get("etp") or (etp if etp and sizes["tp"] % etp == 0 else sizes["tp"])
-    if "tp" not in stated and (needed := _ranks_by_shape(held, layout, False)) > sizes["tp"]:
+    _check_every_rank_is_there(chunks, sizes)
+    shards = _shards_by_global_name(chunks, producer_spec, sizes)
+    if any(EXPERT.fullmatch(name) for name, _ in shards):
+        shown = _ranks_by_shape(shards, producer_spec, experts=True)
+        plausible = shown and sizes["tp"] % shown == 0
+        sizes["etp"] = recorded.get("etp") or (shown if plausible else sizes["tp"])
+    needed = _ranks_by_shape(shards, producer_spec, experts=False)
+    if "tp" not in recorded and needed > sizes["tp"]:
         findings.problems.append(
             f"by the config, the shards are those of {needed} TP ranks, but "
             f"mp_rank_{sizes['tp']:02d} has no file. Copy every mp_rank folder, or correct the "
             "config."
         )
+    log.debug("joining %d chunks with the parallel sizes %s", len(chunks), sizes)
     whole = replace(stored, tensors={}, chunks=[], layout=sizes, replicas=list(stored.replicas))
-    _join(held, whole, layout, "etp" in stated, findings)
+    joiner = _TensorJoiner(shards, producer_spec, stored.settings, whole.replicas)
+    for (name, _), held in shards.items():
+        with findings.problems.noted(name):
+            in_order = _in_rank_order(name, held, sizes, "etp" in recorded, whole.replicas)
+            tensor = joiner.join(name, in_order)
+            if (kept := whole.tensors.setdefault(name, tensor)) is not tensor:
+                whole.replicas.append(Replica(name, kept, tensor))
     return whole
 
 
-def _join(
-    held: Held, whole: Catalogue, layout: ProducerSpec, etp_known: bool, findings: Findings
-) -> None:
-    joiner, sizes = Joiner(whole.replicas), whole.layout
-    uses = Counter(link.megatron for link in layout.sample)
-    firsts = {name: found[0][1] for (name, _), found in held.items()}
-    factors = {name: factor for name in firsts if (factor := factor_of(name, megatron=True))}
-    ranks = {f[::2]: firsts[name].shape[-1:] for name, f in factors.items() if f.side == "B"}
-    for (name, _), found in held.items():
-        expert = EXPERT.fullmatch(name)
-        size, by_rank = sizes["etp" if expert else "tp"], dict[int, LazyTensor]()
-        for chunk, tensor in found:
-            index = chunk.etp if expert and chunk.etp is not None else chunk.tp % size
-            if (kept := by_rank.setdefault(index, tensor)) is not tensor:
-                guessed = size != sizes["tp"] and not etp_known
-                whole.replicas.append(Replica(name, kept, tensor, guessed))
-        with findings.problems.noted(name):
-            if absent := set(range(size)) - set(by_rank):
-                raise UnshardError(f"TP rank {spans(absent)} lacks it. A rank's file is missing.")
-            shards = [by_rank[index] for index in range(size)]
-            if factor := factors.get(name):
-                base, rank = layout.link(f"{factor.module}.weight"), ranks.get(factor[::2]) or (0,)
-                tensor = joiner.factor(name, shards, factor, base, rank[0])
-            elif name == layout.roles.get("lm_head") and _is_value_head(shards, firsts, layout):
-                tensor = joiner.copies(name, shards, inferred=True)
-            else:
-                tensor = joiner.weight(
-                    name, shards, layout.link(name), uses[first_expert(name)] > 1
-                )
-            if (kept := whole.tensors.setdefault(name, tensor)) is not tensor:
-                whole.replicas.append(Replica(name, kept, tensor))
-    if joiner.assumed:
-        findings.assume(
-            f"The spec declares no cut for {listing(joiner.assumed, 2)}, so the TP ranks' rows "
-            "are joined in rank order. If that is right, say so with `cut: column`."
-        )
+def _with_axes_told_apart(stored: Catalogue, producer_spec: ProducerSpec) -> list[ModelChunk]:
+    """Decide whether the `001` of `mp_rank_00_001` is a pipeline stage or an expert rank.
 
-
-def _is_value_head(
-    shards: list[LazyTensor], firsts: dict[str, LazyTensor], layout: ProducerSpec
-) -> bool:
-    embedding = firsts.get(layout.roles.get("embedding", ""))
-    vocab = layout.links[layout.roles["lm_head"]].megatron_shape[0]
-    share = embedding.shape[0] if embedding and embedding.shape else vocab // len(shards)
-    return is_value_head((shards[0].shape or (0,))[0], share, len(shards))
-
-
-def _with_axes_told_apart(stored: Catalogue, layout: ProducerSpec) -> list[ModelChunk]:
-    """`mp_rank_00_001` names a pipeline stage, or an expert rank if one stage has every layer."""
-    if stored.pp_may_be_ep and layout.experts:
-        first = _layers([chunk for chunk in stored.chunks if not chunk.pp], layout)
-        counts = {stack: sum(map(len, found.values())) for stack, found in first.items()}
-        whole = (counts[stack] in (0, wanted) for stack, wanted in layout.stacks.items())
-        if any(counts.values()) and all(whole):
+    The number is an expert rank if the folders numbered 0 already hold every layer.
+    """
+    if stored.pp_may_be_ep and producer_spec.experts:
+        first = _layer_numbers([chunk for chunk in stored.chunks if not chunk.pp], producer_spec)
+        counts = {stack: sum(map(len, numbers.values())) for stack, numbers in first.items()}
+        complete = (counts[stack] in (0, depth) for stack, depth in producer_spec.stacks.items())
+        if any(counts.values()) and all(complete):
             return [replace(chunk, pp=0, ep=chunk.pp) for chunk in stored.chunks]
     return stored.chunks
 
 
-def _check_grid(chunks: Sequence[ModelChunk], sizes: dict[str, int]) -> None:
-    if beyond := [axis for axis in sizes if any(getattr(c, axis) >= sizes[axis] for c in chunks)]:
-        raise UnshardError(
-            f"there are more {beyond[0].upper()} ranks than the run's own arguments say "
-            f"({sizes[beyond[0]]}). Remove the rank folders of other saves."
-        )
+def _check_every_rank_is_there(chunks: Sequence[ModelChunk], sizes: Mapping[str, int]) -> None:
+    for axis, size in sizes.items():
+        if any(getattr(chunk, axis) >= size for chunk in chunks):
+            raise UnshardError(
+                f"there are more {axis.upper()} ranks than the run's own arguments say ({size}). "
+                "Remove the rank folders of other saves."
+            )
     present = {(chunk.tp, chunk.pp) for chunk in chunks}
     grid = ((tp, pp) for pp in range(sizes["pp"]) for tp in range(sizes["tp"]))
     if absent := [f"TP {tp} of stage {pp}" for tp, pp in grid if (tp, pp) not in present]:
         raise UnshardError(f"rank files are missing: {listing(absent)}. Copy every mp_rank folder.")
 
 
-def _layers(chunks: Sequence[ModelChunk], layout: ProducerSpec) -> dict[str, dict[Stage, set[int]]]:
-    """The numbers of the layers that each stage holds of each stack."""
+def _shards_by_global_name(
+    chunks: Sequence[ModelChunk], producer_spec: ProducerSpec, sizes: Mapping[str, int]
+) -> ShardsByName:
+    """Number the layers across the pipeline stages, and the experts across the expert ranks."""
+    layers = _layer_numbers(chunks, producer_spec)
+    _check_stage_order(chunks, layers, producer_spec)
+    offsets = {
+        stack: _layer_offsets(numbers, producer_spec.stacks[stack], sizes["pp"])
+        for stack, numbers in layers.items()
+    }
+    shards: ShardsByName = defaultdict(list)
+    for chunk in sorted(chunks, key=lambda chunk: chunk.stage):
+        own_offsets = {stack: by_stage[chunk.stage] for stack, by_stage in offsets.items()}
+        for name, tensor in _global_names(chunk, own_offsets, producer_spec, sizes["ep"]):
+            shards[name, chunk.stage].append(Shard(chunk, tensor))
+    return shards
+
+
+def _layer_numbers(
+    chunks: Sequence[ModelChunk], producer_spec: ProducerSpec
+) -> dict[str, LayerNumbers]:
+    """Return, for each stack, the numbers of the layers that each stage holds."""
     names: dict[Stage, set[str]] = defaultdict(set)
     for chunk in chunks:
         names[chunk.stage].update(chunk.tensors)
-    found = {stack: {stage: set[int]() for stage in sorted(names)} for stack in layout.stacks}
-    for stage, own in names.items():
-        for stack, number, _ in filter(None, map(layout.in_stack, own)):
-            if number is not None:
-                found[stack][stage].add(number)
+    stages = sorted(names)
+    found = {stack: {stage: set[int]() for stage in stages} for stack in producer_spec.stacks}
+    for stage in stages:
+        for place in map(producer_spec.in_stack, names[stage]):
+            if place and place.number is not None:
+                found[place.stack][stage].add(place.number)
     return found
 
 
-def _check_order(
-    chunks: Sequence[ModelChunk], layers: dict[str, dict[Stage, set[int]]], layout: ProducerSpec
+def _check_stage_order(
+    chunks: Sequence[ModelChunk], layers: Mapping[str, LayerNumbers], producer_spec: ProducerSpec
 ) -> None:
-    norms = [
-        n for n, link in layout.links.items() if link.norm_offset is not None and not link.layer
+    """Refuse rank folders that were renamed, which would put the layers in another order."""
+    final_norms = [
+        name
+        for name, link in producer_spec.links.items()
+        if link.norm_offset is not None and not link.layer
     ]
-    embedded = [c.stage for c in chunks if layout.roles.get("embedding") in c.tensors]
-    normed = [c.stage for c in chunks if any(name in c.tensors for name in norms)]
-    stacks = (found for stack, found in layers.items() if not stack.endswith(MTP))
-    last = max((stage for found in stacks for stage in found if found[stage]), default=(0, 0))
-    if (embedded and min(embedded) > min(c.stage for c in chunks)) or max(normed or [last]) < last:
+    embedding = producer_spec.roles.get("embedding")
+    with_embedding = [chunk.stage for chunk in chunks if embedding in chunk.tensors]
+    with_norm = [c.stage for c in chunks if any(name in c.tensors for name in final_norms)]
+    with_layers = [
+        stage
+        for stack, by_stage in layers.items()
+        for stage, numbers in by_stage.items()
+        if numbers and not stack.endswith(MTP)
+    ]
+    starts_late = with_embedding and min(with_embedding) > min(chunk.stage for chunk in chunks)
+    ends_early = with_norm and with_layers and max(with_norm) < max(with_layers)
+    if starts_late or ends_early:
         raise UnshardError(
             "the pipeline stages are out of order: the first must hold the embedding, and the "
             "last the final norm. Give the rank folders their own names back."
         )
 
 
-def _shifts(
-    stack: str, held: dict[Stage, set[int]], layout: ProducerSpec, pp: int
-) -> dict[Stage, int]:
-    """What to add to each stage's layer numbers."""
-    shifts, total, wanted = {}, 0, layout.stacks[stack]
-    for stage, layers in held.items():
-        # Some trainers number layers across stages, and a tower may be whole on each.
-        shifts[stage] = 0 if min(layers, default=0) or len(layers) == wanted else total
-        total = shifts[stage] + max(layers) + 1 if layers else total
-    # Layers are numbered by counting, so a wrong total puts every later one in doubt.
-    if pp > 1 and total not in (0, wanted):
+def _layer_offsets(held: LayerNumbers, depth: int, pp_size: int) -> dict[Stage, int]:
+    """Return what to add to each stage's layer numbers, in a stack of `depth` layers."""
+    offsets, total = {}, 0
+    for stage, numbers in held.items():
+        # Some trainers number the layers across stages, and a tower may be whole on each stage.
+        is_global = min(numbers, default=0) > 0 or len(numbers) == depth
+        offsets[stage] = 0 if is_global else total
+        if numbers:
+            total = offsets[stage] + max(numbers) + 1
+    # Layers get their numbers by counting, so a wrong total puts every later layer in doubt.
+    if pp_size > 1 and total not in (0, depth):
         raise UnshardError(
             f"the pipeline stages hold {total} layers, but the config's num_hidden_layers makes "
-            f"{wanted}. A stage is missing (verl 0.7 saves only the first virtual stage's "
+            f"{depth}. A stage is missing (verl 0.7 saves only the first virtual stage's "
             "adapters), or the config is another model's."
         )
-    return shifts
+    return offsets
 
 
 def _global_names(
-    chunk: ModelChunk, shifts: dict[str, int], layout: ProducerSpec, ep_size: int
+    chunk: ModelChunk, offsets: Mapping[str, int], producer_spec: ProducerSpec, ep_size: int
 ) -> Iterator[tuple[str, LazyTensor]]:
+    """Yield a chunk's tensors under their global names, with each expert's tensors apart."""
     parts: list[tuple[str, LazyTensor]] = []
-    for raw, tensor in chunk.tensors.items():
-        name, (stack, number, rest) = raw, layout.in_stack(raw) or ("", None, "")
-        if number is not None:
-            name = f"{stack}.{number + shifts[stack]}.{rest}"
-        with about(raw):
-            parts += one_by_one(name, tensor, layout, layout.experts // ep_size)
+    for local, tensor in chunk.tensors.items():
+        name, place = local, producer_spec.in_stack(local)
+        if place and place.number is not None:
+            name = f"{place.stack}.{place.number + offsets[place.stack]}.{place.rest}"
+        with about(local):
+            parts += one_by_one(name, tensor, producer_spec, producer_spec.experts // ep_size)
     experts = [EXPERT.fullmatch(name) for name, _ in parts]
-    count = 1 + max((int(expert[2]) for expert in experts if expert), default=0)
+    experts_per_rank = 1 + max((int(expert[2]) for expert in experts if expert), default=0)
     for (name, tensor), expert in zip(parts, experts):
         if expert and chunk.ep:
-            name = f"{expert[1]}.{chunk.ep * count + int(expert[2])}.{expert[3]}"
+            module, number, rest = expert.groups()
+            name = f"{module}.{chunk.ep * experts_per_rank + int(number)}.{rest}"
         yield name, tensor
 
 
-def _ranks_by_shape(held: Held, layout: ProducerSpec, experts: bool) -> int:
-    """How many ranks share a matrix, judged by its shard's size; 0 if none tells."""
-    for (name, _), found in held.items():
-        factor, shape = factor_of(name, megatron=True), found[0][1].shape
-        link = layout.link(f"{factor.module}.weight" if factor else name)
-        if not link or not link.cut or link.cut.axis != 1 or (factor and factor.side != "A"):
+def _ranks_by_shape(shards: ShardsByName, producer_spec: ProducerSpec, experts: bool) -> int:
+    """Return how many ranks share a matrix, judged by a shard's size; 0 if no shard shows that.
+
+    `experts` chooses between the experts' matrices, which ETP cuts, and the others.
+    """
+    by_rows = 0
+    for (name, _), held in shards.items():
+        link, shape = producer_spec.weight_link(name), held[0].tensor.shape
+        if not link or (link.expert is not None) != experts:
             continue
-        if (link.expert is not None) == experts and len(shape) == 2 and shape[1]:
-            count, rest = divmod(link.megatron_shape[1], shape[1])
-            return 0 if rest or not (factor or shape[0] == link.megatron_shape[0]) else count
-    for (name, _), found in held.items() if experts else ():
-        factor, rows = factor_of(name, megatron=True), found[0][1].shape[:1]
-        link = layout.link(f"{factor.module}.weight") if factor and factor.side == "B" else None
-        if factor and link and link.expert is not None and any(rows):
-            return link.megatron_shape[0] // (2 if factor.part else 1) // rows[0]
-    return 0
+        factor = factor_of(name, megatron=True)
+        is_row_parallel = link.cut and link.cut.axis == 1 and (not factor or factor.side == "A")
+        if is_row_parallel and len(shape) == 2 and shape[1]:
+            count, remainder = divmod(link.megatron_shape[1], shape[1])
+            fits = not remainder and (factor or shape[0] == link.megatron_shape[0])
+            return count if fits else 0
+        # A save of adapters alone may have no row-parallel matrix. Then an expert's B shows it.
+        if experts and not by_rows and factor and factor.side == "B" and shape and shape[0]:
+            by_rows = link.megatron_shape[0] // (2 if factor.part else 1) // shape[0]
+    return by_rows
+
+
+def _in_rank_order(
+    name: str,
+    held: Sequence[Shard],
+    sizes: Mapping[str, int],
+    etp_is_recorded: bool,
+    replicas: list[Replica],
+) -> Shards:
+    """Return one shard for each TP or ETP rank. A further shard of a rank is a replica."""
+    is_expert = EXPERT.fullmatch(name)
+    size = sizes["etp" if is_expert else "tp"]
+    by_rank: dict[int, LazyTensor] = {}
+    for chunk, tensor in held:
+        rank = chunk.etp if is_expert and chunk.etp is not None else chunk.tp % size
+        if (kept := by_rank.setdefault(rank, tensor)) is not tensor:
+            inferred = size != sizes["tp"] and not etp_is_recorded
+            replicas.append(Replica(name, kept, tensor, inferred))
+    if absent := set(range(size)) - set(by_rank):
+        raise UnshardError(f"TP rank {spans(absent)} lacks it. A rank's file is missing.")
+    return [by_rank[rank] for rank in range(size)]
+
+
+class _TensorJoiner:
+    """Joins each kind of tensor in its own way: a weight, a LoRA factor or a value head."""
+
+    def __init__(
+        self,
+        shards: ShardsByName,
+        producer_spec: ProducerSpec,
+        settings: Mapping[str, Any],
+        replicas: list[Replica],
+    ) -> None:
+        self._producer_spec, self._settings = producer_spec, settings
+        self._joiner = Joiner(replicas)
+        self._shard_shapes = {name: held[0].tensor.shape for (name, _), held in shards.items()}
+        # An adapter's rank is the number of columns of its B, which TP never cuts.
+        self._lora_ranks = {
+            (factor.module, factor.part): shape[-1]
+            for name, shape in self._shard_shapes.items()
+            if (factor := factor_of(name, megatron=True)) and factor.side == "B" and shape
+        }
+
+    def join(self, name: str, shards: Shards) -> LazyTensor:
+        link, factor = self._producer_spec.weight_link(name), factor_of(name, megatron=True)
+        if link and link.part in ("gate", "up") and (block := glu_block(name, self._settings)):
+            if factor and factor.part:
+                raise UnshardError(
+                    "the run interleaves gate and up rows, so an adapter on the gate or up rows "
+                    "alone has no place in HF's model. Train one adapter on the whole linear_fc1."
+                )
+            if not factor or factor.side != "A":
+                shards = [without_interleaving(shard, block) for shard in shards]
+        if factor:
+            lora_rank = self._lora_ranks.get((factor.module, factor.part), 0)
+            return self._joiner.factor(name, shards, factor, link, lora_rank)
+        if link and link.role == "lm_head" and self._is_value_head(shards, link.megatron_shape[0]):
+            return self._joiner.copies(name, shards, inferred=True)
+        return self._joiner.weight(name, shards, link)
+
+    def _is_value_head(self, shards: Shards, vocab_size: int) -> bool:
+        embedding = self._shard_shapes.get(self._producer_spec.roles.get("embedding", ""))
+        embedding_rows = embedding[0] if embedding else vocab_size // len(shards)
+        head_rows = shards[0].shape[0] if shards[0].shape else 0
+        return is_value_head(head_rows, embedding_rows, len(shards))

@@ -1,4 +1,4 @@
-"""One source's tensors under HF's names, each checked against what the spec and config imply."""
+"""Put one source's tensors under Hugging Face's names, and check each against the spec."""
 
 import re
 from collections import defaultdict
@@ -9,66 +9,124 @@ from unshard.arch import Link, Part, Spec
 from unshard.arch.errors import listing, spans
 from unshard.arch.language import linking
 from unshard.arch.language.experts import name_apart
+from unshard.arch.language.expr import MOST_LAYERS
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.findings import Problems
 from unshard.converters.gather.gatherer import Contents, is_quantised
+from unshard.converters.gather.hf_forms import in_form, optional_tensors
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors, concat, stack
 
 PADDED = "embedding", "lm_head"
+"""The roles of the tensors that Megatron gives more rows than the vocabulary has tokens."""
 _SHOWN = 6
 
 
 def link_table_of(source: Contents, spec: Spec, config: Config, head: HeadKind) -> LinkTable:
-    spec = source.layout.spec if source.layout else spec
-    links = spec.links(config | {"num_labels": len(config.get("id2label") or ())}, head)
-    if not source.layout:
-        shapes = {name: tensor.shape for name, tensor in source.body.items()}
-        return LinkTable(spec, [*links, *whole_links(spec, config, shapes)], {})
-    shapes = {f"{m}.weight": (*f["B"].shape[:1], *f["A"].shape[1:]) for m, f in _plain(source)}
-    shapes |= {name: tensor.shape for name, tensor in source.body.items()}
-    for name, shape in shapes.items():
-        if name not in source.layout.links and (part := source.layout.part_of(name)):
+    """Return the links of the model that a source holds, as its producer built that model."""
+    producer_spec = source.producer_spec
+    shapes = {name: tensor.shape for name, tensor in source.body.items()}
+    if not producer_spec:
+        return link_table_for_hf(in_form(spec, source.hf_form), config, head, shapes)
+    spec = in_form(producer_spec.spec, source.hf_form)
+    links = _spec_links(spec, config, head)
+    # A tower with no spec has whatever tensors are stored, or are adapted by a stored adapter.
+    for name, shape in (_adapted_shapes(source) | shapes).items():
+        if name not in producer_spec.links and (part := producer_spec.part_of(name)):
             hf = source.hub.on_hub(part.hf + name.removeprefix(part.megatron))
             links.append(part.link(name, hf, shape))
     return LinkTable(spec, links, source.catalogue.settings)
 
 
-def _plain(source: Contents) -> Iterator[tuple[str, Tensors]]:
-    return ((module, f) for module, f in source.factors.items() if {"A", "B"} <= f.keys())
-
-
-def whole_links(spec: Spec, config: Config, shapes: Mapping[str, Shape]) -> Iterator[Link]:
-    """For the HF tensors in parts that have no spec."""
+def link_table_for_hf(
+    spec: Spec, config: Config, head: HeadKind, shapes: Mapping[str, Shape]
+) -> LinkTable:
+    """Return the links of an HF model. `shapes` give the tensors of the towers with no spec."""
+    links = _spec_links(spec, config, head)
     for part in linking.whole_parts(spec, config):
         for name in _in_part(part, shapes):
             megatron = part.megatron + name.removeprefix(part.hf)
-            yield part.link(megatron, name, shapes[name])
+            links.append(part.link(megatron, name, shapes[name]))
+    return LinkTable(spec, links, {})
+
+
+def _spec_links(spec: Spec, config: Config, head: HeadKind) -> list[Link]:
+    return spec.links(config | {"num_labels": len(config.get("id2label") or ())}, head)
+
+
+def _adapted_shapes(source: Contents) -> dict[str, Shape]:
+    """Return the shape of each adapted weight, as its LoRA factors show it."""
+    return {
+        f"{module}.weight": (*factors["B"].shape[:1], *factors["A"].shape[1:])
+        for module, factors in source.factors.items()
+        if "A" in factors and "B" in factors
+    }
 
 
 def _in_part(part: Part, names: Collection[str]) -> list[str]:
-    return [name for name in names if f"{name}.".startswith(f"{part.hf}.")]
+    prefix = f"{part.hf}."
+    return [name for name in names if name == part.hf or name.startswith(prefix)]
 
 
 def hf_tensors(
     source: Contents, heads: Tensors, link_table: LinkTable, config: Config, problems: Problems
 ) -> tuple[Tensors, set[str]]:
-    """The HF tensors that can be made, and the names of all that are there, even if faulty."""
-    megatron, spec = source.layout is not None, link_table.spec
-    side = link_table.by_megatron if megatron else link_table.by_hf
-    tensors = dict(source.body) if megatron else _as_linked(source.body, link_table)
+    """Return the HF tensors that a source's body and `heads` make.
+
+    The second result names every HF tensor that the source has a tensor for, even a faulty one.
+    """
+    if source.producer_spec:
+        return _from_megatron(source, heads, link_table, problems)
+    tensors = as_linked(source.body, link_table)
+    tensors |= {link.hf: heads[role] for role, link in link_table.roles.items() if role in heads}
+    spec = link_table.spec
+    copies, globs = linking.mtp_copies(spec, config), spec.hf_only + spec.language.hf_only
+    hf_only = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in link_table.by_hf
+        if name in copies or any(fnmatchcase(name, glob) for glob in globs)
+    }
+    linked = {name: tensor for name, tensor in tensors.items() if name not in hf_only}
+    if unknown := linked.keys() - link_table.by_hf.keys():
+        # A base may have tensors that nothing reads, and that the checkpoint's form lacks.
+        for name in unknown & optional_tensors(spec, config):
+            del linked[name]
+    shapes = {n: _hf_shape(links[0], linked.get(n)) for n, links in link_table.by_hf.items()}
+    return _fitting(linked, shapes, spec, problems) | hf_only, set(tensors)
+
+
+def _hf_shape(link: Link, stored: LazyTensor | None) -> Shape:
+    """Return the shape that an HF tensor must have. A padded tensor may have any padding."""
+    if link.padded and stored and stored.shape[:1] >= link.megatron_shape[:1]:
+        return stored.shape[0], *link.hf_shape[1:]
+    return link.hf_shape
+
+
+def _from_megatron(
+    source: Contents, heads: Tensors, link_table: LinkTable, problems: Problems
+) -> tuple[Tensors, set[str]]:
+    tensors = dict(source.body)
     for role, link in link_table.roles.items():
         if role in heads:
-            tensors[link.megatron if megatron else link.hf] = heads[role]
-    copies, globs = linking.mtp_copies(spec, config), spec.hf_only + spec.language.hf_only
-    beside = {
-        n: t
-        for n, t in tensors.items()
-        if n in copies or (n not in side and any(fnmatchcase(n, glob) for glob in globs))
-    }
-    if unknown := [name for name in tensors if name not in side and name not in beside]:
+            tensors[link.megatron] = heads[role]
+        tensor, vocab_size = tensors.get(link.megatron), link.megatron_shape[0]
+        if role in PADDED and tensor and tensor.shape and tensor.shape[0] > vocab_size:
+            tensors[link.megatron] = tensor.take(0, range(vocab_size))
+    shapes = {name: links[0].megatron_shape for name, links in link_table.by_megatron.items()}
+    fitting = _fitting(tensors, shapes, link_table.spec, problems)
+    source.catalogue.replicas += link_table.repeats(fitting)
+    present = {link.hf for name in tensors for link in link_table.by_megatron.get(name, ())}
+    return link_table.to_hf(fitting, problems), present
+
+
+def _fitting(
+    tensors: Tensors, shapes: Mapping[str, Shape], spec: Spec, problems: Problems
+) -> Tensors:
+    """Return the tensors that have the name and the shape of one in `shapes`. Report the others."""
+    if unknown := [name for name in tensors if name not in shapes]:
         way_out = "Check the architecture and the config."
         if is_quantised(tensors):
             way_out = "It looks quantised, and its config has no quantization_config."
@@ -78,25 +136,16 @@ def hf_tensors(
         )
     fitting, faults = {}, []
     for name, tensor in tensors.items():
-        if name in side:
-            link = side[name][0]
-            shape = link.megatron_shape if megatron else link.hf_shape
-            if not megatron and link.padded and tensor.shape[:1] >= link.megatron_shape[:1]:
-                shape = tensor.shape[0], *shape[1:]
-            if megatron and link.role in PADDED and tensor.shape[:1] > shape[:1]:
-                tensor = tensor.take(0, range(shape[0]))
-            if fault := _fault(name, tensor, shape):
-                faults.append(fault)
-            else:
-                fitting[name] = tensor
+        if name not in shapes:
+            continue
+        if fault := _fault(name, tensor, shapes[name]):
+            faults.append(fault)
+        else:
+            fitting[name] = tensor
     problems += faults[:_SHOWN]
     if len(faults) > _SHOWN:
         problems.append(f"{len(faults) - _SHOWN} more tensors do not fit the config.")
-    if not megatron:
-        return fitting | beside, set(tensors)
-    source.catalogue.replicas += link_table.repeats(fitting)
-    present = {link.hf for name in tensors for link in side.get(name, ())}
-    return link_table.to_hf(fitting, problems), present
+    return fitting
 
 
 def _fault(name: str, tensor: LazyTensor, shape: Shape) -> str | None:
@@ -110,34 +159,47 @@ def _fault(name: str, tensor: LazyTensor, shape: Shape) -> str | None:
     return None
 
 
-def _as_linked(stored: Tensors, link_table: LinkTable) -> Tensors:
-    """Experts may be stacked where the spec has them one by one, or the other way round."""
+def as_linked(stored: Tensors, link_table: LinkTable) -> Tensors:
+    """Return HF tensors with their experts stacked or apart, whichever the links have.
+
+    The buffers that a model computes, such as rotary frequencies, are left out.
+    """
     tensors = {n: t for n, t in stored.items() if n in link_table.by_hf or not is_bookkeeping(n)}
-    fused: dict[str, list[Link]] = defaultdict(list)
+    by_stack: dict[str, list[Link]] = defaultdict(list)
     for link in link_table.links:
         if link.loaded_as and link.loaded_as[0] in tensors:
-            fused[link.loaded_as[0]].append(link)
-    for name, links in fused.items():
-        if links[0].expert is None:
-            # Blocks of rows, which transformers joins in the order that Megatron has them.
-            if tensors[name].shape == links[0].megatron_shape:
-                whole = tensors.pop(name)
-                tensors |= {link.hf: whole.take(0, link.take[0]) for link in links}
-            continue
-        count = 1 + max(link.expert or 0 for link in links)
-        (rows, columns), shares = links[0].hf_shape, len(links) // count
-        if tensors[name].shape == (count, shares * rows, columns):
-            experts = tensors.pop(name).unstack()
-            for link in links:
-                start = link.loaded_as[1] * rows if link.loaded_as else 0
-                tensors[link.hf] = experts[link.expert or 0].take(0, range(start, start + rows))
+            by_stack[link.loaded_as[0]].append(link)
+    for name, links in by_stack.items():
+        split = _split_row_blocks if links[0].expert is None else _split_experts
+        split(tensors, name, links)
     for name, links in link_table.by_hf.items():
         if name not in tensors and links[0].expert is not None and links[0].slot is not None:
             _stack_experts(tensors, name, links)
     return tensors
 
 
+def _split_row_blocks(tensors: Tensors, name: str, links: list[Link]) -> None:
+    """Replace the tensor `name` by its blocks of rows, which transformers joins on loading."""
+    if tensors[name].shape == links[0].megatron_shape:
+        whole = tensors.pop(name)
+        tensors |= {link.hf: whole.take(0, link.take[0]) for link in links}
+
+
+def _split_experts(tensors: Tensors, name: str, links: list[Link]) -> None:
+    """Replace the stack `name` by a matrix for each link, if the stack has the right shape."""
+    count = 1 + max(link.expert or 0 for link in links)
+    (rows, columns), shares = links[0].hf_shape, len(links) // count
+    if tensors[name].shape == (count, shares * rows, columns):
+        experts = tensors.pop(name).unstack()
+        for link in links:
+            assert link.loaded_as is not None
+            _, share, _ = link.loaded_as
+            own_rows = range(share * rows, (share + 1) * rows)
+            tensors[link.hf] = experts[link.expert or 0].take(0, own_rows)
+
+
 def _stack_experts(tensors: Tensors, name: str, links: list[Link]) -> None:
+    """Replace the experts' matrices by the stack `name`, if all of them are there."""
     apart = list(map(name_apart, links))
     if all(own in tensors for own in apart) and all(link.put.step == 1 for link in links):
         slots = defaultdict(list)
@@ -148,41 +210,52 @@ def _stack_experts(tensors: Tensors, name: str, links: list[Link]) -> None:
 
 
 def part_gaps(spec: Spec, config: Config, names: Collection[str]) -> Iterator[str]:
-    """All that can be proven of a part with no spec: that it is there, with all its layers."""
+    """Yield a message for each tower with no spec that is absent, or that lacks some layers.
+
+    Without a spec, nothing more about a tower can be proven.
+    """
     for part in linking.whole_parts(spec, config):
-        if not (own := _in_part(part, names)):
+        own = _in_part(part, names)
+        if not own:
             yield (
                 f"the checkpoint lacks the model's {part.name} ({part.hf}). If the run froze it "
                 "and did not save it, take it from the base model with --base."
             )
-        scope = spec.own_scope(config)
-        for layers, count in part.depth.items() if own else ():
-            held: dict[str, set[str]] = defaultdict(set)
-            for name in own:
-                if found := re.search(rf"(?<![^.]){re.escape(layers)}\.(\d+)\.(.+)", name):
-                    held[found[1]].add(found[2])
-            wanted = set().union(*held.values())
-            if faulty := [
-                n for n in range(scope.size(count, 1 << 11)) if held[str(n)] != wanted or not wanted
-            ]:
+            continue
+        for layers, count in part.depth.items():
+            depth = spec.own_scope(config).size(count, MOST_LAYERS)
+            if faulty := _incomplete_layers(own, layers, depth):
                 yield (
                     f"{part.hf}.{layers} lacks tensors of layers {spans(faulty)}. Check the config."
                 )
 
 
+def _incomplete_layers(names: Collection[str], layers: str, depth: int) -> list[int]:
+    """Return the layers of the list `layers` that lack a tensor which another layer has."""
+    held: dict[str, set[str]] = defaultdict(set)
+    for name in names:
+        if found := re.search(rf"(?<![^.]){re.escape(layers)}\.(\d+)\.(.+)", name):
+            held[found[1]].add(found[2])
+    wanted = set().union(*held.values())
+    return [number for number in range(depth) if not wanted or held[str(number)] != wanted]
+
+
 def missing(links: Collection[Link], megatron: bool, way_out: str) -> Iterator[str]:
-    """Names what these links lack; experts by their numbers."""
+    """Yield messages that say that the checkpoint lacks the tensors of these links.
+
+    `megatron` chooses the side whose names are shown. If only experts are missing, the messages
+    give their numbers.
+    """
+    names = dict.fromkeys(link.megatron if megatron else link.hf for link in links)
     experts: dict[int, set[int]] = defaultdict(set)
     for link in links:
-        if link.expert is not None and link.layer:
-            experts[link.layer.number].add(link.expert)
+        if link.expert is None or not link.layer:
+            yield f"the checkpoint lacks {listing(names, 6)}, which the config implies. {way_out}"
+            return
+        experts[link.layer.number].add(link.expert)
     layers = defaultdict(list)
-    for layer_number, numbers in experts.items():
-        layers[spans(numbers)].append(layer_number)
-    names = dict.fromkeys(link.megatron if megatron else link.hf for link in links)
-    if any(link.expert is None or not link.layer for link in links):
-        yield f"the checkpoint lacks {listing(names, 6)}, which the config implies. {way_out}"
-        return
+    for layer, numbers in experts.items():
+        layers[spans(numbers)].append(layer)
     for absent, where in list(layers.items())[:_SHOWN]:
         yield (
             f"experts {absent} are missing from layers {spans(where)} ({listing(names, 1)}). "

@@ -111,9 +111,9 @@ def survey(ranks: Sequence[tuple[Place, bytes]], fields: Mapping[str, Any]) -> S
     for group, (place, members) in enumerate(groups.items()):
         _, stages, _, entries = read[ranks[members[0]][1]]
         catalogue.chunks += _chunks(group, place, stages, entries, fields, alphas)
-    producer = run_args.producer_of(name for _, _, names, _ in read.values() for name in names)
-    run = {k: v for k, v in run_args.from_fields(fields).items() if k != run_args.PRODUCER}
-    catalogue.settings, catalogue.producer = run, producer
+    code = {module for _, _, used, _ in read.values() for module in used}
+    run = {k: v for k, v in run_args.from_fields(fields, code).items() if k != run_args.PRODUCER}
+    catalogue.settings, catalogue.producer = run, run_args.producer_of(code)
     return Survey(catalogue, list(map(tuple, groups.values())), alphas)
 
 

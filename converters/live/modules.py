@@ -1,5 +1,6 @@
 """What this rank's model chunks hold, and where the rank sits."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
-from unshard.arch.megatron.settings import TIED
+from unshard.arch.megatron.settings import INTERLEAVES_DENSE, TIED
 from unshard.arch.names.adapters import factor_of
 from unshard.converters.configs.run_args import plain
 from unshard.converters.tensors.dtypes import DTYPES, DType
@@ -96,6 +97,8 @@ def run_fields(chunk: Any) -> dict[str, Any]:
         own.get("multi_latent_attention") or type(own["rotary_base"]) is tuple
     ):
         fields["rotary_base"] = own["rotary_base"]
+    if os.environ.get(INTERLEAVES_DENSE) == "1":
+        fields[INTERLEAVES_DENSE] = True
     activation = getattr(own.get("activation_func"), "__name__", None)
     return fields | ({"activation_func": activation} if activation else {})
 
@@ -103,7 +106,7 @@ def run_fields(chunk: Any) -> dict[str, Any]:
 def packages(chunks: list[Any]) -> list[str]:
     """The Python modules that the model's classes come from, which show who built it."""
     objects = (o for chunk in chunks for o in (getattr(chunk, "config", None), *chunk.modules()))
-    return sorted({".".join(kind.__module__.split(".")[:2]) for kind in set(map(type, objects))})
+    return sorted({kind.__module__ for kind in set(map(type, objects))})
 
 
 def position(chunk: Any) -> dict[str, tuple[int, int]]:

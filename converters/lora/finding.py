@@ -29,15 +29,15 @@ def find(
         return []
     settings.refuse_variants(original_base=mode == "adapter" or checkpoint.adapter_only)
     adapters: list[Adapter] = []
-    problems, stacks = Problems(), {} if checkpoint.layout else stacks_of(model.link_table)
+    problems, stacks = Problems(), {} if checkpoint.producer_spec else stacks_of(model.link_table)
     for module, factors in checkpoint.factors.items():
         with problems.noted(f"the adapter on {module}"):
-            if checkpoint.layout:
+            if checkpoint.producer_spec:
                 adapters += megatron_adapters(module, factors, model)
             else:
                 adapters += _peft_adapters(module, factors, model, stacks)
     shapes = _shapes(model)
-    if not checkpoint.layout:
+    if not checkpoint.producer_spec:
         adapters = _with_doubled_alphas(_oriented(adapters, shapes), settings)
     for adapter in adapters:
         wanted = shapes.get(adapter.name, ())[adapter.slot is not None :]

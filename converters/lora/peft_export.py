@@ -55,10 +55,10 @@ def exported(
         for name, key in whole.items()
     }
     saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
-    if checkpoint.layout and (head := _tied_head(model, whole)):
+    if checkpoint.producer_spec and (head := _tied_head(model, whole)):
         outputs[_PREFIX + head] = model.tensors[model.roles["embedding"]]
         saved.add(head.rpartition(".")[0])
-    as_trained = not checkpoint.layout and _has_expert_modules(adapters, settings)
+    as_trained = not checkpoint.producer_spec and _has_expert_modules(adapters, settings)
     if as_trained:
         targets = [_Target(x.module, x.module, x, x.rank) for x in adapters]
     else:

@@ -67,7 +67,7 @@ def _absent(model: HfModel, facts: transformers.Facts) -> Iterator[str]:
     embedding = model.roles.get("embedding", "").rsplit(".", 2)[0]
     stacks = stacks_in(model.tensors)
     inner = {name: held for name, held in stacks.items() if name.rpartition(".")[0] == embedding}
-    depth = _depth(language_config(config, None))
+    depth = _depth(language_config(config))
     if len(inner) == 1:
         ((name, held),) = inner.items()
         if lacking := set(range(depth)) - held:

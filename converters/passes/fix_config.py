@@ -71,8 +71,8 @@ def _correct_mtp(
 
 
 def _mtp_layers(spec: Spec, config: Config, source: Contents) -> int:
-    if source.layout:
-        return source.layout.spec.mtp_layers(source.layout.config)
+    if source.producer_spec:
+        return source.producer_spec.spec.mtp_layers(source.producer_spec.config)
     seen: set[str] = set()
     for depth in count():
         try:
@@ -101,7 +101,7 @@ def _with_vocabulary(
         if type(kept) is not int or not embedding or len(embedding.shape) != 2:
             continue
         rows, head = embedding.shape[0], source.heads.chosen.get("lm_head", embedding)
-        if source.layout:
+        if source.producer_spec:
             kept = _unpadded(rows, kept, source, request, findings)
         elif rows > kept and head.shape[:1] == (rows,):
             findings.notes.append(

@@ -83,5 +83,5 @@ def _trained_apart(model: HfModel, checkpoint: Contents) -> bool:
     """Tell whether PEFT trained a copy of the embedding, so that the head keeps the base's."""
     embedding = model.roles["embedding"]
     module = model.names.in_memory(embedding).removesuffix(".weight")
-    is_peft = checkpoint.adapter_only and not checkpoint.layout
+    is_peft = checkpoint.adapter_only and not checkpoint.producer_spec
     return is_peft and embedding in checkpoint.hf_tensors and module not in checkpoint.factors

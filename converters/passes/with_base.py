@@ -8,13 +8,13 @@ from fnmatch import fnmatchcase
 
 from unshard.arch import Link, Spec
 from unshard.arch.errors import listing
-from unshard.arch.language import linking
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import MTP
 from unshard.arch.names.transformers import CONTAINERS, SCORE, USUAL_HEAD, token_head
 from unshard.converters.configs.hf_config import Config, is_tied
 from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents
+from unshard.converters.gather.hf_forms import mtp_copies_in_form
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.gather.to_hf import hf_tensors, link_table_of, missing, part_gaps
 from unshard.converters.hf_model import HfModel
@@ -35,7 +35,7 @@ def assemble(
 def _by_spec(
     own: Contents, spec: Spec, config: Config, head: HeadKind, findings: Findings
 ) -> HfModel:
-    if own.layout:
+    if own.producer_spec:
         findings.problems += spec.unmet_needs(config)
     link_table = _follow_links(own, spec, config, head, findings)
     roles = {role: link.hf for role, link in link_table.roles.items()}
@@ -50,9 +50,9 @@ def _by_spec(
                 tensors[name] = with_rows(tensors[name], tensor.shape[0])
         if own.adapter_only:
             own.present |= base.present
-    for name, role in linking.mtp_copies(spec, config).items():
+    for name, role in mtp_copies_in_form(link_table.spec, config).items():
         original = tensors.get(roles.get(role, "")) or tensors.get(roles.get("embedding", ""))
-        if original and role in roles and any(source.layout for source in own.with_base):
+        if original and role in roles and any(source.producer_spec for source in own.with_base):
             tensors.setdefault(name, original)
     return HfModel(
         tensors=tensors,
@@ -74,7 +74,7 @@ def _follow_links(
     tensors, source.present = hf_tensors(
         source, source.heads.chosen, link_table, config, findings.problems
     )
-    source.hf_tensors = with_norm_offsets(tensors, link_table) if source.layout else tensors
+    source.hf_tensors = with_norm_offsets(tensors, link_table) if source.producer_spec else tensors
     return link_table
 
 
@@ -246,7 +246,7 @@ def gaps(model: HfModel, own: Contents) -> Iterator[str]:
             way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
         elif all(_group(model.spec, link.hf, [link]) for link in absent):
             way_out += " If the run froze that part and did not save it, give --base."
-        yield from missing(absent, bool(own.layout) and own.base is None, way_out)
+        yield from missing(absent, bool(own.producer_spec) and own.base is None, way_out)
     elif own.base is None and _left_frozen_out(model, own):
         yield (
             "the run left its frozen weights out of the save. Give the model that it started from "
@@ -266,7 +266,7 @@ def _left_frozen_out(model: HfModel, own: Contents) -> bool:
 def _lacks_source(own: Contents, name: str) -> bool:
     """Of an HF tensor that is made of several, one may be absent."""
     return (
-        bool(own.layout)
+        bool(own.producer_spec)
         and name not in own.catalogue.tensors
         and name not in own.body
         and not own.adapter_only

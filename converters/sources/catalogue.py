@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from unshard.arch import Scope, Spec, UnshardError
 from unshard.arch.language import linking
 from unshard.arch.megatron.modules import first_expert
+from unshard.converters.configs.hf_config import language_config
 from unshard.converters.findings import Problems
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 
@@ -119,6 +120,6 @@ class Hints:
 
     def size(self, field: str) -> int:
         """A size that the language model's config states; 0 if it does not."""
-        levels = self.config.get("text_config"), self.config.get("llm_config"), self.config
-        found = (level.get(field) for level in levels if isinstance(level, Mapping))
+        levels = language_config(self.config, self._spec), self.config
+        found = (level.get(field) for level in levels)
         return next((size for size in found if type(size) is int), 0)

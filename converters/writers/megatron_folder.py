@@ -12,9 +12,10 @@ from unshard.converters.configs.to_run import as_arguments, run_settings
 from unshard.converters.findings import Findings
 from unshard.converters.gather.dist_keys import Entry, LayerKeys, to_keys
 from unshard.converters.gather.from_hf import megatron_tensors, shifted_norms
+from unshard.converters.gather.hf_forms import form_of, in_form, recorded_form
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.gather.producers import producer_spec_for
-from unshard.converters.gather.to_hf import whole_links
+from unshard.converters.gather.to_hf import link_table_for_hf
 from unshard.converters.gc_pause import gc_paused
 from unshard.converters.group import Group
 from unshard.converters.hf_model import HfModel
@@ -53,6 +54,7 @@ def write_megatron(
         ZERO_CENTERED: link_table.zero_centered,
         "rotary_interleaved": link_table.spec.language.rotary_interleaved,
     }
+    for_convert = {"producer": producer, **recorded_form(link_table.spec)}
     inside = "release/" if layout == "release" else ""
     made = record(model, replace(options, producer=producer))
     args = _arguments(link_table, model, entries, conventions, findings) if inside else None
@@ -60,7 +62,7 @@ def write_megatron(
         shards=torch_dist_files(entries, args, inside),
         texts={
             f"{inside}metadata.json": BACKENDS,
-            f"{inside}transformer_config.json": conventions | {"producer": producer},
+            f"{inside}transformer_config.json": conventions | for_convert,
             f"huggingface/{hf_files.CONFIG}": model.config,
             hf_files.RECORD: made,
             **({TRACKER: "release"} if inside else {}),
@@ -90,8 +92,8 @@ def write_megatron(
 
 @gc_paused()
 def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tuple[LinkTable, str]:
-    assert model.spec is not None
-    spec, config = model.spec, model.config
+    assert model.spec and model.link_table
+    spec, config, hf_form = model.spec, model.config, form_of(model.link_table.spec)
     findings.problems += spec.unmet_needs(config)
     findings.problems.refuse()
     chosen = producer_spec_for(spec, config, producer)
@@ -101,11 +103,8 @@ def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tup
             f"{' or '.join(chosen.producers)}; "
             "--producer chooses another."
         )
-    links = chosen.spec.links(
-        config | {"num_labels": len(config.get("id2label") or ())}, model.head
-    )
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    link_table = LinkTable(chosen.spec, [*links, *whole_links(chosen.spec, config, shapes)], {})
+    link_table = link_table_for_hf(in_form(chosen.spec, hf_form), config, model.head, shapes)
     return link_table, producer or chosen.producers[0]
 
 

@@ -13,8 +13,7 @@ from unshard.converters.configs.hf_config import Config, finished, normalised, w
 from unshard.converters.findings import Problems
 from unshard.converters.gather.cuts import needs_a_cut
 from unshard.converters.gather.hf_names import HfNames
-from unshard.converters.gather.link_table import LinkTable
-from unshard.converters.gather.to_hf import whole_links
+from unshard.converters.gather.to_hf import link_table_for_hf
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import LazyTensor, zeros
@@ -69,9 +68,9 @@ def _lazy(state: Mapping[str, Any]) -> dict[str, LazyTensor]:
 def _check_tensors(spec: Spec, config: Config, model: Any) -> None:
     state = HfNames.of(spec, config).tensors(_lazy(model.state_dict()), True, {}, [])
     wanted = {name: tensor.shape for name, tensor in state.items()}
-    links = spec.links(with_language(config, spec, **{spec.language.mtp_count: 0}))
-    links += whole_links(spec, config, wanted)
-    made = {name: own[0].hf_shape for name, own in LinkTable(spec, links, {}).by_hf.items()}
+    without_mtp = with_language(config, spec, **{spec.language.mtp_count: 0})
+    link_table = link_table_for_hf(spec, without_mtp, "lm", wanted)
+    made = {name: links[0].hf_shape for name, links in link_table.by_hf.items()}
     name, problems = type(model).__name__, Problems()
     if absent := [key for key in wanted if key not in made]:
         problems.append(f"{name} has {listing(absent)}, which the spec does not make.")

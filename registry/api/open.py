@@ -1,6 +1,8 @@
 """Opening a checkpoint as a model: from the paths and names that a user gives to an `HfModel`."""
 
 import logging
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, get_args
@@ -8,9 +10,11 @@ from typing import Any, TypeVar, get_args
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.checks.copies import check_copies, equal
+from unshard.converters.configs.compare_with_run import following_the_run
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.configs.hf_config import Config, class_of, head_of_class, read_config
 from unshard.converters.findings import Findings
+from unshard.converters.gather.hf_forms import form_of
 from unshard.converters.gather.producers import producer_named
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.settings import LoraSettings, alpha_disagreement
@@ -24,7 +28,7 @@ from unshard.converters.runs.tokenizer import Tokenizer
 from unshard.converters.sources import HfFolder
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.storage import hf_files, hub
-from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import Location, place, text_of
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import target_dtype
@@ -116,6 +120,8 @@ def resolve(
         assert spec is not None
         config = derive_config(spec, run, findings) | tokenizer.special_ids()
         _report_derived(config, save, findings)
+    elif spec:
+        config = following_the_run(spec, config, run, findings)
     log.debug("The config is from %s.", "the run's settings" if derived else folder)
     log.debug("The architecture is %s.", spec.name if spec else "not a registered one")
     log.debug("The side files are %s.", {name: str(path) for name, path in files.items()})
@@ -127,6 +133,7 @@ def resolve(
         config=_as_this_family(config, spec, findings),
         config_folder=folder,
         config_derived=derived,
+        names_beside_config=_tensor_names_in(folder) if spec and needed and form_of(spec) else (),
         side_files=files,
         base=base,
         producer=producer_named(options.producer),
@@ -173,6 +180,16 @@ def example_in(folder: StoragePath | None) -> Tensors:
     return {}
 
 
+def _tensor_names_in(folder: StoragePath | None) -> Collection[str]:
+    """Return the names of the tensors in a config's folder. An index alone is enough."""
+    with suppress(UnshardError):  # Nothing else needs those files, so they may be damaged.
+        if folder and (folder / hf_files.INDEX).is_file():
+            names = read_json(folder / hf_files.INDEX).get("weight_map")
+            return names if isinstance(names, dict) else ()
+        return example_in(folder)
+    return ()
+
+
 def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:
     """Return the head that the user asked for, with `head` or by naming a classifier as `arch`."""
     if one_of("head", head, get_args(HeadChoice)) != "auto":
@@ -183,7 +200,7 @@ def head_asked(head: HeadChoice, arch: str | Spec | None) -> HeadKind | None:
 
 
 def _report_derived(config: Config, source: Save, findings: Findings) -> None:
-    ids = ", and its token ids from the run's tokenizer."
+    ids = ", and so are its token ids."
     if config.get("eos_token_id") is None:
         ids = ", which hold no token ids: set eos_token_id before generating."
     length = config.get("max_position_embeddings") or config.get("n_positions")

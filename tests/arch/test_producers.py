@@ -150,7 +150,7 @@ def test_reading_needs_no_release(case, producer, cli, out):
     [
         ("text-qwen35-hybrid-tp2", "G-*-G-"),
         ("text-qwen35moe-hybrid-ep2-mtp", "GE*E/*E"),
-        ("text-glm5-hybrid-tp2-ep2", "D-DE"),
+        ("text-glm5-hybrid-ep2-mtp", "D-DE/DE"),
         ("vision-qwen35-hybrid-bridge-tied-tp2", "G-*-"),
     ],
 )
@@ -163,7 +163,7 @@ def test_to_megatron_records_the_layer_pattern_that_bridge_has(case, pattern, tm
 
 
 def test_a_hybrid_run_with_another_depth_is_refused(tmp_path, refused):
-    case = copy_case("text-glm5-hybrid-tp2-ep2", tmp_path)
+    case = copy_case("text-glm5-hybrid-ep2-mtp", tmp_path)
     edit_json(case / "hf" / "config.json", num_hidden_layers=4)
     refused(case / "ckpt", *case_args(case), words="num_hidden_layers")
 

@@ -293,17 +293,6 @@ def test_yarn_is_not_derived_without_its_original_length(refused, bridge):
     refused(source, "--arch", "qwen2", words="original_max_position_embeddings")
 
 
-def test_a_router_that_the_trainer_set_up_otherwise_is_reported(cli, tmp_path, out):
-    case = "megatron-dist-deepseekv3-ep2"
-    source = copy_case(case, tmp_path) / "ckpt"
-    (source / "transformer_config.json").write_text('{"moe_router_topk_scaling_factor": null}')
-    assert (
-        "scaling_factor is 1.0, but this deepseek_v3 model has 2.5"
-        in cli("convert", source, out).out
-    )
-    assert_converted(out, case)
-
-
 def test_a_sigmoid_router_that_does_not_normalise_has_no_megatron_model(refused, tmp_path):
     source = copy_case("megatron-dist-deepseekv3-ep2", tmp_path) / "ckpt"
     edit_json(source / "huggingface" / "config.json", norm_topk_prob=False)

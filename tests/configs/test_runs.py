@@ -15,6 +15,11 @@ from support.corpus import (
     load_tensors,
     read_json,
 )
+from unshard.converters.configs import run_args
+from unshard.converters.configs.derive import derive_config
+from unshard.converters.findings import Findings
+from unshard.registry import get_spec
+from unshard.registry.api.open import open_save
 
 VERL = "megatron-dist-qwen2-tied-tp2-pp2"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -170,3 +175,96 @@ def test_the_note_on_norms_names_the_side_that_is_zero_centred(cli, tmp_path, ou
 @pytest.mark.parametrize("depth", [{}, {"num_layers": 4}])
 def test_layers_without_rope_are_refused_even_where_the_depth_is_unknown(refused, tmp_path, depth):
     refused(with_fields(tmp_path, VERL, no_rope_freq=2, **depth), words="no_rope_freq")
+
+
+DEEPSEEK, QWEN_MOE = "megatron-dist-deepseekv3-ep2", "megatron-dist-qwen3moe-ep2-tp2"
+
+
+@pytest.mark.parametrize(
+    ("case", "run", "written"),
+    [
+        (DEEPSEEK, {"moe_router_topk_scaling_factor": None}, {"routed_scaling_factor": 1.0}),
+        (
+            DEEPSEEK,
+            {"moe_router_num_groups": 4, "moe_router_group_topk": 3},
+            {"n_group": 4, "topk_group": 3},
+        ),
+        (DEEPSEEK, {"moe_router_num_groups": 2, "moe_router_group_topk": None}, {"n_group": 1}),
+        (QWEN_MOE, {"moe_router_pre_softmax": True}, {"norm_topk_prob": False}),
+        (QWEN_MOE, {"moe_router_pre_softmax": False}, {"norm_topk_prob": True}),
+    ],
+)
+def test_the_config_gets_the_routing_that_the_run_had(cli, tmp_path, out, case, run, written):
+    source = with_fields(tmp_path, case, **run)
+    cli("convert", source, out, *case_args(case))
+    config = read_json(out / "config.json")
+    assert {field: config[field] for field in written} == written
+    assert_converted(out, case)
+    cli("verify", out, "--source", source)
+
+
+@pytest.mark.parametrize(
+    ("case", "setting", "value"),
+    [
+        (QWEN_MOE, "moe_router_topk_scaling_factor", 2.0),
+        ("text-qwen35moe-ep2-mtp", "moe_router_pre_softmax", True),
+        ("text-deepseekv2-tp2", "moe_router_pre_softmax", False),
+    ],
+)
+def test_routing_that_hf_cannot_express_is_refused(refused, tmp_path, case, setting, value):
+    source = with_fields(tmp_path, case, **{setting: value})
+    for recorded in source.rglob("run_config.yaml"):
+        recorded.unlink()
+    refused(source, *case_args(case), words=[setting, "--allow-mismatch"])
+
+
+@pytest.mark.parametrize(("before", "written"), [(7, 8), (8, 9), (9, None)])
+def test_a_window_that_is_one_token_off_follows_the_run(cli, tmp_path, out, before, written):
+    case = "megatron-dist-mistral-old-mcore"
+    source = with_fields(tmp_path, case, window_size=[before, 0])
+    edit_json(config := source.parent / "expected" / "config.json", sliding_window=8)
+    cli("convert", source, out, "--hf-config", config, status=0 if written else 2)
+    assert not written or read_json(out / "config.json")["sliding_window"] == written
+
+
+def test_a_feature_that_a_users_spec_does_not_name_is_refused(refused, tmp_path):
+    spec = tmp_path / "spec.json"
+    spec.write_text(json.dumps({"extends": "qwen3_moe", "name": "mine"}))
+    source = with_fields(tmp_path, QWEN_MOE, final_logit_softcapping=30.0)
+    refused(source, *case_args(QWEN_MOE), "--spec", spec, words="final_logit_softcapping")
+
+
+def test_two_layers_a_block_need_no_recorded_pattern(cli, tmp_path, out):
+    case = "text-qwen35-hybrid-tp2"
+    source = with_fields(tmp_path, case, num_layers=6, linear_attention_freq=[1, 0, 0, 0, 1, 0])
+    next(source.rglob("run_config.yaml")).unlink()
+    cli("convert", source, out, *case_args(case), "--producer", "bridge")
+    assert_converted(out, case)
+
+
+@pytest.mark.parametrize("pattern", ["*-|*E/*E", "*-*E"])
+def test_a_hybrid_models_lists_are_counted_in_blocks(pattern):
+    lists = {"no_rope_freq": [0, 0, 1, 0], "window_attn_skip_freq": [1, 0, 0, 0]}
+    fields = {"hybrid_layer_pattern": pattern, "num_layers": 4, "window_size": [4, 0]}
+    run = run_args.from_fields(fields | lists)
+    assert (run["num_layers"], run["dense_layers"]) == (2, [0])
+    assert (run["no_rope_freq"], run["full_attention_layers"]) == ([0, 1], [1])
+
+
+def test_ms_swifts_partial_rotary_factor_is_its_rotary_percent():
+    run = run_args.from_fields({"rotary_percent": 1.0, "partial_rotary_factor": 0.25})
+    assert run["rotary_percent"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("recorded", "eos"),
+    [
+        ({"tokenizer_type": None, "eos_token_id": [2, 7]}, [2, 7]),
+        ({"tokenizer_type": "NullTokenizer", "null_tokenizer_eod_id": 5}, 5),
+        ({"tokenizer_type": "NullTokenizer", "null_tokenizer_eod_id": None, "vocab_size": 50}, 49),
+        ({"tokenizer_type": "HuggingFaceTokenizer"}, None),
+    ],
+)
+def test_a_derived_config_has_the_end_token_that_the_run_records(recorded, eos):
+    run = open_save(folder_of("run-lm-llama-yarn") / "ckpt").settings | recorded
+    assert derive_config(get_spec("llama"), run, Findings())["eos_token_id"] == eos

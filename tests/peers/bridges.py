@@ -20,6 +20,7 @@ _PLAIN = {
     "apply_rope_fusion": False,
     "moe_permute_fusion": False,
     "moe_shared_expert_overlap": False,
+    "moe_token_dispatcher_type": "alltoall",
 }
 
 
@@ -63,8 +64,22 @@ class Bridge:
         text = self.bridge.hf_pretrained.config.get_text_config()
         if factor := (getattr(text, "rope_parameters", None) or {}).get("partial_rotary_factor"):
             text.partial_rotary_factor = factor
+        settings = _settings() | settings
+        if getattr(self.bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False):
+            self._build_from_model_config(settings)
+        else:
+            self._build_from_provider(settings)
+
+    def _build_from_model_config(self, settings):
+        """As Bridge 0.8 builds most families. The model config takes the provider's place."""
+        self.provider = config = self.bridge.get_model_config()
+        for name, value in ({"bf16": True, "params_dtype": torch.bfloat16} | settings).items():
+            setattr(config if hasattr(config, name) else config.transformer, name, value)
+        self.models = self.bridge.get_model(config, load_weights=False, wrap_with_ddp=False)
+
+    def _build_from_provider(self, settings):
         self.provider = self.bridge.to_megatron_provider(load_weights=False)
-        for name, value in (_settings() | settings).items():
+        for name, value in settings.items():
             setattr(self.provider, name, value)
         self.provider.finalize()
         self.models = self.provider.provide_distributed_model(

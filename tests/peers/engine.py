@@ -109,6 +109,9 @@ class DotProductAttention(Base):
     def set_context_parallel_group(self, *args):
         pass
 
+    def forward(self, *args, **kwargs):
+        """megatron-core reads this signature."""
+
 
 class MambaNorm(nn.Module):
     def __init__(self, hidden_size, eps=1e-5, group_size=None, norm_before_gate=False, **options):

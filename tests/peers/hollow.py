@@ -19,7 +19,7 @@ MISSING = [
     for name in (
         *("attention.rope", "attention.apply_rotary", "cpp_extensions", "cpu_offload"),
         *("cross_entropy", "ep", "ops.basic.grouped_linear", "permutation"),
-        "optimizers.multi_tensor",
+        *("ops.BatchedLinear", "optimizers.multi_tensor"),
     )
 ] + ["triton.backends"]
 VERSIONS = {"transformer_engine": "2.12.0", "triton": "3.5.0"}

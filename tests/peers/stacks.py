@@ -91,11 +91,20 @@ def megatron_core(version):
     return Stack(((*options, f"megatron-core=={version}"), _HELPERS), ("peers.training",))
 
 
-_BRIDGES = (
-    (*_ANY_PYTHON, "megatron-core==0.19.2", "megatron-bridge==0.6.2", "mcore-bridge==1.6.5"),
-    _HELPERS,
-)
-BRIDGE = Stack(_BRIDGES, ("megatron.bridge.training.model_load_save", "peers.bridges"))
-# ms-swift's bridge patches Megatron, so it has a process to itself.
-SWIFT = Stack(_BRIDGES, ("mcore_bridge.model", "mcore_bridge.tuners", "peers.bridges"))
-OLDEST, NEWEST = megatron_core("0.12.3"), megatron_core("0.21.0")
+def bridges(*requirements):
+    """The stacks of Megatron-Bridge and of ms-swift's bridge, on the same packages.
+
+    ms-swift's bridge patches Megatron, so it has a process to itself.
+    """
+    folders = (*_ANY_PYTHON, *requirements), _HELPERS
+    return (
+        Stack(folders, ("megatron.bridge.training.model_load_save", "peers.bridges")),
+        Stack(folders, ("mcore_bridge.model", "mcore_bridge.tuners", "peers.bridges")),
+    )
+
+
+CURRENT = {"megatron-core": "0.21.0", "megatron-bridge": "0.8.0", "mcore-bridge": "1.8.0"}
+BRIDGE, SWIFT = bridges(*(f"{name}=={version}" for name, version in CURRENT.items()))
+# For the families that Megatron-Bridge has since dropped.
+BRIDGE_06, _ = bridges("megatron-core==0.19.2", "megatron-bridge==0.6.2")
+OLDEST, NEWEST = megatron_core("0.12.3"), megatron_core(CURRENT["megatron-core"])

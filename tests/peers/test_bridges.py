@@ -33,6 +33,7 @@ def both_ways(peer, folder, settings, out):
         ("Bridge", "text-nemotronh-latent-moe-mtp-tp2", {"tp": 2, "ep": 2}),
         ("Bridge", "vision-qwen25vl-bridge-tp2", {"tp": 2}),
         ("Bridge", "vision-qwen35moe-bridge-tp2-ep2", {"tp": 2, "ep": 2}),
+        ("Bridge", "text-qwen35moe-hybrid-ep2-mtp", {"pp": 2, "ep": 2}),
         ("Swift", "text-qwen3next-swift-tp2", {"tp": 2, "pp": 2, "ep": 2}),
         ("Swift", "text-nemotronh-swift-tp2", {"tp": 2, "ep": 2}),
         ("Swift", "vision-qwen25vl-swift-tp2", {"tp": 2, "pp": 2}),

@@ -68,7 +68,7 @@ def require_same_vocabulary(folder: Path, job: ManagerConfig) -> None:
     """
     if (folder / CONFIG).exists():
         saved, now = (
-            language_config(config_dict(config), None).get("vocab_size")
+            language_config(config_dict(config)).get("vocab_size")
             for config in (folder, job.hf_config)
         )
         if saved != now:

@@ -49,7 +49,7 @@ def require_resumable(group: Group, job: ManagerConfig) -> None:
 def describe(group: Group, job: ManagerConfig, chunks: Sequence[Any], global_step: int) -> Manifest:
     """Return the manifest that a save made now would have, without its list of files."""
     with jointly(group, "the model could not be described"):
-        vocab = language_config(config_dict(job.hf_config), None).get("vocab_size") or 4
+        vocab = language_config(config_dict(job.hf_config)).get("vocab_size") or 4
         own = weights.has_value_head(chunks, vocab // mpu.get_tensor_model_parallel_world_size())
     value_head = any(group.gather(own))
     manifest = Manifest(

@@ -11,13 +11,16 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from peers.stacks import BRIDGE, SWIFT
+from peers.stacks import BRIDGE, BRIDGE_06, SWIFT
 
 PACKED = Path(__file__).parents[3] / "tests" / "packed"
 WRITERS = {
-    "bridge": "Megatron-Bridge 0.6.2's import and save_megatron_model",
-    "swift": "mcore-bridge 1.6.5's import, and dist_checkpointing.save with no run arguments",
+    BRIDGE: "Megatron-Bridge 0.8.0's import and save_megatron_model, on megatron-core 0.21.0",
+    BRIDGE_06: "Megatron-Bridge 0.6.2's import and save_megatron_model, on megatron-core 0.19.2",
+    SWIFT: "mcore-bridge 1.8.0's import, and dist_checkpointing.save with no run arguments, on "
+    "megatron-core 0.21.0",
 }
+DROPPED_BY_BRIDGE = ("llamanemotron-bridge",)
 
 
 def _show(old_fields):
@@ -77,13 +80,14 @@ def write_case(name, case, scratch):
 
     folder, peer = scratch / f"peer-{name}", name.rpartition("-")[2]
     write(case.model, folder / "expected")
-    stack = BRIDGE if peer == "bridge" else SWIFT
+    stack = SWIFT if peer == "swift" else BRIDGE_06 if name in DROPPED_BY_BRIDGE else BRIDGE
+    writer = WRITERS[stack]
     # It is read as the package is imported, so that takes a process of its own.
     os.environ["USE_MCORE_GDN"] = str(int("hfnet" not in name))
     stack = stack.plus(preload=("os",)) if "hfnet" in name else stack
     stack.run(record, peer, folder, case.settings, case.old_fields, **case.layout)
     about = {
-        "written_by": f"{WRITERS[peer]}, on megatron-core 0.19.2; see tests/recording",
+        "written_by": f"{writer}; see tools/dev/recording",
         "args": ["--hf-config", "expected"],
         "exact": True,
     }
