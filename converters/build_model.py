@@ -106,8 +106,8 @@ def build_model(
         findings.problems.refuse()
         if adapter is None:
             raise UnshardError(
-                "the adapter was asked for, but there are no LoRA adapters. Leave out --lora, or "
-                "give the checkpoint that has them."
+                "only the LoRA adapter was asked for, but the model has no adapters. Leave out "
+                "--lora, or give the checkpoint that has them."
             )
         if not checkpoint.adapter_only:
             findings.changed("It holds only the adapter.")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         load_hf,
         save_hf,
     )
+    from unshard.registry.api.open_checkpoint import open_checkpoint
     from unshard.registry.api.to_megatron import to_megatron
     from unshard.registry.api.verify import Verification, verify
     from unshard.registry.hooks import hookimpl
@@ -38,6 +39,7 @@ __all__ = [
     "iter_hf_weights",
     "load_hf",
     "load_spec",
+    "open_checkpoint",
     "save_hf",
     "to_megatron",
     "verify",
@@ -56,6 +58,7 @@ _HOMES = {
     "iter_hf_weights": "registry.api.live",
     "load_hf": "registry.api.live",
     "load_spec": "registry.spec_file",
+    "open_checkpoint": "registry.api.open_checkpoint",
     "save_hf": "registry.api.live",
     "to_megatron": "registry.api.to_megatron",
     "verify": "registry.api.verify",

@@ -1,4 +1,4 @@
-"""From a name, or from a config, to a spec."""
+"""Finding the spec for a name or for a config."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,15 @@ from unshard.registry.plugins import BUILT_IN, Provided, registry
 
 
 def get_spec(arch: str | Spec) -> Spec:
-    """The spec for a short name, a `model_type` or an HF class name, in any letter case."""
+    """Return the spec of an architecture, or raise `UnknownArchitectureError`.
+
+    Args:
+        arch: A name from `unshard archs`, a `model_type` or a Hugging Face class name, in any
+            letter case. A `Spec` is returned as it is.
+
+    Example:
+        phi3 = get_spec("mistral").derive("phi3", classes="Phi3")
+    """
     spec = arch if isinstance(arch, Spec) else find_spec(arch)
     if spec is None:
         known = {
@@ -33,10 +41,12 @@ def get_spec(arch: str | Spec) -> Spec:
 
 
 def all_specs() -> list[Provided]:
+    """Return the built-in specs, and then the plugins'."""
     return [*(Provided(spec, BUILT_IN) for spec in built_in()), *registry().specs]
 
 
 def find_spec(name: object) -> Spec | None:
+    """Return the spec that answers to a name, if there is one."""
     claims = claims_on(name) if isinstance(name, str) else []
     if len(claims) > 1:
         who = " and ".join(f"{claim.provider} ({claim.spec.name})" for claim in claims)
@@ -48,7 +58,7 @@ def find_spec(name: object) -> Spec | None:
 
 
 def claims_on(name: str) -> list[Provided]:
-    """The specs that answer to a name: one, unless plugins conflict.
+    """Return the specs that answer to a name. There are several only if plugins conflict.
 
     A plugin outranks a built-in family, which a later release may have added.
     """
@@ -60,20 +70,21 @@ def claims_on(name: str) -> list[Provided]:
 
 
 def names_of(spec: Spec) -> list[str]:
+    """Return every name that a spec answers to."""
     if spec.shares_classes:
         return [spec.name]
     return [*dict.fromkeys((spec.name, spec.hf_model_type)), *map(spec.hf_class, CLASS_ENDINGS)]
 
 
 def find_spec_for(config: Mapping[str, Any]) -> Spec | None:
-    """`None` unless its family is registered, and that of its language model."""
+    """Return a config's spec, if both its family and its language model's are registered."""
     spec = _named_by(config)
     inner = spec and _language_type(spec, config)
     return spec_for(config, spec) if spec and (not inner or find_spec(inner)) else None
 
 
 def spec_for(config: Mapping[str, Any], arch: str | Spec | None = None) -> Spec:
-    """`arch`, or else the config's family, with the language model that the config has."""
+    """Return the spec of `arch` or else of the config, with the config's language model in it."""
     name = arch or _named_by(config) or config.get("model_type") or class_of(config)
     if not name:
         raise UnshardError("the config names no model_type or architectures. Give --arch.")
@@ -89,7 +100,7 @@ def _named_by(config: Mapping[str, Any]) -> Spec | None:
 
 
 def _language_type(spec: Spec, config: Mapping[str, Any]) -> str | None:
-    """The `model_type` of the language model, if that is not the spec's usual one."""
+    """Return the `model_type` of the language model, if it is not the spec's usual one."""
     if not (spec.text and spec.text.varies) or (inner := spec.text.config_in(config)) is config:
         return None
     stated = inner.get("model_type")

@@ -1,5 +1,7 @@
 """Loading plugins, so that a broken one costs a warning and nothing else."""
 
+import logging
+import os
 import threading
 import warnings
 from dataclasses import dataclass, field
@@ -9,13 +11,17 @@ from typing import Any, NamedTuple
 import pluggy
 
 from unshard.arch import Spec
+from unshard.arch.language.rules import kinds_on_trial
 from unshard.converters.sources import FORMATS, Checkpoint
 from unshard.registry.hooks import GROUP, Hooks
 
 BUILT_IN = "unshard"
+log = logging.getLogger(__name__)
 
 
 class Provided(NamedTuple):
+    """A spec, and the distribution that provides it."""
+
     spec: Spec
     provider: str
 
@@ -53,11 +59,13 @@ _loaded: list[Registry] = []
 
 
 def registry() -> Registry:
+    """Return what is registered, loading the installed plugins at the first call."""
     with _lock:
         if not _loaded:
             # Known before the plugins load, since they may ask for the spec that they derive from.
             _loaded.append(Registry())
-            _load(_loaded[0])
+            if not os.environ.get("UNSHARD_NO_PLUGINS"):
+                _load(_loaded[0])
         return _loaded[0]
 
 
@@ -65,7 +73,9 @@ def _load(found: Registry) -> None:
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         provider = entry.dist.name if entry.dist else entry.name
         try:
-            found.add(entry.load(), provider)
+            with kinds_on_trial():
+                found.add(entry.load(), provider)
+            log.debug("The plugin %s (from %s) is loaded.", entry.name, provider)
         except (Exception, SystemExit) as error:
             warnings.warn(
                 f"The plugin {entry.name} (from {provider}) is skipped: "

@@ -24,7 +24,10 @@ class Record:
     version: int | None = None
     architecture: str | None = None
     source_format: str | None = None
+    iteration: int | None = None
     config_sha256: str | None = None
+    plan_sha256: str | None = None
+    """A digest of the plan and of its sources' versions. Only `convert --all` records one."""
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -47,9 +50,25 @@ def read_record(folder: StoragePath) -> Record:
         version=version if type(version) is int else None,
         architecture=fields.get("architecture"),
         source_format=fields.get("source_format"),
+        iteration=fields.get("iteration"),
+        plan_sha256=fields.get("plan_sha256"),
         config_sha256=fields.get("config_sha256"),
         options=options if isinstance(options, dict) else {},
     )
+
+
+def holds_more_than(folder: StoragePath, save: Save) -> bool:
+    """Tell whether an output was made from shards of this save that have been deleted since.
+
+    The output may then be the only copy of the weights, and what is left in the save, such as a
+    16-bit export, must not replace it.
+    """
+    record, left = read_record(folder), save.checkpoint
+    if record.source_format is None or record.iteration != save.iteration:
+        return False
+    if record.source_format == left.format:
+        return left.lost_masters
+    return left.exported and save.iteration is not None
 
 
 def open_as_recorded(

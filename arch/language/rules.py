@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Annotated, Any, Literal
 
@@ -46,10 +47,29 @@ class Rule(Data):
         """Yield the rule's links. In a layer, their names are relative to the layer."""
 
 
+_withdrawn: set[type[Rule]] = set()
+
+
 def _kinds(parent: Any) -> Iterator[type[Rule]]:
     for child in parent.__subclasses__():
-        yield child
+        if child not in _withdrawn:
+            yield child
         yield from _kinds(child)
+
+
+@contextmanager
+def kinds_on_trial() -> Iterator[None]:
+    """Withdraw the kinds of rule that the block defines, if the block raises an error.
+
+    A plugin that fails to load must change nothing, and it may have defined a class by then.
+    """
+    before = set(_kinds(Rule))
+    try:
+        yield
+    except BaseException:
+        new = set(_kinds(Rule)) - before
+        _withdrawn.update(kind for kind in new if not kind.__module__.startswith("unshard.arch."))
+        raise
 
 
 def _rule(data: Any) -> Any:

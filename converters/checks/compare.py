@@ -1,18 +1,18 @@
 """Comparing a model's tensors with what they should be, a block at a time."""
 
 import threading
-import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import fsum, prod, sqrt
 
 import numpy as np
 
-from unshard.converters.reading.reader import BLOCK, Reader, boxes
+from unshard.converters.reading.open_files import OpenFiles
+from unshard.converters.reading.reader import Reader, boxes
 from unshard.converters.reading.workers import Meter, Progress, run_queues
 from unshard.converters.tensors.dtypes import DType
-from unshard.converters.tensors.lazy import Blob, Box, LazyTensor
+from unshard.converters.tensors.lazy import Box, LazyTensor
 from unshard.converters.tensors.numpy_math import Array, all_finite
 
 _STEP = 1 << 16
@@ -28,7 +28,7 @@ class Tolerance:
 
 @dataclass
 class Difference:
-    """What is notable about one tensor's values."""
+    """How one tensor's values differ from the reference's, or fail to be finite."""
 
     name: str
     elements: int
@@ -44,6 +44,8 @@ class Difference:
 
 @dataclass
 class Comparison:
+    """How a model's tensors differ from a reference's."""
+
     compared: int = 0
     """How many tensors both sides have in one shape."""
     missing: list[str] = field(default_factory=list)
@@ -53,10 +55,11 @@ class Comparison:
     mismatched: list[str] = field(default_factory=list)
     """Tensors of another shape or dtype."""
     findings: list[Difference] = field(default_factory=list)
-    """The worst first."""
+    """The tensors whose values differ or are not finite, the worst first."""
 
     @property
     def ok(self) -> bool:
+        """Whether the two sides have the same tensors, with equal and finite values."""
         flawed = any(found.differing or found.nan or found.inf for found in self.findings)
         return not (self.missing or self.extra or self.mismatched or flawed)
 
@@ -69,7 +72,9 @@ def compare(
     tolerance: Tolerance,
     workers: int | None,
     progress: Progress | None = None,
+    files: OpenFiles | None = None,
 ) -> Comparison:
+    """Compare two sets of tensors by name, shape and value, and also by dtype if `same_dtypes`."""
     result = Comparison(
         missing=[name for name in reference if name not in model],
         extra=[name for name in model if name not in reference],
@@ -102,7 +107,7 @@ def compare(
         meter.add(actual.nbytes)
 
     tasks = ((name, got, wanted, box) for name, got, wanted in pairs for box in boxes(wanted))
-    run_queues([tasks], check, workers)
+    run_queues([tasks], check, workers, files=files)
     norms = _norms({name: reference[name] for name in findings}, workers)
     for name, found in findings.items():
         found.relative_change = sqrt(squares[name]) / norms[name] if norms[name] else None
@@ -116,7 +121,7 @@ def compare(
 def _findings(
     name: str, actual: Array, expected: Array, dtype: DType, tolerance: Tolerance
 ) -> Iterator[tuple[Difference, float]]:
-    """For each stretch that is notable, also the sum of its squared differences."""
+    """Yield each stretch that differs or is not finite, with its sum of squared differences."""
     actual, expected = actual.reshape(-1), expected.reshape(-1)
     alike, bits = actual.dtype == expected.dtype, f"u{dtype.size}"
     if alike and (actual.view(bits) == expected.view(bits)).all() and all_finite(actual, dtype):
@@ -139,7 +144,7 @@ def _findings(
 
 
 def _norms(tensors: Mapping[str, LazyTensor], workers: int | None) -> dict[str, float]:
-    """A pass of its own, so that tensors which are equal cost no arithmetic."""
+    """Return each tensor's norm. This is a second pass, so equal tensors cost no arithmetic."""
     sums: dict[str, list[float]] = {name: [] for name in tensors}
 
     def add(reader: Reader, task: tuple[str, Box]) -> None:
@@ -153,20 +158,3 @@ def _norms(tensors: Mapping[str, LazyTensor], workers: int | None) -> dict[str, 
 
 def _sum_of_squares(sizes: Array) -> float:
     return float(np.square(sizes).sum(where=np.isfinite(sizes)))
-
-
-def failed_checksums(blobs: Collection[Blob], workers: int | None) -> list[Blob]:
-    """The source's byte ranges that no longer have the CRC that their archive recorded."""
-    failed = []
-
-    def check(reader: Reader, blob: Blob) -> None:
-        crc = 0
-        for done in range(0, blob.size, BLOCK):
-            data = reader.math.scratch("checksum", min(BLOCK, blob.size - done))
-            reader.read_into(data, blob.path, blob.start + done)
-            crc = zlib.crc32(data.data, crc)
-        if crc != blob.crc:
-            failed.append(blob)
-
-    run_queues([iter(sorted(blob for blob in blobs if blob.crc))], check, workers)
-    return sorted(failed)

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from unshard.arch.names.float32 import kept_in_float32
 from unshard.arch.names.transformers import ATTENTION_SCALES, EXPERT_COUNTS, ROUTER_BIASES
 from unshard.converters.configs.hf_config import levels
 from unshard.converters.hf_model import HfModel
@@ -14,11 +15,18 @@ def cast_all(tensors: Tensors, model: HfModel, dtype: DType | None) -> Tensors:
     """Cast floating-point tensors of `model` to `dtype`. With no dtype, nothing changes."""
     if dtype is None:
         return tensors
-    exact = exact_tensors(tensors, model)
+    exact = exact_tensors(tensors, model) | _kept_by_transformers(tensors, model, dtype)
     changing = {n: t for n, t in tensors.items() if t.dtype.castable and n not in exact}
     if not all(dtype.holds(tensor.dtype) for tensor in changing.values()):
         model.findings.changed(f"It is cast to {dtype}.")
     return tensors | {name: cast(name, tensor, dtype) for name, tensor in changing.items()}
+
+
+def _kept_by_transformers(tensors: Tensors, model: HfModel, dtype: DType) -> set[str]:
+    """Return the names of the tensors that transformers would hold in fp32 under this dtype."""
+    model_types = (level.get("model_type") for level in levels(model.config))
+    pattern = kept_in_float32(model_types, dtype.name)
+    return {name for name in tensors if pattern and pattern.search(model.names.in_memory(name))}
 
 
 def exact_tensors(tensors: Tensors, model: HfModel) -> set[str]:

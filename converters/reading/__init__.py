@@ -1,1 +1,1 @@
-"""Read lazy tensors from files into numpy arrays, on threads and in small buffers."""
+"""Reading lazy tensors from files into numpy arrays, on threads and through small buffers."""

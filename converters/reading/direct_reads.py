@@ -1,4 +1,4 @@
-"""Blocks that need no arithmetic and no reordering: the system reads them straight into place."""
+"""Planning reads that put a file's bytes straight into place, with no second copy."""
 
 from functools import lru_cache
 from math import prod
@@ -7,9 +7,9 @@ from typing import NamedTuple
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Shape, is_row_major
 
 _LEAST_ROW = 1024
-"""Bytes. Shorter rows are put in place sooner by numpy."""
+"""In bytes. numpy puts shorter rows in place faster than the system does."""
 _MOST_ROWS = 1024
-"""That one read can fill: IOV_MAX."""
+"""The most buffers that one `preadv` can fill (IOV_MAX)."""
 
 
 class Rows(NamedTuple):
@@ -19,17 +19,17 @@ class Rows(NamedTuple):
     width: int
 
 
-Copy = tuple[str, int, Rows]
-"""A file, the start of a stretch of it, and the stretch's place."""
+Copy = tuple[Blob, int, Rows]
+"""A stored tensor, the byte of its file at which a read starts, and where those bytes go."""
 
 
 def copies(block: LazyTensor) -> list[Copy] | None:
-    """The reads that fill a block, if each of its pieces is stored in the order it is wanted in."""
+    """Return the reads that fill a block, or `None` if it needs arithmetic or reordering."""
     found, size = [], block.dtype.size
     for box, store, offset, strides in block.pieces:
         if not isinstance(store, Blob) or not (rows := _rows(block.shape, box, strides, size)):
             return None
-        found.append((store.path, store.start + offset * size, rows))
+        found.append((store, store.start + offset * size, rows))
     return found
 
 

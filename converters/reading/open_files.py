@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from unshard.arch import UnshardError
+from unshard.converters.reading.checksums import Checksums
 from unshard.converters.storage.inputs import reason
 from unshard.converters.storage.paths import as_url
 from unshard.converters.storage.ranges import Handle, fill, is_slow
@@ -18,15 +19,19 @@ from unshard.converters.tensors.numpy_math import Array
 
 T = TypeVar("T")
 MATRIX_ROOM = 40 << 20
-"""Holds the gate and up matrices of a large expert."""
+"""Enough bytes for the gate and up matrices of a large expert."""
 _ROOMS = 3
 _MOST = 128  # Well within `ulimit -n 256`.
 
 
 class OpenFiles:
-    def __init__(self) -> None:
+    """The source files that are open, and what is known about their storage."""
+
+    def __init__(self, checksums: Checksums | None = None) -> None:
+        self.checksums = checksums
+        """If there are any, readers count in them all that they read."""
         self._open: dict[str, Handle] = {}
-        """The one that was used longest ago comes first."""
+        """The file that was used longest ago comes first."""
         self._users: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._timing = threading.Lock()
@@ -39,6 +44,7 @@ class OpenFiles:
             self._rooms.put(None)
 
     def is_slow(self, path: str) -> bool:
+        """Tell whether reads have to wait, timing the device of `path` if it is a new one."""
         if not self.slow and (folder := path.rpartition("/")[0]) not in self._folders:
             # Other threads wait, or their turns at the interpreter would be timed too.
             with self._timing:
@@ -54,7 +60,7 @@ class OpenFiles:
 
     @contextmanager
     def matrix_room(self) -> Iterator[Array]:
-        """One of a few large buffers, so that their memory does not grow with the threads."""
+        """Lend one of a few large buffers, whose memory thus does not grow with the threads."""
         room = self._rooms.get()
         try:
             room = np.empty(MATRIX_ROOM, np.uint8) if room is None else room
@@ -63,14 +69,16 @@ class OpenFiles:
             self._rooms.put(room)
 
     def read_into(self, path: str, start: int, out: Array) -> None:
+        """Fill a contiguous array from byte `start` of a file."""
         self.scatter(path, start, [out.reshape(-1).view(np.uint8).data])
 
     def scatter(self, path: str, start: int, views: Sequence[memoryview]) -> None:
-        """Fills views of one length, in order, from one stretch of a file."""
+        """Fill views of one length, in order, from one stretch of a file."""
         if not self._with_file(path, fill, views, start):
             raise UnshardError(f"{path}: it was truncated while being read. Run again.")
 
     def close(self) -> None:
+        """Close every file."""
         while self._open:
             _close(self._open.popitem()[1])
 

@@ -1,4 +1,4 @@
-"""Reading all that some blocks draw on in one go, where that is quicker than a piece at a time."""
+"""Fetching all the bytes of several blocks at once, where that beats one piece at a time."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -17,7 +17,7 @@ _PAGE = 4096
 
 
 class Fetched:
-    """Stretches of files, in `room`. What does not fit is left to be read when it is needed."""
+    """Stretches of files, read into the buffer `room`. A stretch that does not fit is left out."""
 
     def __init__(self, files: OpenFiles, spans: Iterable[Span], room: Array) -> None:
         wanted = [span for span in spans if span[2] <= len(room)]
@@ -40,6 +40,7 @@ class Fetched:
                 files.read_into(*read)
 
     def get(self, path: str, start: int, size: int) -> Array | None:
+        """Return the bytes from `start` on, if at least `size` of them were fetched."""
         starts, parts = self._held[path]
         if (index := bisect_right(starts, start) - 1) < 0:
             return None
@@ -48,12 +49,12 @@ class Fetched:
 
 
 def reach(shape: Shape, strides: Shape) -> int:
-    """Elements from a view's first to its last."""
+    """Count the stored elements from a view's first to its last."""
     return 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def spans_of(tensor: LazyTensor) -> Iterator[Span]:
-    """Each stretch of bytes that a tensor draws on."""
+    """Yield each stretch of a file that a tensor is made from."""
     width = tensor.dtype.size
     for piece in tensor.pieces:
         if isinstance(store := piece.store, Blob):
@@ -65,6 +66,7 @@ def spans_of(tensor: LazyTensor) -> Iterator[Span]:
 
 
 def joined(spans: Iterable[Span], gap: int) -> list[Span]:
+    """Join the stretches of each file that are at most `gap` bytes apart."""
     by_file: dict[str, list[Range]] = defaultdict(list)
     for path, start, size in spans:
         by_file[path].append((start, size))
@@ -72,4 +74,5 @@ def joined(spans: Iterable[Span], gap: int) -> list[Span]:
 
 
 def overlap(a: Span, b: Span) -> bool:
+    """Tell whether two stretches share a byte."""
     return a[0] == b[0] and a[1] < b[1] + b[2] and b[1] < a[1] + a[2]

@@ -32,20 +32,20 @@ _WORTH_SKIPPING = 16 << 10
 
 
 def boxes(tensor: LazyTensor) -> Iterator[Box]:
-    """The blocks to read a tensor in, in the order of its bytes."""
+    """Return the blocks to read a tensor in, in the order of its bytes."""
     # A transposed block draws on every row of its source, so small ones would read it many times.
-    return _boxes(tensor, BLOCK * (8 if _is_turned(tensor) else 1))
+    return _boxes(tensor, BLOCK * (8 if _is_transposed(tensor) else 1))
 
 
 def batches(tensors: Iterable[LazyTensor]) -> Iterator[list[tuple[LazyTensor, Box]]]:
-    """The tensors' blocks in order, in runs for `Reader.expecting`.
+    """Yield the tensors' blocks in order, in batches for `Reader.expecting`.
 
     Blocks that are transposed from one matrix stay together, if that matrix fits in memory.
     """
     batch: list[tuple[LazyTensor, Box]] = []
     filled, matrix = 0, None
     for tensor in tensors:
-        shared, cost = _is_turned(tensor) and _matrix_fits(tensor), _cost(tensor)
+        shared, cost = _is_transposed(tensor) and _matrix_fits(tensor), _cost(tensor)
         for box in _boxes(tensor, BLOCK) if shared else boxes(tensor):
             size = prod(map(len, box)) * cost
             span = next(spans_of(tensor.crop(box)), None) if shared else None
@@ -66,12 +66,13 @@ def _boxes(tensor: LazyTensor, size: int) -> Iterator[Box]:
 
 
 def _cost(tensor: LazyTensor) -> int:
-    """The most bytes that one of its elements is likely to be made from."""
+    """Estimate the most bytes that are read for one element of a tensor."""
     store = tensor.pieces[0].store if tensor.pieces else None
     return 4 * store.density if isinstance(store, Computed) else tensor.dtype.size
 
 
-def _is_turned(tensor: LazyTensor) -> bool:
+def _is_transposed(tensor: LazyTensor) -> bool:
+    """Tell whether a tensor is the transpose of what is stored."""
     if not tensor.pieces:
         return False
     first = tensor.pieces[0]
@@ -89,7 +90,7 @@ def _matrix_fits(tensor: LazyTensor) -> bool:
 
 
 class Reader:
-    """One thread's buffers."""
+    """Reads blocks of lazy tensors for one thread, and owns that thread's buffers."""
 
     def __init__(self, files: OpenFiles | None = None) -> None:
         self._files, self._shared = files or OpenFiles(), files is not None
@@ -112,12 +113,12 @@ class Reader:
 
     @contextmanager
     def expecting(self, tensors: Sequence[LazyTensor]) -> Iterator[None]:
-        """Names the blocks that come next: about `TASK` bytes, or a run from `batches`.
+        """Announce the blocks that are read next: about `TASK` bytes, or one of `batches`.
 
         Slow storage is asked for all of them at once, and a transposed matrix is read only once.
         """
         with ExitStack() as stack:
-            if any(map(_is_turned, tensors)):
+            if any(map(_is_transposed, tensors)):
                 spans = joined(chain.from_iterable(map(spans_of, tensors)), 0)
                 large = sum(size for _, _, size in spans) > _MOST_FETCHED
                 room = stack.enter_context(self._files.matrix_room()) if large else self._room()
@@ -139,28 +140,30 @@ class Reader:
         return self.math.scratch("fetched", _MOST_FETCHED)
 
     def read(self, tensor: LazyTensor) -> Array:
-        """The tensor's bits, in a new array."""
+        """Return the tensor's bits in a new array."""
         return self.block(tensor).copy()
 
     def block(self, tensor: LazyTensor) -> Array:
-        """The tensor's bits, which are not to be changed, and are valid until the next call."""
+        """Return the tensor's bits. They must not be changed, and last until the next call."""
         self.math.release(0)
         if not self._ahead:
             self._fetch_if_slow([tensor])
         return self._as_fetched(tensor)
 
     def in_turn(self, blocks: Sequence[LazyTensor]) -> Iterator[memoryview]:
-        """The bytes of each block that `expecting` was told of, valid until the next comes."""
-        # All at once, since Python is far slower after a copy has emptied the CPU's caches.
+        """Yield the bytes of each announced block. They last until the next block is taken."""
+        # All reads are planned first: Python is far slower after a copy has emptied the caches.
         plain = [None if self._fetched or b.nbytes > BLOCK else copies(b) for b in blocks]
         for block, reads in zip(blocks, plain):
             if reads is None:
                 yield self.block(block).reshape(-1).view(np.uint8).data
                 continue
-            for path, start, rows in reads:
+            for blob, start, rows in reads:
                 # Single stretches come in many sizes, and would push the long lists out.
                 views = self._views(rows) if len(rows.starts) > 1 else self._views_of(rows)
-                self._files.scatter(path, start, views)
+                self._files.scatter(blob.path, start, views)
+                if self._files.checksums:
+                    self._files.checksums.add(blob, start, views)
             yield self._buffer[: block.nbytes]
 
     @cached_property
@@ -171,18 +174,19 @@ class Reader:
         return [self._buffer[start : start + rows.width] for start in rows.starts]
 
     def pair(self, first: LazyTensor, second: LazyTensor) -> tuple[Array, Array]:
-        """Two blocks that are valid together, and that slow storage is asked for at once."""
+        """Return two blocks that are valid together. Slow storage is asked for both at once."""
         self.math.release(0)
         self._fetch_if_slow([first, second])
         return self._as_fetched(first), self._as_fetched(second)
 
     def _as_fetched(self, tensor: LazyTensor) -> Array:
-        """Bytes that were fetched in the right order need no second copy."""
+        """Return a block, with no second copy if its bytes were fetched in the right order."""
         if self._fetched and len(tensor.pieces) == 1:
             _, store, offset, strides = tensor.pieces[0]
             if isinstance(store, Blob) and is_row_major(tensor.shape, strides):
                 start, size = store.start + offset * tensor.dtype.size, tensor.nbytes
                 if (data := self._fetched.get(store.path, start, size)) is not None:
+                    self._count(store, start, data[:size])
                     return data[:size].view(tensor.dtype.bits).reshape(tensor.shape)
         return self._assembled(tensor)
 
@@ -190,16 +194,20 @@ class Reader:
         if len(tensor.pieces) == 1 and isinstance(tensor.pieces[0].store, Computed):
             return np.ascontiguousarray(self._computed(tensor.pieces[0], tensor.dtype))
         out = self.math.empty(tensor.shape, tensor.dtype.bits)
+        self.fill(out, tensor)
+        return out
+
+    def fill(self, out: Array, tensor: LazyTensor) -> None:
+        """Put a block's bits into an array of its shape."""
         in_use = self.math.in_use
         for piece in tensor.pieces:
             target = out[piece.slices] if out.ndim else out
             if isinstance(piece.store, Blob):
                 start = piece.store.start + piece.offset * out.itemsize
-                self._fill(target, piece.store.path, start, piece.strides)
+                self._fill_view(target, piece.store, start, piece.strides)
             else:
                 target[...] = self._computed(piece, tensor.dtype) if piece.store else 0
             self.math.release(in_use)
-        return out
 
     def _computed(self, piece: Piece, dtype: DType) -> Array:
         assert isinstance(piece.store, Computed)
@@ -214,32 +222,40 @@ class Reader:
     def _read_operand(self, tensor: LazyTensor) -> Array:
         return self._assembled(tensor).copy()
 
-    def read_into(self, out: Array, path: str, start: int) -> None:
-        self._files.is_slow(path)  # More threads may join if it is.
-        self._files.read_into(path, start, out)
+    def read_stretch(self, blob: Blob, start: int, out: Array) -> None:
+        """Fill a contiguous array from byte `start` of a blob's file."""
+        self._files.is_slow(blob.path)  # If the storage is slow, more threads will join.
+        self._files.read_into(blob.path, start, out)
+        self._count(blob, start, out)
 
-    def _fill(self, out: Array, path: str, start: int, strides: Shape) -> None:
+    def _count(self, blob: Blob, start: int, data: Array) -> None:
+        if self._files.checksums:
+            self._files.checksums.add(blob, start, [data.reshape(-1).view(np.uint8).data])
+
+    def _fill_view(self, out: Array, blob: Blob, start: int, strides: Shape) -> None:
+        """Fill an array from a strided view of a blob, which begins at byte `start` of its file."""
         steps = tuple([stride * out.itemsize for stride in strides])
         span = reach(out.shape, strides) * out.itemsize
-        data = self._fetched.get(path, start, span) if self._fetched else None
-        # Transposing is four times as fast in tiles that stay in cache.
+        data = self._fetched.get(blob.path, start, span) if self._fetched else None
+        # A large transpose is cut up below, since that is four times as fast in tiles.
         if data is not None and (span <= BLOCK or steps[-1] == out.itemsize):
+            self._count(blob, start, data[:span])
             out[...] = np.ndarray(out.shape, out.dtype, data.data, strides=steps)
-            return None
+            return
         if out.flags.c_contiguous and is_row_major(out.shape, strides):
-            return self.read_into(out, path, start)
-        axis = max(range(out.ndim), key=lambda axis: steps[axis] * (out.shape[axis] > 1))
+            self.read_stretch(blob, start, out)
+            return
+        axis = max((a for a in range(out.ndim) if out.shape[a] > 1), key=steps.__getitem__)
         count, step = out.shape[axis], steps[axis]
         gap = BLOCK if self._files.slow or data is not None else _WORTH_SKIPPING
-        sparse = count > 1 and step - (span - (count - 1) * step) >= gap
+        sparse = step - (span - (count - 1) * step) >= gap
         if span <= BLOCK and not sparse:
             raw = self.math.scratch("span", span)
-            self.read_into(raw, path, start)
+            self.read_stretch(blob, start, raw)
             out[...] = np.ndarray(out.shape, out.dtype, raw.data, strides=steps)
-            return None
-        # Too long a stretch of the file, or mostly gaps: cut it along its slowest axis.
+            return
+        # The stretch of the file is too long, or mostly gaps, so it is cut along its slowest axis.
         batch = 1 if sparse else max(1, min(BLOCK // step, count // 2))
         for first in range(0, count, batch):
             part = out[(*(slice(None),) * axis, slice(first, first + batch))]
-            self._fill(part, path, start + first * step, strides)
-        return None
+            self._fill_view(part, blob, start + first * step, strides)

@@ -4,12 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, nullcontext
+from math import inf
 from typing import TypeVar
 
 from unshard.arch import UnshardError
 from unshard.converters.reading.open_files import OpenFiles
-from unshard.converters.reading.reader import Reader
+from unshard.converters.reading.reader import BLOCK, Reader
+from unshard.converters.tensors.lazy import Blob
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -19,6 +21,7 @@ _WAITING_WORKERS = 8  # Enough to hide slow storage, and few enough for their bu
 
 
 def worker_count(asked: int | None) -> int:
+    """Return the number of threads to use: the one asked for, or one for each core."""
     if asked is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(max(cores or 1, 2), 16)
@@ -35,6 +38,7 @@ class Meter:
         self._lock = threading.Lock()
 
     def add(self, amount: int) -> None:
+        """Count `amount` more bytes as done."""
         if self._progress:
             with self._lock:
                 self._done += amount
@@ -47,9 +51,11 @@ def run_queues(
     workers: int | None,
     *,
     waiting: bool = False,
+    files: OpenFiles | None = None,
 ) -> None:
-    """Each thread drains a queue of its own while there are any, then helps with the others.
+    """Do every task of the queues, on threads.
 
+    Each thread drains a queue of its own while there are any, and then helps with the others.
     With a queue for each output file, threads seldom wait for one file's inode lock. Unless
     `workers` is given, there is a thread for each core, or a fixed few if the sources prove slow or
     the tasks are `waiting` for something else.
@@ -74,7 +80,7 @@ def run_queues(
 
     def work() -> None:
         try:
-            with Reader(files) as reader:
+            with Reader(shared) as reader:
                 for task in tasks():
                     do(reader, task)
         except BaseException:
@@ -82,13 +88,13 @@ def run_queues(
             raise
 
     def wanted() -> int:
-        if workers is None and (waiting or files.slow):
+        if workers is None and (waiting or shared.slow):
             return _WAITING_WORKERS
-        return min(count, _WAITING_WORKERS) if workers is None and files.slow is None else count
+        return min(count, _WAITING_WORKERS) if workers is None and shared.slow is None else count
 
-    files, count = OpenFiles(), worker_count(workers)
+    shared, count = files or OpenFiles(), worker_count(workers)
     most = workers or max(count, _WAITING_WORKERS)
-    with closing(files), ThreadPoolExecutor(most, "unshard") as pool:
+    with nullcontext() if files else closing(shared), ThreadPoolExecutor(most, "unshard") as pool:
         try:
             threads = [pool.submit(work) for _ in range(wanted())]
             while len(threads) < most and wait(threads, 0.02).not_done:
@@ -97,3 +103,25 @@ def run_queues(
                 thread.result()
         finally:
             stop.set()
+
+
+def finish_checksums(files: OpenFiles, workers: int | None, most: float = inf) -> None:
+    """Read the rest of each blob that was read in part, such as its padding, and so judge its CRC.
+
+    A blob that lacks more than `most` bytes is left unfinished.
+    """
+    assert files.checksums is not None
+    tasks = [
+        (blob, at, min(BLOCK, end - at))
+        for blob, gaps in sorted(files.checksums.unread().items())
+        if sum(end - start for start, end in gaps) <= most
+        for start, end in gaps
+        for at in range(start, end, BLOCK)
+    ]
+
+    def read(reader: Reader, task: tuple[Blob, int, int]) -> None:
+        blob, start, size = task
+        reader.read_stretch(blob, start, reader.math.scratch("span", size))
+
+    if tasks:
+        run_queues([iter(tasks)], read, workers, files=files)

@@ -1,6 +1,6 @@
 """All the saves of a run, whatever its pointer says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from unshard.arch import UnshardError
@@ -12,26 +12,36 @@ from unshard.converters.storage.paths import absolute, is_folder, real
 from unshard.converters.storage.protocol import StoragePath
 
 
-def saves_of(run: StoragePath, formats: Formats, but: StoragePath) -> dict[Path, StoragePath]:
-    """In step order: a relative name for each model's output, and the folder to convert to it."""
+def saves_of(
+    run: StoragePath, formats: Formats, but: StoragePath | None = None
+) -> list[StoragePath]:
+    """Return the folders of a run's saves, in step order. Nothing under `but` is looked at."""
     if not run.is_dir():
         raise UnshardError(f"{run} is not a folder. Give the folder that holds a run's saves.")
-    seen = {real(but), real(run)}
-    saves = in_step_order(_saves(run, formats, DEPTH, seen))
+    saves = in_step_order(_saves(run, formats, DEPTH, {real(but or run), real(run)}))
     if not saves:
         raise UnshardError(
             f"{run} holds no saves such as global_step_10, iter_0000010 or checkpoint-10. Give "
-            "the run's folder, or leave out --all to convert one checkpoint."
+            "the run's folder, or leave out --all, --last and --steps to use one checkpoint."
         )
+    return saves
+
+
+def outputs_of(
+    saves: Sequence[StoragePath], formats: Formats
+) -> dict[StoragePath, dict[Path, StoragePath]]:
+    """Map each save to its models: a relative name for the output, and the folder to convert."""
     # A folder that all saves are in, such as `checkpoint` or `_actor`, adds nothing to their names.
     above = next(p for p in saves[0].parents if all(save.is_relative_to(p) for save in saves))
     models = {save: _models(save, formats) for save in saves}
     # One step with a critic gives the actor a folder of its own in every step.
     several = any(len(found) > 1 for found in models.values())
     return {
-        Path(save.relative_to(above), role if several else ""): path
+        save: {
+            Path(save.relative_to(above), role if several else ""): path
+            for role, path in found.items()
+        }
         for save, found in models.items()
-        for role, path in found.items()
     }
 
 
@@ -61,13 +71,13 @@ def _is_output(folder: StoragePath) -> bool:
 
 
 def _has_shards(folder: StoragePath, formats: Formats) -> bool:
-    """DeepSpeed's saves may have any name."""
+    """Tell a save by its files, since DeepSpeed's saves may have any name."""
     kind = format_of(folder, formats)
     return kind is not None and not kind.exported
 
 
 def _models(save: StoragePath, formats: Formats) -> dict[Path, StoragePath]:
-    """Each by its role, such as `actor`. What is wrong with a save is said when it is converted."""
+    """Return a save's models by role, such as `actor`. Faults are reported when it is converted."""
     try:
         found = [absolute(path) for path in choices(save, formats)]
     except UnshardError:

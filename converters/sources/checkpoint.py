@@ -33,6 +33,11 @@ class Checkpoint(ABC):
         """False for a save of nothing but optimizer or RNG state."""
         return True
 
+    @property
+    def lost_masters(self) -> bool:
+        """Whether the files that held the fp32 weights were deleted, so that less is left."""
+        return False
+
     def settings(self) -> Mapping[str, Any]:
         """The run's settings under megatron-core's names, as far as the files record them."""
         return {}

@@ -1,6 +1,7 @@
 """Arithmetic as a store. Its result is an ordinary lazy tensor, which any rule can cut and move."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -165,6 +166,23 @@ def blocks_of(tensor: LazyTensor, most: int) -> Iterator[Box]:
         least = tensor.shape[-1] * (store.grain[-2] if len(store.grain) > 1 else 1)
         most = max(most - most % least, least)
     return blocks(tensor.shape, most)
+
+
+def partly_used_blobs(tensors: Iterable[LazyTensor]) -> set[Blob]:
+    """Return the byte ranges of which the tensors use only some elements."""
+    used: dict[Blob, dict[tuple[int, Shape], int]] = defaultdict(dict)
+
+    def count(tensor: LazyTensor) -> None:
+        for piece in tensor.pieces:
+            if isinstance(piece.store, Computed):
+                for each in piece.store.inputs(window(piece)[0]):
+                    count(each)
+            elif isinstance(piece.store, Blob):
+                used[piece.store][piece.offset, piece.shape] = prod(piece.shape) * tensor.dtype.size
+
+    for tensor in tensors:
+        count(tensor)
+    return {blob for blob, sizes in used.items() if sum(sizes.values()) != blob.size}
 
 
 def blobs_of(tensors: Iterable[LazyTensor]) -> set[Blob]:

@@ -1,12 +1,13 @@
-"""The file executor: filling files from a plan, on threads, through bounded buffers."""
+"""Filling output files from lazy tensors, on threads and through bounded buffers."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from math import prod
 from typing import NamedTuple
 
+from unshard.converters.reading.open_files import OpenFiles
 from unshard.converters.reading.reader import Reader, batches
 from unshard.converters.reading.workers import Meter, Progress, run_queues
 from unshard.converters.storage.paths import as_url, versions
@@ -15,7 +16,6 @@ from unshard.converters.storage.uploads import Upload
 from unshard.converters.tensors.lazy import Box, LazyTensor
 from unshard.converters.writers.new_files import NewFile, begun, writing
 from unshard.converters.writers.output_files import OutputFile
-from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.publish.resume import PlanDigest
 from unshard.converters.writers.publish.stage import Staged
 
@@ -29,7 +29,7 @@ class _Task(NamedTuple):
 
 
 class _File:
-    """Opened by the first of its tasks and closed by the last, so that a kill spares most files."""
+    """An output file. Its first task opens it and its last closes it, so a kill spoils few."""
 
     def __init__(self, folder: StoragePath, shard: OutputFile, fsync: bool) -> None:
         self.shard, self.path = shard, folder / shard.name
@@ -40,7 +40,7 @@ class _File:
         self.closing = ExitStack()
 
     def tasks(self) -> Iterator[_Task]:
-        """Small blocks go together, to spare the threads' lock and to be fetched together."""
+        """Yield the file's tasks. Small blocks share a task, so that they are fetched together."""
         start = len(self.shard.header)
         for blocks in batches(tensor for _, tensor in self.shard.tensors):
             yield _Task(self, start, blocks)
@@ -58,63 +58,56 @@ class _File:
             return not self._left
 
 
-def write_missing(
-    stage: Staged,
-    shards: Sequence[OutputFile],
-    digests: PlanDigest,
-    destination: Destination,
-    workers: int | None,
-    progress: Progress | None,
-) -> int:
-    """Writes the shards, but for those that the stage has already. Returns how many it had."""
+def keep_finished(
+    stage: Staged, shards: Sequence[OutputFile], digests: PlanDigest
+) -> list[OutputFile]:
+    """Return the files that an earlier run finished from the same plan, and delete any others."""
     folder, receipts = stage
-    # A run that is to be resumed may well be stopped by its machine's end.
-    fsync = destination.fsync or destination.resume
-    found = versions(folder / shard.name for shard in shards) if destination.resume else {}
-    missing = []
+    found, kept = versions(folder / shard.name for shard in shards), []
     for shard in shards:
-        if folder / shard.name in found:
-            if (recipe := digests.of(shard)) and recipe == receipts.recipe(shard.name):
-                continue
-            with writing(folder / shard.name):
-                receipts.withdraw(shard.name)
-                (folder / shard.name).unlink()
-        missing.append(shard)
-
-    def finished(shard: OutputFile) -> None:
-        receipts.give(folder, shard.name, digests.of(shard), fsync)
-
-    write_files(folder, missing, workers=workers, fsync=fsync, progress=progress, finished=finished)
-    return len(shards) - len(missing)
+        if folder / shard.name not in found:
+            continue
+        if (digest := digests.of(shard)) and digest == receipts.recipe(shard.name):
+            kept.append(shard)
+            continue
+        with writing(folder / shard.name):
+            receipts.withdraw(shard.name)
+            (folder / shard.name).unlink()
+    return kept
 
 
 def write_files(
-    folder: StoragePath,
+    stage: Staged,
     shards: Sequence[OutputFile],
+    digests: PlanDigest,
+    sources: OpenFiles,
     *,
     workers: int | None,
     fsync: bool,
     progress: Progress | None,
-    finished: Callable[[OutputFile], None] = lambda shard: None,
 ) -> None:
+    """Write files of tensors into a stage, and give each a receipt as soon as it is whole."""
+    folder, receipts = stage
     meter = Meter(sum(tensor.nbytes for shard in shards for _, tensor in shard.tensors), progress)
 
     def write(reader: Reader, task: _Task) -> None:
-        written = _write(reader, task)
-        if task.file.is_whole_after(written):
-            task.file.closing.close()
-            with writing(task.file.path):
-                finished(task.file.shard)
+        file, written = task.file, _write(reader, task, sources)
+        if file.is_whole_after(written):
+            file.closing.close()
+            with writing(file.path):
+                receipts.give(folder, file.shard.name, digests.of(file.shard), fsync)
         meter.add(written)
 
     with ExitStack() as unfinished:
         files = [_File(folder, shard, fsync) for shard in shards]
         for file in files:
             unfinished.push(file.closing)
-        run_queues([file.tasks() for file in files], write, workers, waiting=bool(as_url(folder)))
+        queues = [file.tasks() for file in files]
+        run_queues(queues, write, workers, waiting=bool(as_url(folder)), files=sources)
 
 
-def _write(reader: Reader, task: _Task) -> int:
+def _write(reader: Reader, task: _Task, sources: OpenFiles) -> int:
+    """Write a task's blocks, and return how many bytes of its file that settles."""
     fd, at = task.file.open(), task.start
     try:
         blocks = [tensor.crop(box) for tensor, box in task.blocks]
@@ -122,6 +115,8 @@ def _write(reader: Reader, task: _Task) -> int:
             for data in reader.in_turn(blocks):
                 fd.write(data, at)
                 at += len(data)
+        if sources.checksums:
+            sources.checksums.refuse()
     except BaseException:
         if isinstance(fd, Upload):
             fd.abandon()  # Later tasks are waiting for these bytes.

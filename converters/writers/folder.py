@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -11,11 +11,14 @@ from typing import Any, cast
 from unshard.arch import UnshardError
 from unshard.converters.group import Group, shared_out
 from unshard.converters.hf_model import BESIDE, HfModel
-from unshard.converters.reading.workers import Progress
+from unshard.converters.reading.checksums import Checksums
+from unshard.converters.reading.open_files import OpenFiles
+from unshard.converters.reading.workers import Progress, finish_checksums
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.paths import forget, versions
 from unshard.converters.storage.protocol import StoragePath
-from unshard.converters.writers.executor import write_missing
+from unshard.converters.tensors.computed import partly_used_blobs
+from unshard.converters.writers.executor import keep_finished, write_files
 from unshard.converters.writers.new_files import copy_file, created, size_of, writing
 from unshard.converters.writers.output_files import OutputFile, model_files, one_file
 from unshard.converters.writers.publish.destination import Destination
@@ -94,19 +97,46 @@ def write_folder(
     destination = replace(destination, inputs=model.origin.inputs)
     owners = folder.owners(group.size)
     own = [shard for shard, owner in zip(folder.shards, owners) if owner == group.rank]
-    with staging(folder, destination, group) as stage:
-        with group.sync_errors_slow():
+    checksums = Checksums()
+    with staging(folder, destination, group) as stage, closing(OpenFiles(checksums)) as sources:
+        with group.sync_errors_slow(), _from_one_save(model):
             check_shared(stage.folder)
             digests = PlanDigest(versions(model.files_read(), strict=True))
-            kept = write_missing(stage, own, digests, destination, workers, progress)
-            model.require_unchanged()
+            kept = keep_finished(stage, own, digests) if destination.resume else []
+            # The earlier run could judge only the checksums that lay wholly within one file.
+            for shard in kept:
+                checksums.expect(partly_used_blobs(tensor for _, tensor in shard.tensors))
+            missing = [shard for shard in own if not any(shard is other for other in kept)]
+            # A run that is to be resumed may well be stopped by a power cut.
+            fsync = destination.fsync or destination.resume
+            write_files(
+                stage, missing, digests, sources, workers=workers, fsync=fsync, progress=progress
+            )
+        _, *others = group.gather(checksums.unfinished)
+        with group.sync_errors_slow(), _from_one_save(model):
+            if group.rank == 0:
+                for unfinished in others:
+                    checksums.merge(unfinished)
+                finish_checksums(sources, workers)
+                checksums.refuse()
         rounding = model.findings.rounding
         rounding.pool(group.gather(dict(rounding.sums)))
-        if kept := sum(group.gather(kept)):
-            note = f"{kept} of {len(folder.shards)} files were kept from an earlier run."
+        if count := sum(group.gather(len(kept))):
+            note = f"{count} of {len(folder.shards)} files were kept from an earlier run."
             if model.config.get("quantization_config"):
                 note += " Their error of quantising is not measured again."
             model.findings.notes.append(note)
+
+
+@contextmanager
+def _from_one_save(model: HfModel) -> Iterator[None]:
+    """Refuse if a source file changes during the block. That also explains any error in it."""
+    try:
+        yield
+    except UnshardError:
+        model.require_unchanged()
+        raise
+    model.require_unchanged()
 
 
 @contextmanager

@@ -1,25 +1,29 @@
 """`convert`: writing a checkpoint as a Hugging Face folder."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from unshard.arch import UnshardError
+from unshard.converters.checks.folders import stored_tensors
 from unshard.converters.group import Group
 from unshard.converters.hf_model import HfModel
 from unshard.converters.options import ReadOptions, WriteOptions, split_options, takes
 from unshard.converters.reading.workers import Progress
+from unshard.converters.runs.save import Save
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, as_url, place
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.push import Repository, check_login
+from unshard.converters.tensors.lazy import main_dtype
 from unshard.converters.writers.folder import hf_folder, write_folder
 from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report, report_of
 from unshard.registry.api.open import one_of, open_model, open_save
+from unshard.registry.record import holds_more_than
 
 
 @takes(ReadOptions, WriteOptions)
@@ -44,8 +48,24 @@ def convert(
     replacing = any(map(hf_files.is_weights, names_in(path)))
     with group_for(writing) as group:
         with group.sync_errors():
-            model = open_model(open_save(src), reading, fallback_config=None if replacing else path)
+            save = open_save(src)
+            model = open_model(save, reading, fallback_config=None if replacing else path)
+            if replacing and writing.overwrite:
+                _keep_only_copy(path, save, model)
         return write(model, record(model, reading), path, writing, group, reading.workers, progress)
+
+
+def _keep_only_copy(path: StoragePath, save: Save, model: HfModel) -> None:
+    """Refuse to replace a pruned save's fp32 model with the 16-bit weights that are left."""
+    with suppress(UnshardError):  # A folder that cannot be read holds nothing to protect.
+        if holds_more_than(path, save):
+            old, new = main_dtype(stored_tensors(path)), main_dtype(model.tensors)
+            if old and new and old.size > new.size and not model.findings.changes:
+                model.findings.drop(
+                    f"{path} holds this step's weights in {old}, and only {new} weights are left "
+                    "in the save, so replacing the model would lose precision for good."
+                )
+    model.findings.refuse()
 
 
 def check_writing(path: StoragePath, options: WriteOptions) -> None:

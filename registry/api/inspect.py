@@ -58,10 +58,12 @@ def inspect(src: Location, *, pieces: str | None = None, **options: Any) -> Fact
             request = opening.resolve(save, reading, findings)
             spec = request.spec
             facts["architecture"] = spec.name if spec else request.config.get("model_type")
+            _check_readable(request, findings)
             model = read_model(save, request, unread, findings)
         if request and model:
             facts |= _of_model(model, request.producer or save.producer, facts["layout"], pieces)
-            _check_usable(model, given, findings)
+            opening.check_lora_options(model, given)
+            findings.refuse()
             facts["command"] = _command(src, given, request)
         else:
             facts |= _as_stored(save, request, facts["layout"], problems)
@@ -93,12 +95,10 @@ def _with_family(save: Save, options: ReadOptions, facts: Facts) -> ReadOptions:
     return replace(options, arch=next(iter(fitting), None))
 
 
-def _check_usable(model: HfModel, options: ReadOptions, findings: Findings) -> None:
-    opening.check_lora_options(model, options)
-    for path in model.side_files.values():
+def _check_readable(request: Request, findings: Findings) -> None:
+    for path in request.side_files.values():
         with findings.problems.noted(), opened(path):
             pass
-    findings.refuse()
 
 
 def _of_model(

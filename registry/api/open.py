@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_args
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.checks.copies import check_copies, equal
+from unshard.converters.checks.duplicates import check_duplicates
 from unshard.converters.configs.compare_with_run import following_the_run
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.configs.hf_config import Config, class_of, head_of_class, read_config
@@ -48,7 +49,17 @@ def open_save(path: Location) -> Save:
     return locate(place(path), registry().formats)
 
 
-def open_model(
+def open_model(save: Save, options: ReadOptions, **context: Any) -> HfModel:
+    """Return a save's model, once every check that comes before copying has passed.
+
+    Every command starts here. The keywords are those of `plan_model`.
+    """
+    model = plan_model(save, options, **context)
+    check_values(model, options.workers)
+    return model
+
+
+def plan_model(
     save: Save,
     options: ReadOptions,
     *,
@@ -57,9 +68,9 @@ def open_model(
     use_spec: bool = True,
     hub_names: bool = True,
 ) -> HfModel:
-    """Return a save's model, once every check that comes before copying has passed.
+    """Return a save's model, with only those checks done that need no more than metadata.
 
-    Every command starts here. The keywords are those of `resolve`.
+    `hub_names` is a field of `Request`, and the other keywords are those of `resolve`.
     """
     findings = findings_for(options)
     save, options = with_inner_adapter(save, options)
@@ -75,9 +86,14 @@ def open_model(
     model = read_model(save, request, partial(equal, workers=options.workers), findings)
     check_lora_options(model, options)
     findings.refuse()
-    check_copies(model.replicas, options.workers, findings)
-    findings.refuse()
     return model
+
+
+def check_values(model: HfModel, workers: int | None) -> None:
+    """Refuse shards that are equal to each other, and copies that are not."""
+    check_duplicates(model)
+    check_copies(model.replicas, workers, model.findings)
+    model.findings.refuse()
 
 
 def findings_for(options: ReadOptions) -> Findings:

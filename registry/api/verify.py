@@ -1,12 +1,14 @@
 """`verify`: comparing a converted model with its checkpoint, or with another model."""
 
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import TIED
 from unshard.converters.checks import folders
-from unshard.converters.checks.compare import Comparison, Tolerance, compare, failed_checksums
+from unshard.converters.checks.compare import Comparison, Tolerance, compare
 from unshard.converters.checks.folders import stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
 from unshard.converters.configs.hf_config import read_config
@@ -15,7 +17,9 @@ from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import Update
 from unshard.converters.options import ReadOptions, SourceOptions, takes
 from unshard.converters.quant.dequantise import Stated, decoded_tensors, quantization_of
-from unshard.converters.reading.workers import Progress
+from unshard.converters.reading.checksums import Checksums
+from unshard.converters.reading.open_files import OpenFiles
+from unshard.converters.reading.workers import Progress, finish_checksums
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
@@ -178,20 +182,25 @@ def against_source(
     if not record.is_ours or (record.options["dtype"] != "keep" and (record.version or 0) < 3):
         expected = _in_dtypes_of(stored, expected, model)
     result = Verification(losses=findings.losses, unproven=list(findings.unproven))
-    result.tensors = compare(
-        stored,
-        expected,
-        same_dtypes=True,
-        tolerance=tolerance,
-        workers=options.workers,
-        progress=progress,
-    )
+    checksums = Checksums()
+    with closing(OpenFiles(checksums)) as files:
+        result.tensors = compare(
+            stored,
+            expected,
+            same_dtypes=True,
+            tolerance=tolerance,
+            workers=options.workers,
+            progress=progress,
+            files=files,
+        )
+        finish_checksums(files, options.workers)
+    result.problems += checksums.failures()
     if not (record.options.get("allow_mismatch") or options.allow_mismatch):
         # A drifted head was untied on purpose, and its values were compared above.
         result.problems += (found.text for found in findings.mismatches if found.setting != TIED)
     _check_config(folder, record, model, options, result)
     result.problems += folders.file_faults(folder, stored)
-    _check_source(model, options.workers, result)
+    result.unproven += _unproven_by_source(model)
     differing = (expected[found.name] for found in result.tensors.findings if found.differing)
     if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):
         result.notes.append(
@@ -214,20 +223,11 @@ def _in_dtypes_of(stored: Tensors, expected: Tensors, model: HfModel) -> Tensors
     return expected | {name: cast(name, expected[name], stored[name].dtype) for name in both}
 
 
-def _check_source(model: HfModel, workers: int | None, result: Verification) -> None:
-    """Check the checkpoint's own checksums, and say what the checkpoint cannot prove."""
-    blobs = blobs_of(model.all_tensors.values())
-    result.problems += (
-        f"{blob.path}: {blob.size:,} bytes from byte {blob.start:,} fail their checksum, so the "
-        "checkpoint itself is damaged"
-        for blob in failed_checksums(blobs, workers)
-    )
-    if not all(blob.crc for blob in blobs):
-        result.unproven.append(
-            "That the source's bytes are as they were saved: it has no checksums."
-        )
+def _unproven_by_source(model: HfModel) -> Iterator[str]:
+    if not all(blob.crc for blob in blobs_of(model.all_tensors.values())):
+        yield "That the source's bytes are as they were saved: it has no checksums."
     if model.origin.producers and not model.origin.settings:
-        result.unproven.append("That the config is the run's: the checkpoint records no settings.")
+        yield "That the config is the run's: the checkpoint records no settings."
 
 
 def _check_config(

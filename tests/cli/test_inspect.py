@@ -137,3 +137,10 @@ def test_it_shows_such_a_runs_sizes_layout_and_producer(cli, refused):
     assert rows["Producer"] == "megatron-lm"
     assert rows["Command"].endswith("DST --arch qwen3_moe")
     refused(source, words=["These fit: qwen3_moe", "--hf-config"])
+
+
+def test_verbose_shows_what_was_detected_and_chosen(cli, out):
+    source = CORPUS / "megatron-dist-qwen2-tied-tp2-pp2/ckpt"
+    assert "debug" not in cli("inspect", source).err
+    said = cli("convert", source, out, "--verbose").err
+    assert "in the torch_dist format" in said and "The architecture is qwen2" in said

@@ -168,7 +168,7 @@ def test_nothing_is_deleted_for_a_model_that_is_not_whole(cli, ckpt, out, damage
         (CASE, ["--dtype", "float16"], "cast"),
         ("fsdp-lora", [], "merged"),
         ("fsdp-lora", ["--lora", "adapter"], "only the adapter"),
-        ("fsdp-critic", ["--head", "sequence"], "bias"),
+        ("fsdp-critic", ["--head", "sequence", "--allow-lossy"], "bias"),
     ],
 )
 @pytest.mark.parametrize("recorded", [True, False])
@@ -236,7 +236,7 @@ def weights_beside(save):
     [
         (head_beside, ["--head", "lm"], "value head is left out"),
         (head_beside, ["--head", "token"], "lm_head is left out"),
-        (weights_beside, [], "ema.safetensors"),
+        (weights_beside, ["--allow-lossy"], "ema.safetensors"),
     ],
 )
 def test_whatever_was_left_out_needs_allow_lossy(cli, tmp_path, out, prepare, flags, word):
@@ -260,7 +260,8 @@ def test_rows_beyond_the_vocabulary_need_allow_lossy(cli, tmp_path, out):
     ckpt = copy_case("megatron-dist-qwen2-tied-tp2-pp2", tmp_path) / "ckpt"
     config = ckpt / "huggingface/config.json"
     edit_json(config, vocab_size=read_json(config)["vocab_size"] - 5)
-    cli("convert", ckpt, out)
+    assert "--allow-lossy" in cli("convert", ckpt, out, status=2).err
+    cli("convert", ckpt, out, "--allow-lossy")
     assert_kept_for(cli, ckpt, out, "of the embedding are left out")
 
 
@@ -274,8 +275,9 @@ def test_copies_that_drifted_apart_need_allow_lossy(cli, tmp_path, out):
     path = ckpt / "global_step2/mp_rank_00_model_states.pt"
     held = members(path.read_bytes())
     path.write_bytes(zipped(held | {"data/0": bytes([held["data/0"][0] ^ 1]) + held["data/0"][1:]}))
-    cli("convert", ckpt, out)
-    assert_kept_for(cli, ckpt, out, "drifted")
+    assert "--allow-mismatch" in cli("convert", ckpt, out, status=2).err
+    cli("convert", ckpt, out, "--allow-mismatch")
+    assert_kept_for(cli, ckpt, out, "the first is used")
 
 
 def stop_after(count, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -33,6 +34,10 @@ def test_a_second_run_converts_only_the_new_saves(cli, run, out):
     first = cli("convert", run, out, "--all")
     assert lines(first, "Wrote") == [str(out / f"global_step_{step}") for step in (5, 10)]
     place(ACTOR, run / "global_step_100/actor")
+    waiting = cli("convert", run, out, "--all")
+    assert "is not finished" in waiting.out and "1 left for later" in waiting.out
+    assert not (out / "global_step_100").exists()
+    (run / "latest_checkpointed_iteration.txt").write_text("100")
     second = cli("convert", run, out, "--all", "--overwrite")
     assert lines(second, "Wrote") == [str(out / "global_step_100")]
     assert "1 converted, 2 skipped, 0 failed" in second.out
@@ -102,21 +107,25 @@ def change_last_value(path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.parametrize("change", ["source", "values", "cut", "config", "options", "tokenizer"])
-def test_an_output_that_is_not_the_saves_is_not_skipped(cli, tmp_path, out, monkeypatch, change):
-    monkeypatch.setattr("unshard.converters.checks.copies._SAMPLE", 4)
+@pytest.mark.parametrize(
+    "change", ["source", "values", "cut", "config", "options", "tokenizer", "template"]
+)
+def test_an_output_that_is_not_the_saves_is_not_skipped(cli, tmp_path, out, change):
     save = place(ACTOR, tmp_path / "run/checkpoint-1", "expected")
+    (save / "chat_template.jinja").write_text("{{ messages }}")
     command, model = ["convert", save.parent, out, "--all"], out / save.name
     cli(*command)
     if change == "source":
         change_last_value(save / "model.safetensors")
     elif change == "values":
-        flip(model / "model.safetensors", -1)
-        os.utime(model / "model.safetensors", (2**32, 2**32))
+        time.sleep(0.02)  # File times have the resolution of the kernel's clock.
+        change_last_value(model / "model.safetensors")
     elif change == "cut":
         os.truncate(model / "model.safetensors", 5000)
     elif change == "config":
         edit_json(model / "config.json", rms_norm_eps=0.5)
+    elif change == "template":
+        (save / "chat_template.jinja").write_text("{{ messages[0] }}")
     elif change == "tokenizer":
         (save / "tokenizer_config.json").write_text("{}")
     else:
@@ -151,3 +160,69 @@ def test_what_is_no_run_or_no_series_is_refused(cli, refused, run):
     refused(run / "absent", "--all", words="not a folder")
     refused(run, "--all", "--push", "me/model", words="--push is for one model")
     assert "the run itself" in cli("convert", run, run, "--all", status=2).err
+
+
+def test_a_current_output_is_known_by_its_digest_alone(cli, run, out, monkeypatch):
+    cli("convert", run, out, "--all")
+    monkeypatch.delattr("unshard.tools.convert_all.distances")
+    assert "0 converted, 2 skipped" in cli("convert", run, out, "--all").out
+
+
+def test_an_output_that_was_not_synced_is_compared_whole(cli, run, out):
+    cli("convert", run, out, "--all", "--no-fsync")
+    flip(out / "global_step_5/model.safetensors", -1)
+    (out / "global_step_5").chmod(0o750)  # No time shows the damage now, as after a power cut.
+    assert "differs" in cli("convert", run, out, "--all", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("case", "save", "newest", "last"),
+    [
+        (ZERO, "checkpoint-2", "checkpoint-3", "trainer_state.json"),
+        ("trainer-titan-llama3", "checkpoint/step-2", "step-3", ".metadata"),
+    ],
+)
+def test_a_save_without_its_last_file_is_left_for_later(
+    cli, tmp_path, out, case, save, newest, last
+):
+    run = place(case, tmp_path / "run")
+    (run / save / last).touch()
+    (shutil.copytree(run / save, (run / save).with_name(newest)) / last).unlink()
+    assert f"no {last} yet" in cli("convert", run, out, "--all", *case_args(case)).out
+    assert os.listdir(out) == [(run / save).name]
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        (["--last", "2"], [30, 100]),
+        (["--last", "9"], [10, 20, 30, 100]),
+        (["--steps", "20:30"], [20, 30]),
+        (["--steps", "10::20"], [10, 30]),
+        (["--steps", "::20"], [20, 100]),
+        (["--steps", ":30", "--last", "1"], [30]),
+    ],
+)
+def test_last_and_steps_choose_among_the_finished_saves(cli, tmp_path, out, flags, steps):
+    for step in 10, 20, 30, 100, 200:
+        place(ACTOR, tmp_path / f"run/global_step_{step}/actor")
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("100")
+    cli("convert", tmp_path / "run", out, "--all", *flags)
+    assert sorted(os.listdir(out)) == sorted(f"global_step_{step}" for step in steps)
+
+
+def test_a_bad_choice_of_saves_is_refused(refused, run):
+    refused(run, "--all", "--steps", "6:9", words=["selects no save", "5, 10"])
+    refused(run, "--all", "--steps", "5", words="FROM:TO")
+    refused(run, "--all", "--steps", "::0", words="FROM:TO")
+    refused(run, "--all", "--last", "0", words="from 1 up")
+    refused(run, "--last", "1", words="--all")
+
+
+def test_overwrite_keeps_the_only_full_precision_copy_of_a_pruned_save(cli, tmp_path, out):
+    save = place(ZERO, tmp_path / "run") / "checkpoint-2"
+    cli("convert", save, out)
+    cli("prune", save, "--converted", out, "--yes")
+    assert "--allow-lossy" in cli("convert", save, out, "--overwrite", status=2).err
+    assert_converted(out, ZERO)
+    cli("convert", save, out, "--overwrite", "--allow-lossy")

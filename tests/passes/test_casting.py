@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from support.corpus import CORPUS, expected, load_tensors, read_json
+from support.corpus import CORPUS, expected, folder_of, load_tensors, read_json
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 
@@ -78,3 +78,31 @@ def test_the_config_states_the_new_dtype_for_both_transformers(cli, out, dtype):
     assert config["dtype"] == config["torch_dtype"] == dtype
     for name, tensor in expected(case).items():
         np.testing.assert_array_equal(tensors[name], tensor.astype(dtype), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "dtype"), [("text-glm5-tp2-ep2", "bfloat16"), ("text-gptoss-tp2-ep2", "float16")]
+)
+def test_what_transformers_keeps_in_fp32_is_not_rounded(cli, tmp_path, out, case, dtype):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    original = AutoModelForCausalLM.from_pretrained(folder_of(case) / "expected", dtype="float32")
+    for weight in original.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)
+    original.save_pretrained(tmp_path / "in")
+    cli("convert", tmp_path / "in", out, "--dtype", dtype)
+    wanted, got = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).state_dict()
+        for folder in (tmp_path / "in", out)
+    )
+    assert any(tensor.dtype == torch.float32 for tensor in wanted.values())
+    assert [name for name in wanted if not torch.equal(wanted[name], got[name])] == []
+
+
+@pytest.mark.slow
+def test_the_list_of_fp32_modules_is_that_of_the_installed_transformers():
+    import derive_float32
+
+    assert derive_float32.DATA.read_text() == derive_float32.as_text(derive_float32.derive())

@@ -43,8 +43,10 @@ def test_a_value_head_is_recognised_although_the_config_says_causal_and_tied(cli
 @pytest.mark.parametrize(
     "flags", [("--head", "sequence"), ("--arch", "Qwen2ForSequenceClassification")]
 )
-def test_a_reward_model_reports_the_bias_that_it_cannot_hold(cli, out, flags):
-    assert "bias is left out" in cli("convert", CORPUS / CRITIC / "ckpt", out, *flags).out
+def test_a_reward_model_drops_a_trained_bias_only_if_allowed(cli, refused, out, flags):
+    source = CORPUS / CRITIC / "ckpt"
+    refused(source, *flags, words=["bias is left out", "--allow-lossy"])
+    assert "Dropped The head's" in cli("convert", source, out, *flags, "--allow-lossy").out
     assert read_json(out / "config.json")["architectures"] == ["Qwen2ForSequenceClassification"]
     assert_same(load_tensors(out), {n: t for n, t in expected(CRITIC).items() if n != "score.bias"})
 

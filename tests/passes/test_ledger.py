@@ -34,15 +34,33 @@ def fsdp_save(folder, tensors, **config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("head", "lost"), [("auto", "lm_head"), ("lm", "value head")])
+@pytest.mark.parametrize(("head", "lost"), [("token", "lm_head"), ("lm", "value head")])
 def test_of_two_heads_the_other_is_a_loss_that_stops_prune(cli, tmp_path, out, head, lost):
     policy = {f"pretrained_model.{name}": tensor for name, tensor in expected(LLAMA).items()}
     source = fsdp_save(tmp_path / "ckpt", policy | HEAD)
-    assert f"Loss   The model's {lost}" in cli("convert", source, out, "--head", head).out
+    assert f"Dropped The model's {lost}" in cli("convert", source, out, "--head", head).out
     assert lost in " ".join(verify(out, source=source).losses)
     said = cli("prune", source, "--converted", out, "--yes", status=2)
     assert "--allow-lossy" in said.err
     assert (source / "model_world_size_1_rank_0.pt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_policy_keeps_both_of_its_heads(cli, tmp_path, out, tied):
+    from transformers import AutoModelForCausalLM
+
+    weights = {n: t for n, t in expected(LLAMA).items() if not (tied and n == "lm_head.weight")}
+    policy = {f"pretrained_model.{name}": tensor for name, tensor in weights.items()}
+    source = fsdp_save(tmp_path / "ckpt", policy | HEAD, tie_word_embeddings=tied)
+    cli("convert", source, out)
+    assert_same(load_tensors(out), weights | HEAD)
+    assert read_json(out / "model.safetensors.index.json")["weight_map"].keys() == weights.keys()
+    _, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(info.values())
+    cli("convert", out, tmp_path / "again")
+    assert_same(load_tensors(tmp_path / "again"), weights | HEAD)
+    cli("prune", source, "--converted", out, "--yes")
 
 
 def test_a_value_head_in_a_file_beside_an_adapter_is_the_models_head(tmp_path, out):
@@ -61,7 +79,7 @@ def test_a_value_head_in_a_file_beside_an_adapter_is_the_models_head(tmp_path, o
 def test_an_unknown_file_of_weights_beside_a_model_is_a_loss(tmp_path, out):
     source = model_folder(tmp_path / "in")
     save_file({"projector.weight": noise(4, 4)}, source / "mm_projector.safetensors")
-    assert "mm_projector.safetensors" in " ".join(convert(source, out).losses)
+    assert "mm_projector.safetensors" in " ".join(convert(source, out, allow_lossy=True).losses)
 
 
 @pytest.mark.slow

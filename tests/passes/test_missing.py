@@ -94,10 +94,13 @@ def test_a_tower_in_a_lost_file_is_not_supplied(tmp_path, out):
 
 @pytest.mark.parametrize("name", ["model_ema.safetensors", "model-mtp.safetensors"])
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_file_of_weights_beside_any_format_is_a_loss(tmp_path, out, name, sharded):
+def test_a_file_of_weights_beside_any_format_needs_allow_lossy(
+    refused, tmp_path, out, name, sharded
+):
     source = copy_case(LLAMA, tmp_path) / "ckpt" if sharded else model_folder(tmp_path / "in")
     save_file({"weight": noise(4, 4)}, source / name)
-    assert name in " ".join(convert(source, out).losses)
+    refused(source, words=[name, "--allow-lossy"])
+    assert name in " ".join(convert(source, out, allow_lossy=True).losses)
 
 
 def test_a_critic_names_the_bias_of_the_head_that_it_drops(tmp_path, out):

@@ -47,6 +47,30 @@ def unshard(site, *args, status=0):
     return done
 
 
+def test_a_skipped_plugin_changes_no_kind_of_rule(site, tmp_path, out):
+    source = """
+    class ValuesFirst(FusedQKV):
+        kind: str = "fused_qkv"
+
+        def links(self, scope):
+            return FusedQKV.links(self.model_copy(update={"k": self.v, "v": self.k}), scope)
+
+    import no_such_module
+    """
+    install(site, "half", source)
+    (tmp_path / "spec.json").write_text(get_spec("qwen2").model_dump_json())
+    done = unshard(site, "convert", CORPUS / CASE / "ckpt", out, "--spec", tmp_path / "spec.json")
+    assert "half" in done.stderr
+    assert_converted(out, CASE)
+
+
+def test_an_environment_variable_switches_plugins_off(site, monkeypatch):
+    install(site, "works", providing("get_spec('qwen2').derive('mine')"))
+    assert "works" in unshard(site, "archs").stdout
+    monkeypatch.setenv("UNSHARD_NO_PLUGINS", "1")
+    assert "works" not in unshard(site, "archs").stdout
+
+
 BROKEN = {
     "fails_to_import": "import no_such_module",
     "exits": "raise SystemExit(3)",

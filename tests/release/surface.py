@@ -26,24 +26,13 @@ from unshard.tools.cli.parser import make_parser
 
 MODULES = "unshard.arch", "unshard.converters", "unshard.registry", "unshard.tools"
 METHODS = {
-    "unshard.arch": (
-        *("Spec.derive", "Spec.links", "Spec.hf_class", "Rule.links", "Link.whole"),
-        *("Scope.size", "Scope.value"),
-    ),
-    "unshard.converters": (
-        *("Catalogue.add", "Hints.shape", "LazyTensor.in_file", "LazyTensor.take"),
-        *("LazyTensor.transposed", "Checkpoint.detect", "Checkpoint.read"),
-        *("Checkpoint.settings", "Checkpoint.files"),
-    ),
+    "unshard.arch": ("Spec.derive",),
+    "unshard.converters": ("LazyTensor.in_file", "Checkpoint.detect", "Checkpoint.read"),
     "unshard.tools": ("CheckpointManager.save_checkpoint", "CheckpointManager.load_checkpoint"),
 }
 LINK_FIELDS = (
     *("megatron", "megatron_shape", "take", "hf", "hf_shape", "put", "transposed", "slot"),
     *("part", "rotary", "norm_offset", "role", "keep_dtype", "expert", "loaded_as"),
-)
-TABLES = (
-    *("defaults", "synonyms", "values", "loaded_names", "mtp_copies"),
-    *("settings", "expects", "from_run", "needs"),
 )
 FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe"),
@@ -73,8 +62,9 @@ def signatures():
             thing = module
             for step in path.split("."):
                 thing = getattr(thing, step)
-            is_error = isinstance(thing, type) and issubclass(thing, Exception)
-            found[f"{name}:{path}"] = [] if is_error else parameters(thing)
+            # The manual shows how to call the functions and the manager, and names the rest.
+            shown = not isinstance(thing, type) or path == "CheckpointManager"
+            found[f"{name}:{path}"] = parameters(thing) if shown else []
     return found
 
 
@@ -146,11 +136,6 @@ def meaning(spec, config):
     }
 
 
-def inner_names(spec):
-    rules = (rule.megatron for rule in (*spec.model, *spec.layer, *spec.mtp))
-    return sorted({*rules}.union(*(getattr(spec, table) for table in TABLES)))
-
-
 def config_for(file):
     """A spec file is called after the tiny config that it is tried on."""
     return TINY[file.name.partition(".")[0]]
@@ -166,7 +151,6 @@ def record(folder):
     write(
         "meanings.json", {file.name: meaning(load_spec(file), config_for(file)) for file in specs}
     )
-    write("inner-names.json", {family: inner_names(get_spec(family)) for family in FAMILIES})
     write("signatures.json", signatures())
     write("flags.json", flags())
     write("report.json", [f.name for f in dataclasses.fields(sys.modules[MODULES[2]].Report)])

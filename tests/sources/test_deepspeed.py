@@ -74,7 +74,7 @@ def widened(tensors):
 def test_the_output_is_the_running_engines_masters(cli, runs, out, run):
     folder = runs / run
     said = cli("convert", folder / "ckpt", out, "--hf-config", folder / "base").out
-    assert "(deepspeed)" in said and "Loss" not in said
+    assert "(deepspeed)" in said and "Dropped" not in said
     assert_same(load_tensors(out), load_tensors(folder / "truth"))
     cli("verify", out, "--source", folder / "ckpt")
 

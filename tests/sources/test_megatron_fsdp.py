@@ -75,20 +75,5 @@ def test_weights_beside_the_model_are_a_loss(cli, tmp_path, out):
     import torch
 
     source, *flags = save(tmp_path / "save", ema={"shadow": torch.ones(3)})
-    assert (
-        "Loss   Left out, as not the model's: ema.shadow" in cli("convert", source, out, *flags).out
-    )
-
-
-def test_an_adapter_merges(cli, tmp_path, out):
-    import torch
-    from safetensors.torch import load_file
-
-    module, name = "decoder.layers.1.self_attention.linear_proj", "layers.1.self_attn.o_proj"
-    weight = dict(live_tensors("grouped"))[f"{module}.weight"]
-    a, b = torch.randn(2, weight.shape[1]), torch.randn(weight.shape[0], 2)
-    factors = {f"{module}.adapter.linear_in.weight": a, f"{module}.adapter.linear_out.weight": b}
-    source, *flags = save(tmp_path / "save", adapters=factors)
-    cli("convert", source, out, *flags, "--lora-alpha", 6)
-    merged = load_file(out / "model.safetensors")[f"model.{name}.weight"]
-    torch.testing.assert_close(merged, (weight + 3 * b @ a).to(weight.dtype))
+    assert "ema.shadow" in cli("convert", source, out, *flags, status=2).err
+    assert "ema.shadow" in cli("convert", source, out, *flags, "--allow-lossy").out

@@ -84,7 +84,7 @@ def test_deepseek_gives_torchtitans_logits(cli, deepseek, tmp_path, out, monkeyp
     from transformers import AutoModelForCausalLM
 
     model = save_deepseek(deepseek, tmp_path / "run", q_rank)
-    assert "Loss" not in cli("convert", tmp_path / "run", out).out
+    assert "Dropped" not in cli("convert", tmp_path / "run", out).out
     loaded, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(info.values())
     for layer in model.layers.values():
@@ -111,10 +111,9 @@ def test_a_trained_routing_bias_that_hf_cannot_hold_is_a_loss(cli, tmp_path, out
     state, save = torch.load(tmp_path / "whole.pt"), tmp_path / "step-3"
     state["layers.1.moe.expert_bias_E"] += 1e-3
     dcp.save(state, checkpoint_id=save)
-    assert (
-        "Loss   The run trained layers.1.moe.expert_bias_E"
-        in cli("convert", save, out, *case_args(MOE)).out
-    )
+    command = "convert", save, out, *case_args(MOE)
+    assert "The run trained layers.1.moe.expert_bias_E" in cli(*command, status=2).err
+    cli(*command, "--allow-lossy")
     assert_converted(out, MOE)
     assert "expert_bias_E" in cli("prune", save, "--converted", out, "--yes", status=2).err
     assert (save / ".metadata").exists()

@@ -85,7 +85,7 @@ def test_converts_inspects_verifies_and_prunes(cli, copied, out, case):
         (folder / "notes.txt").write_text("mine")
     facts = json.loads(cli("inspect", ckpt, *flags, "--json").out)
     assert (facts["problems"], facts["tensors"]) == ([], len(expected(case)))
-    assert "Loss" not in cli("convert", ckpt, out, *flags).out
+    assert "Dropped" not in cli("convert", ckpt, out, *flags).out
     assert_converted(out, case)
     hf_class = read_json(folder_of(case) / "case.json")["hf_class"]
     assert read_json(out / "config.json")["architectures"] == [hf_class]

@@ -52,6 +52,16 @@ def case_args(case):
     return [str(folder / arg) if (folder / arg).is_dir() else arg for arg in args]
 
 
+def case_options(case):
+    """The same flags, as the keywords of the public functions."""
+    options, args = {}, case_args(case)
+    for flag, value in zip(args, [*args[1:], "--"]):
+        if flag.startswith("--"):
+            given = True if value.startswith("--") else value
+            options[flag[2:].replace("-", "_")] = float(given) if flag == "--lora-alpha" else given
+    return options
+
+
 def copy_case(case, to):
     return Path(shutil.copytree(folder_of(case), Path(to) / case))
 

@@ -91,12 +91,13 @@ def test_the_record_says_how_the_output_was_made(cli, out):
     record = read_json(out / "unshard.json")
     assert re.fullmatch("[0-9a-f]{64}", record.pop("config_sha256"))
     assert record == {
-        "format_version": 2,
+        "format_version": 3,
         "unshard": version("unshard"),
         "architecture": "llama",
         "source_format": "torch_dist",
         "iteration": 10,
         "options": {
+            "allow_lossy": False,
             "allow_mismatch": False,
             "config": "given",
             "dtype": "float32",

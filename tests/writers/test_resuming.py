@@ -111,7 +111,7 @@ def test_a_file_that_was_touched_since_or_never_finished_is_written_again(ckpt, 
 
 @pytest.mark.parametrize("synced", [False, True])
 def test_only_synced_files_outlive_their_machine(ckpt, out, monkeypatch, synced):
-    finished = kill(ckpt, out, resume=synced)
+    finished = kill(ckpt, out, resume=synced, fsync=False)
     monkeypatch.setattr(
         "unshard.converters.writers.publish.resume._boot", lambda: "after a power cut"
     )

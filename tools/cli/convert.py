@@ -5,19 +5,22 @@ import time
 from argparse import Namespace
 
 from unshard import registry
+from unshard.arch import UnshardError
 from unshard.converters.options import ReadOptions, WriteOptions
 from unshard.tools.cli.options import keywords
-from unshard.tools.cli.terminal import in_units, progress_bar, say
+from unshard.tools.cli.summary import summarise
+from unshard.tools.cli.terminal import progress_bar
 
 
 def convert(args: Namespace) -> int:
     """Run `unshard convert`."""
-    options = keywords(args, ReadOptions, WriteOptions)
     if args.all:
         from unshard.tools.cli.convert_all import convert_all
 
-        return convert_all(args.src, args.dst, options, summarise)
-    start = time.monotonic()
+        return convert_all(args)
+    if args.last is not None or args.steps is not None:
+        raise UnshardError("--last and --steps choose among a run's saves. Give --all too.")
+    start, options = time.monotonic(), keywords(args, ReadOptions, WriteOptions)
     with progress_bar("Converting") as progress:
         report = registry.convert(args.src, args.dst, **options, progress=progress)
     if not args.distributed or os.environ.get("RANK") == "0":
@@ -39,17 +42,3 @@ def to_megatron(args: Namespace) -> int:
         )
     summarise(report, start)
     return 0
-
-
-def summarise(report: registry.Report, start: float) -> None:
-    """Print what was read and written, and how long that took since `start`."""
-    # A change that the flags asked for is part of what was written, and no news.
-    asked = "".join(f". {loss[:-1]}" for loss in report.losses if loss not in report.notes)
-    say(
-        f"Read   {report.source} ({report.format})",
-        f"Wrote  {report.output}: {report.architecture or 'PEFT adapter'}, "
-        f"{report.tensors} tensors, {' and '.join(report.dtypes)}, "
-        f"{in_units(report.size)} in {time.monotonic() - start:.1f} s{asked}",
-        *([f"Pushed {report.url}"] if report.url else []),
-        *(f"{'Dropped' if note in report.losses else 'Note':6} {note}" for note in report.notes),
-    )

@@ -74,6 +74,7 @@ def _convert(parser: ArgumentParser) -> None:
     add_options(parser, ReadOptions)
     add_options(parser, WriteOptions)
     add("--all", action="store_true", help="convert each save of the run to a folder under DST")
+    _choice_of_saves(parser)
 
 
 def _inspect(parser: ArgumentParser) -> None:
@@ -160,6 +161,16 @@ def _verl(parser: ArgumentParser) -> None:
     for flag in ("--trust-remote-code", "--use_cpu_initialization"):
         add(flag, action="store_true", help="accepted and ignored, since no model is built")
     add_options(parser, SourceOptions)
+
+
+def _choice_of_saves(parser: ArgumentParser) -> None:
+    parser.add_argument("--last", type=int, metavar="N", help="use only the run's last N saves")
+    parser.add_argument(
+        "--steps",
+        metavar="FROM:TO:EVERY",
+        help="use only the saves from step FROM to step TO, one every EVERY steps; any part may "
+        "be left out",
+    )
 
 
 def _json(parser: ArgumentParser) -> None:

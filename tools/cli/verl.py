@@ -16,8 +16,8 @@ from unshard.converters.writers.record import record
 from unshard.registry import Verification
 from unshard.registry.api.convert import check_writing, write
 from unshard.registry.api.open import open_model, open_save
-from unshard.tools.cli.convert import summarise
 from unshard.tools.cli.options import keywords
+from unshard.tools.cli.summary import summarise
 from unshard.tools.cli.terminal import progress_bar
 from unshard.tools.cli.verify import show
 
