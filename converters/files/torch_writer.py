@@ -1,9 +1,10 @@
-"""What `torch.save` and torch's checkpoint metadata look like, written without torch."""
+"""Write the bytes of `torch.save` and of torch's checkpoint metadata, without torch."""
 
 import pickle
+import re
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
@@ -12,10 +13,13 @@ from typing import Any
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Shape, row_major
 
-_LOCAL = struct.Struct("<4sH8xIIIHH")
-_CENTRAL = struct.Struct("<4sHH8xIIIH12xI")
+_LOCAL = struct.Struct("<4sHH6xIIIHH")
+_CENTRAL = struct.Struct("<4sHHH6xIIIH12xI")
+_DESCRIPTOR = struct.Struct("<4sIII")
 _END = struct.Struct("<4s4xHHII2x")
-_ZIP_VERSION, _ALIGNMENT = 20, 64
+_ZIP_VERSION, _ALIGNMENT, _HAS_DESCRIPTOR = 20, 64, 0x08
+_CRC_IN_DESCRIPTOR, _CRC_IN_CENTRAL = 4, 16
+_STORAGE = b"archive/data/0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +32,16 @@ class Name:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """The result of a call that the loader makes."""
+
     function: Name
     args: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Instance:
+    """An object that the loader creates and then gives its `state`."""
+
     kind: Name
     state: Any
 
@@ -51,7 +59,7 @@ class _Storage:
 
 
 def dumps(value: Any) -> bytes:
-    """`pickle.dumps`, which can only name what it can import."""
+    """Pickle a value that may name classes which are not installed, as `pickle.dumps` cannot."""
     out, memo = bytearray(pickle.PROTO + b"\x02"), dict[str | Name, int]()
 
     def put(value: Any, then: bytes = b"") -> None:
@@ -94,18 +102,32 @@ def dumps(value: Any) -> bytes:
 
 
 def _spelled(value: str | Name) -> bytes:
+    """Return the opcode that pushes a string or a name for the first time."""
     if isinstance(value, Name):
         return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
     return pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()
 
 
+def replace_texts(pickled: bytes, pattern: bytes, change: Callable[[str], str]) -> bytes:
+    """Return what `dumps` wrote, with each string that matches `pattern` changed.
+
+    This is much quicker than pickling again, and safe because the pickle holds no offsets.
+    """
+    found = re.compile(re.escape(pickle.BINUNICODE) + b"....(" + pattern + b")", re.DOTALL)
+    return found.sub(lambda match: _spelled(change(match[1].decode())), pickled)
+
+
 def saved(value: Any) -> bytes:
-    """`torch.save` of an object that holds no tensor."""
-    return b"".join(_archive(pickle.dumps(value, 2), None))
+    """Return what `torch.save` writes for an object that holds no tensor."""
+    head, directory = _archive(pickle.dumps(value, 2), None)
+    return head + directory
 
 
 def around_tensor(dtype: DType, shape: Shape) -> tuple[bytes, bytes]:
-    """What `torch.save` writes before a row-major tensor's bytes, and after them."""
+    """Return what `torch.save` writes before a row-major tensor's bytes, and after them.
+
+    The second part still lacks the CRC of those bytes, which `with_crc` fills in.
+    """
     size, hooks = prod(shape) * dtype.size, Call(Name("collections", "OrderedDict"))
     if dtype.storage:
         kind, count, version, typed = Name("torch", dtype.storage), prod(shape), 2, []
@@ -117,23 +139,38 @@ def around_tensor(dtype: DType, shape: Shape) -> tuple[bytes, bytes]:
     return _archive(dumps(Call(Name("torch._utils", f"_rebuild_tensor_v{version}"), args)), size)
 
 
-def _archive(pickled: bytes, storage_size: int | None) -> tuple[bytes, bytes]:
-    """A zip file, cut where its last member's bytes go.
+def with_crc(after: bytes, crc: int) -> bytes:
+    """Put a tensor's CRC into the bytes that follow it: its descriptor and its directory entry."""
+    filled = bytearray(after)
+    last_entry = len(after) - _END.size - len(_STORAGE) - _CENTRAL.size
+    for offset in (_CRC_IN_DESCRIPTOR, last_entry + _CRC_IN_CENTRAL):
+        struct.pack_into("<I", filled, offset, crc)
+    return bytes(filled)
 
-    That member has no checksum, as under torch's `set_crc32_options(False)`. So no header
-    depends on the data, and any thread can write any part of the file.
+
+def _archive(pickled: bytes, storage_size: int | None) -> tuple[bytes, bytes]:
+    """Return a zip file in two parts, between which the storage's bytes go.
+
+    As in torch's own files, the storage's CRC is in a data descriptor behind its bytes. So a file
+    can be written from start to end, which an upload needs.
     """
-    small = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}
-    members = [(name, data, len(data)) for name, data in small.items()]
-    if storage_size is not None:
-        members.append(("data/0", b"", storage_size))
-    head = directory = b""
-    for short, data, size in members:
-        name = f"archive/{short}".encode()
-        facts = zlib.crc32(data), size, size, len(name)
+    head, entries = bytearray(), []
+
+    def begin(name: bytes, flags: int, crc: int, size: int) -> None:
         padding = -(len(head) + _LOCAL.size + len(name) + 4) % _ALIGNMENT
         extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        directory += _CENTRAL.pack(b"PK\1\2", _ZIP_VERSION, _ZIP_VERSION, *facts, len(head)) + name
-        head += _LOCAL.pack(b"PK\3\4", _ZIP_VERSION, *facts, len(extra)) + name + extra + data
-    start, count = len(head) + (storage_size or 0), len(members)
-    return head, directory + _END.pack(b"PK\5\6", count, count, len(directory), start)
+        facts = _ZIP_VERSION, flags, crc, size, size, len(name)
+        entries.append(_CENTRAL.pack(b"PK\1\2", _ZIP_VERSION, *facts, len(head)) + name)
+        head.extend(_LOCAL.pack(b"PK\3\4", *facts, len(extra)) + name + extra)
+
+    for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
+        begin(f"archive/{name}".encode(), 0, zlib.crc32(data), len(data))
+        head.extend(data)
+    descriptor = b""
+    if storage_size is not None:
+        begin(_STORAGE, _HAS_DESCRIPTOR, 0, storage_size)
+        descriptor = _DESCRIPTOR.pack(b"PK\7\10", 0, storage_size, storage_size)
+    directory, count = b"".join(entries), len(entries)
+    start = len(head) + (storage_size or 0) + len(descriptor)
+    end = _END.pack(b"PK\5\6", count, count, len(directory), start)
+    return bytes(head), descriptor + directory + end

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from unshard.converters.storage.protocol import StoragePath
 
 TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+"""The save that a Megatron run starts from, in place of a numbered step."""
 POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt", "last-checkpoint"
 """Files, or links, that name a run's latest save."""
 SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", "trainer_state.json"

@@ -10,8 +10,10 @@ from unshard.arch.errors import listing
 from unshard.converters.runs.folder_names import (
     EXPORTS,
     NO_WEIGHTS,
+    RELEASE,
     SAVE,
     SIGNPOSTS,
+    TRACKER,
     UNFINISHED,
     WEIGHT_PARTS,
     in_step_order,
@@ -109,6 +111,8 @@ def _folder_of(given: StoragePath, formats: Formats) -> StoragePath:
 
 def format_of(folder: StoragePath, formats: Formats) -> type[Checkpoint] | None:
     names = names_in(folder)
+    if {TRACKER, RELEASE, ".metadata"} <= set(names):
+        return None  # `to-megatron` wrote it, and the tracker may name a later step by now.
     return next((kind for kind in formats if kind.detect(folder, names)), None)
 
 

@@ -113,7 +113,7 @@ def _write(reader: Reader, task: _Task, sources: OpenFiles) -> int:
         blocks = [tensor.crop(box) for tensor, box in task.blocks]
         with reader.expecting(blocks), writing(task.file.path):
             for data in reader.in_turn(blocks):
-                fd.write(data, at)
+                task.file.shard.put(fd.write, data, at)
                 at += len(data)
         if sources.checksums:
             sources.checksums.refuse()

@@ -1,5 +1,15 @@
-"""A model as a Megatron checkpoint: its `torch_dist` files, and what trainers want around them."""
+"""Write a model as a Megatron checkpoint, in a folder that trainers can start from.
 
+Megatron-LM follows a tracker file to a subfolder, while verl and `dist_checkpointing.load` read the
+folder that they are given. The default layout serves both:
+
+    latest_checkpointed_iteration.txt       says "release"
+    release/                                the checkpoint
+    .metadata, metadata.json, common.pt     the same checkpoint, with paths into release/
+    huggingface/                            the config and the tokenizer
+"""
+
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
@@ -21,7 +31,7 @@ from unshard.converters.group import Group
 from unshard.converters.hf_model import HfModel
 from unshard.converters.options import ReadOptions
 from unshard.converters.reading.workers import Progress
-from unshard.converters.runs.folder_names import TRACKER
+from unshard.converters.runs.folder_names import RELEASE, TRACKER
 from unshard.converters.storage import hf_files
 from unshard.converters.tensors.computed import shifted
 from unshard.converters.tensors.lazy import Equal
@@ -31,7 +41,9 @@ from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report
 from unshard.converters.writers.torch_dist import BACKENDS, torch_dist_files
 
-FolderLayout = Literal["bare", "release"]
+FolderLayout = Literal["all", "release", "bare"]
+
+log = logging.getLogger(__name__)
 
 
 def write_megatron(
@@ -55,25 +67,28 @@ def write_megatron(
         "rotary_interleaved": link_table.spec.language.rotary_interleaved,
     }
     for_convert = {"producer": producer, **recorded_form(link_table.spec)}
-    inside = "release/" if layout == "release" else ""
-    made = record(model, replace(options, producer=producer))
+    inside = "" if layout == "bare" else f"{RELEASE}/"
     args = _arguments(link_table, model, entries, conventions, findings) if inside else None
     folder = Folder(
-        shards=torch_dist_files(entries, args, inside),
+        shards=torch_dist_files(entries, args, inside, at_top=layout == "all"),
         texts={
             f"{inside}metadata.json": BACKENDS,
             f"{inside}transformer_config.json": conventions | for_convert,
             f"huggingface/{hf_files.CONFIG}": model.config,
-            hf_files.RECORD: made,
-            **({TRACKER: "release"} if inside else {}),
+            hf_files.RECORD: record(model, replace(options, producer=producer)),
         },
         copies={f"huggingface/{name}": path for name, path in model.side_files.items()},
     )
-    if not inside:
+    if layout == "all":
+        folder.texts["metadata.json"] = BACKENDS
+    if inside:
+        folder.texts[TRACKER] = RELEASE
+    else:
         findings.notes.append(
-            "This folder suits verl and dist_checkpointing.load. Megatron-LM's --load and "
-            "Megatron-Bridge's pretrained_checkpoint need `--layout release`."
+            "This folder is only for verl and dist_checkpointing.load. Megatron-LM would ignore "
+            "it and train from random weights: for that, leave out `--layout bare`."
         )
+    log.debug("Writing %d keys for %s, in the layout %r", len(entries), producer, layout)
     parts = [part for entry in entries.values() for part in entry.parts.values()]
     write_folder(model, folder, destination, Group(), options.workers, progress)
     return Report(
@@ -92,6 +107,7 @@ def write_megatron(
 
 @gc_paused()
 def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tuple[LinkTable, str]:
+    """Return the links of the model as the producer builds it, and the producer's name."""
     assert model.spec and model.link_table
     spec, config, hf_form = model.spec, model.config, form_of(model.link_table.spec)
     findings.problems += spec.unmet_needs(config)
@@ -99,9 +115,8 @@ def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tup
     chosen = producer_spec_for(spec, config, producer)
     if producer is None and len(variants(spec)) > 1:
         findings.notes.append(
-            f"Producers build {spec.name} differently. This is for "
-            f"{' or '.join(chosen.producers)}; "
-            "--producer chooses another."
+            f"Libraries build {spec.name} in different ways. This checkpoint is for "
+            f"{' or '.join(chosen.producers)}, and --producer chooses another."
         )
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     link_table = link_table_for_hf(in_form(chosen.spec, hf_form), config, model.head, shapes)
@@ -112,10 +127,11 @@ def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tup
 def _entries(
     model: HfModel, link_table: LinkTable, keys: LayerKeys, same: Equal, findings: Findings
 ) -> Mapping[str, Entry]:
+    """Return the model's tensors in Megatron's form, under the keys of `torch_dist`."""
     tensors = megatron_tensors(model.tensors, model.config, link_table, same, findings)
     if link_table.zero_centered:
         findings.notes.append(
-            "Its norms are zero-centred: build the model with layernorm_zero_centered_gamma."
+            "The norms are zero-centred: build the model with layernorm_zero_centered_gamma."
         )
     back = ((s, shifted(s.name, tensors[s.name], -s.by)) for s in shifted_norms(tensors))
     if not all(same(again, shift.source) for shift, again in back):
@@ -134,6 +150,7 @@ def _arguments(
     conventions: dict[str, bool],
     findings: Findings,
 ) -> dict[str, Any]:
+    """Return the arguments to record, and note the flags that Megatron-LM needs besides."""
     links = [found[0] for found in link_table.by_megatron.values()]
     stacked = not any(f"{DECODER}.0." in key for key in entries)
     args = as_arguments(run_settings(link_table.spec, model.config, links, stacked) | conventions)

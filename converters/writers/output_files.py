@@ -1,7 +1,7 @@
 """Dividing a plan's tensors among safetensors files."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from unshard.converters.files.safetensors import make_header
 from unshard.converters.tensors.lazy import LazyTensor
 
 Named = tuple[str, LazyTensor]
+Write = Callable[[bytes | memoryview, int], None]
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 _MOST_TENSORS = 200_000  # Keeps a header well under the format's 100 MB.
 _HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides its name and shape.
@@ -28,6 +29,10 @@ class OutputFile:
     @cached_property
     def size(self) -> int:
         return len(self.header) + sum(tensor.nbytes for _, tensor in self.tensors)
+
+    def put(self, write: Write, block: bytes | memoryview, start: int) -> None:
+        """Write one block of a tensor at its offset. A format with checksums overrides this."""
+        write(block, start)
 
     def placed(self) -> Iterator[tuple[str, LazyTensor, int]]:
         """Each tensor, and the byte that it starts at."""

@@ -1,12 +1,16 @@
-"""The files of a `torch_dist` checkpoint, as shards that the file executor fills."""
+"""Lay out the files of a `torch_dist` checkpoint, for the file executor to fill."""
 
+import threading
 from argparse import Namespace
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from unshard.converters.files.torch_writer import (
     Call,
@@ -15,14 +19,16 @@ from unshard.converters.files.torch_writer import (
     Pairs,
     around_tensor,
     dumps,
+    replace_texts,
     saved,
+    with_crc,
 )
 from unshard.converters.gather.dist_keys import Entry, extra_state_keys
 from unshard.converters.gc_pause import gc_paused
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import DTYPES, DType
 from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, blocks, slices, zeros
-from unshard.converters.writers.output_files import Named, OutputFile
+from unshard.converters.writers.output_files import Named, OutputFile, Write
 
 BACKENDS = {
     "sharded_backend": "torch_dist",
@@ -36,19 +42,56 @@ _DCP = "torch.distributed.checkpoint"
 _BYTE = DTYPES["uint8"]
 
 
+@dataclass(slots=True)
+class _Chunk:
+    """The progress of one chunk's values, and of the bytes after them that will hold their CRC."""
+
+    start: int
+    end: int
+    after: bytes
+    missing: int
+    """How many bytes, of the values and of `after`, have yet to come."""
+    crc: int = 0
+
+
 @dataclass(frozen=True)
 class _File(OutputFile):
-    """The bytes `start`, and then those of the tensors."""
+    """A file that holds the bytes `start`, and then chunks."""
 
     start: bytes = b""
+    chunks: Sequence[_Chunk] = ()
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @cached_property
     def header(self) -> bytes:
         return self.start
 
+    def put(self, write: Write, block: bytes | memoryview, start: int) -> None:
+        """Write a block, but hold a chunk's last bytes back until its CRC is known.
+
+        Threads bring a chunk's blocks in any order. A CRC is linear, so each block adds its own,
+        shifted by the number of bytes that follow it in the chunk.
+        """
+        index = bisect_right(self.chunks, start, key=attrgetter("start")) - 1
+        if index < 0 or start >= self.chunks[index].end + len(self.chunks[index].after):
+            write(block, start)
+            return
+        chunk, share = self.chunks[index], 0
+        if start < chunk.end:
+            share = crc32_combine(crc32(block), 0, chunk.end - start - len(block))
+            write(block, start)
+        with self._lock:
+            chunk.crc ^= share
+            chunk.missing -= len(block)
+            is_last = chunk.missing == 0 and len(block) > 0
+        if is_last:
+            write(with_crc(chunk.after, chunk.crc), chunk.end)
+
 
 @dataclass(frozen=True, eq=False)
 class _Literal(Computed):
+    """Fixed bytes, as a tensor."""
+
     data: bytes
 
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
@@ -56,7 +99,7 @@ class _Literal(Computed):
 
 
 class _Place(NamedTuple):
-    """Where a chunk is stored, or an object, which has no corner."""
+    """Where a chunk of a tensor, or a pickled object, is stored. An object has no corner."""
 
     key: str
     corner: Shape | None
@@ -68,20 +111,29 @@ class _Place(NamedTuple):
 
 @gc_paused()
 def torch_dist_files(
-    entries: Mapping[str, Entry], args: Mapping[str, Any] | None, inside: str
+    entries: Mapping[str, Entry], args: Mapping[str, Any] | None, inside: str, at_top: bool
 ) -> list[OutputFile]:
-    """All but `metadata.json`, which marks the checkpoint as whole. Trainers want `args`."""
-    files: list[list[Named]] = [[]]
-    places, at = [], 0
+    """Lay out every file of a checkpoint but `metadata.json`, which marks it as whole.
+
+    Args:
+        entries: The tensors, by their keys in the checkpoint.
+        args: The arguments that Megatron-LM and Bridge look for, if they are to be recorded.
+        inside: The subfolder for the files, with its slash, or an empty string.
+        at_top: Whether to describe the checkpoint in the top folder too, pointing into `inside`.
+    """
+    files: list[tuple[list[Named], list[_Chunk]]] = []
+    places, at = [], _FILE
     for key, corner, shape, values in _chunks(entries):
         if at >= _FILE:
-            files.append([])
+            files.append(([], []))
             at = 0
-        before, after = _framing(values.dtype, shape)
-        size = before.nbytes + values.nbytes + after.nbytes
-        places.append(_Place(key, corner, shape, _file_name(len(files) - 1), at, size))
-        files[-1] += (key, before), (key, values), (key, after)
-        at += size
+        tensors, chunks = files[-1]
+        before, after, after_bytes = _framing(values.dtype, shape)
+        start, rest = at + before.nbytes, values.nbytes + after.nbytes
+        tensors += (key, before), (key, values), (key, after)
+        chunks.append(_Chunk(start, start + values.nbytes, after_bytes, rest))
+        places.append(_Place(key, corner, shape, _file_name(len(files) - 1), at, start + rest - at))
+        at = start + rest
 
     # From megatron-core 0.19 the common state is an entry, and before that a file.
     common = {"args": Namespace(**args), "checkpoint_version": 3.0, "iteration": 0} if args else {}
@@ -91,11 +143,21 @@ def torch_dist_files(
     for key, data in objects.items():
         places.append(_Place(key, None, (), last, at, len(data)))
         at += len(data)
+    metadata = _metadata(entries, places)
+    small = {
+        inside + last: b"".join(objects.values()),
+        inside + "common.pt": saved(common),
+        inside + ".metadata": metadata,
+    }
+    if at_top:
+        small["common.pt"] = saved(common)
+        small[".metadata"] = replace_texts(metadata, rb"__\d+_0\.distcp", lambda n: inside + n)
     return [
-        *(_File(inside + _file_name(number), parts) for number, parts in enumerate(files)),
-        _File(inside + last, [], b"".join(objects.values())),
-        _File(inside + "common.pt", [], saved(common)),
-        _File(inside + ".metadata", [], _metadata(entries, places)),
+        *(
+            _File(inside + _file_name(number), tensors, chunks=chunks)
+            for number, (tensors, chunks) in enumerate(files)
+        ),
+        *(_File(name, [], data) for name, data in small.items()),
     ]
 
 
@@ -105,6 +167,7 @@ def _file_name(number: int) -> str:
 
 
 def _chunks(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Shape, Shape, LazyTensor]]:
+    """Cut the entries into chunks, and yield each one's key, corner, shape and values."""
     for key, entry in entries.items():
         for index, tensor in entry.parts.items():
             for box in blocks(tensor.shape, _CHUNK // tensor.dtype.size):
@@ -113,13 +176,18 @@ def _chunks(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Shape, Shape, L
 
 
 @cache
-def _framing(dtype: DType, shape: Shape) -> list[LazyTensor]:
-    """Each chunk is a `torch.save` archive of its own."""
-    parts = around_tensor(dtype, shape)
-    return [_Literal("zip", zeros((len(data),), _BYTE), data).tensor(_BYTE) for data in parts]
+def _framing(dtype: DType, shape: Shape) -> tuple[LazyTensor, LazyTensor, bytes]:
+    """Return the zip framing before and after a chunk as tensors, and the latter as bytes too."""
+    before, after = around_tensor(dtype, shape)
+    return _as_tensor(before), _as_tensor(after), after
+
+
+def _as_tensor(data: bytes) -> LazyTensor:
+    return _Literal("zip", zeros((len(data),), _BYTE), data).tensor(_BYTE)
 
 
 def _metadata(entries: Mapping[str, Entry], places: Sequence[_Place]) -> bytes:
+    """Return the `.metadata` file: each key's shape and chunks, and where each chunk is."""
     by_key: dict[str, list[_Place]] = {}
     for place in places:
         by_key.setdefault(place.key, []).append(place)

@@ -57,7 +57,9 @@ def load(start: Path) -> GPTModel:
         position_embedding_type="rope",
         rotary_base=hf.rope_parameters["rope_theta"],
     ).to(torch.cuda.current_device())
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(start)))
+    # Besides the weights, this returns the arguments that Megatron-LM and Bridge look for.
+    loaded = dist_checkpointing.load(model.sharded_state_dict(), str(start))
+    model.load_state_dict({name: loaded[name] for name in model.state_dict()})
     return model
 
 

@@ -1,4 +1,4 @@
-"""`to_megatron`: a Hugging Face folder as a `torch_dist` checkpoint."""
+"""`to_megatron`: writing a Hugging Face model as a `torch_dist` checkpoint."""
 
 from functools import partial
 from typing import Literal, get_args
@@ -26,7 +26,7 @@ def to_megatron(
     *,
     arch: str | Spec | None = None,
     producer: str | None = None,
-    layout: Literal["bare", "release"] = "bare",
+    layout: Literal["all", "release", "bare"] = "all",
     layer_keys: Literal["auto", "stacked", "per-layer"] = "auto",
     overwrite: bool = False,
     fsync: bool = True,
@@ -34,7 +34,27 @@ def to_megatron(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Writes a Hugging Face model as a `torch_dist` checkpoint."""
+    """Write a Hugging Face model as a `torch_dist` checkpoint, and return a report of it.
+
+    Args:
+        src: The model's folder, on a disk or at a URL, or its Hub id.
+        dst: A new or empty folder, on a disk or at a URL.
+        arch: The architecture, by name or as a `Spec`. The default is the config's.
+        producer: The library that will build the Megatron model, such as "bridge". The default
+            is the first one that the architecture's spec names.
+        layout: "all" gives a folder that Megatron-LM, Megatron-Bridge and verl load. "release"
+            leaves out the files for verl, and "bare" those for Megatron-LM and Megatron-Bridge.
+        layer_keys: "stacked" stores all layers under one key, and "per-layer" each under its own.
+            "auto" stacks them if they are alike.
+        overwrite: Replace a model, or an earlier result of this function, at `dst`.
+        fsync: Put the files on the disk before publishing them.
+        allow_lossy: Go on although Megatron's model has no place for some weights.
+        workers: The number of threads. The default is one for each core.
+        progress: A function that worker threads call with the bytes written and the total.
+
+    Example:
+        report = to_megatron("Qwen/Qwen3-8B", "start")
+    """
     destination = Destination(path=place(dst), overwrite=overwrite, fsync=fsync)
     source = open_save(hub.local_path(src, "the model", weights=True))
     if type(source.checkpoint) is not HfFolder:

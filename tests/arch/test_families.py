@@ -175,7 +175,8 @@ def load_in_megatron(folder, names):
         for name in names:
             (model,) = build(name)
             # With its `_extra_state` entries, as a trainer loads it.
-            model.load_state_dict(dist_checkpointing.load(sharded_state(model), str(folder / name)))
+            loaded = dist_checkpointing.load(sharded_state(model), str(folder / name))
+            model.load_state_dict({key: loaded[key] for key in model.state_dict()})
             logits.setdefault(name, []).append(megatron.logits([model], token_ids()))
     return logits
 

@@ -66,7 +66,7 @@ def dist_tensors(folder):
     import torch
     from torch.distributed import checkpoint
 
-    (metadata,) = folder.rglob(".metadata")
+    metadata = min(folder.rglob(".metadata"))
     entries = pickle.loads(metadata.read_bytes()).state_dict_metadata
     state = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype)

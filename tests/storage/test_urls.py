@@ -84,7 +84,7 @@ def test_inspect_verify_and_prune(cli, s3):
     assert s3.snapshot(ckpt) == {n: d for n, d in snapshot(SOURCE).items() if n[-3:] != ".pt"}
 
 
-@pytest.mark.parametrize("layout", ["bare", "release"])
+@pytest.mark.parametrize("layout", ["all", "bare"])
 def test_to_megatron(cli, s3, out, layout):
     hf, bucket = CORPUS / CASE / "expected", s3.bucket()
     cli("to-megatron", hf, out, "--layout", layout)
@@ -181,7 +181,8 @@ def test_a_local_run_imports_no_store(out):
 
 
 @pytest.mark.parametrize(
-    "start", ["from unshard.tools.cli import main; main(['archs'])", "import unshard.registry"]
+    "start",
+    ["from unshard.tools.cli import main; main(['archs'])", "from unshard.registry import convert"],
 )
 def test_windows_is_told_to_use_wsl(start):
     code = f"import signal, sys; sys.modules['fcntl'] = None; del signal.SIGHUP; {start}"

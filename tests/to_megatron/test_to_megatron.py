@@ -1,8 +1,12 @@
 """`unshard to-megatron`. That Megatron loads each family's result is in test_families.py."""
 
+import io
+import pickle
 import shutil
 import subprocess
 import sys
+import zipfile
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -49,10 +53,27 @@ def test_it_converts_back_with_no_flag(cli, model, tmp_path, out, monkeypatch, c
     (model / "tokenizer.json").write_text("{}")
     cli("to-megatron", model, tmp_path / "megatron", "--layer-keys", choice)
     assert key in keys_of(tmp_path / "megatron")
-    assert len(list((tmp_path / "megatron").glob("*.distcp"))) > 3
+    assert len(list((tmp_path / "megatron").rglob("*.distcp"))) > 3
     cli("convert", tmp_path / "megatron", out)
     assert_converted(out, DENSE)
     assert (out / "tokenizer.json").read_text() == "{}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["all", "bare"])
+def test_every_chunk_is_a_zip_file_with_the_right_crc(cli, model, out, monkeypatch, layout):
+    """Blocks are made so small that several threads share each chunk."""
+    monkeypatch.setattr("unshard.converters.reading.reader.BLOCK", 128)
+    monkeypatch.setattr("unshard.converters.reading.reader.TASK", 256)
+    cli("to-megatron", model, out, "--layout", layout, "--workers", 4)
+    places = pickle.loads((out / ".metadata").read_bytes()).storage_data.values()
+    storages = 0
+    for place in places:
+        data = (out / place.relative_path).read_bytes()[place.offset :][: place.length]
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        assert archive.testzip() is None
+        storages += archive.namelist().count("archive/data/0")
+    assert storages > 10
 
 
 def test_it_replaces_only_its_own_output_and_only_when_told(cli, model, tmp_path, out):
@@ -132,7 +153,7 @@ def test_norms_are_stored_as_bridge_stores_them_and_the_folder_says_how(
     written = tmp_path / "megatron"
     told = cli("to-megatron", folder_of(case) / "expected", written, "--producer", "bridge").out
     assert ("zero-centred" in told) == centred
-    settings = read_json(written / "transformer_config.json")
+    settings = read_json(written / "release/transformer_config.json")
     assert settings["layernorm_zero_centered_gamma"] is centred
     ours, theirs = norms(written), norms(folder_of(case) / "ckpt")
     assert {key: ours[key] for key in theirs} == theirs != {}
@@ -142,16 +163,16 @@ def test_norms_are_stored_as_bridge_stores_them_and_the_folder_says_how(
 
 @pytest.mark.slow
 def test_torch_loads_a_chunk_of_any_dtype():
-    import io
-
     import torch
 
-    from unshard.converters.files.torch_writer import around_tensor
+    from unshard.converters.files.torch_writer import around_tensor, with_crc
     from unshard.converters.tensors.dtypes import DTYPES
 
     for dtype in DTYPES.values():
         data = bytes(byte % 2 if dtype.name == "bool" else byte for byte in range(6 * dtype.size))
         before, after = around_tensor(dtype, (1, 2, 3))
-        tensor = torch.load(io.BytesIO(before + data + after), weights_only=True)
+        tensor = torch.load(
+            io.BytesIO(before + data + with_crc(after, zlib.crc32(data))), weights_only=True
+        )
         assert (tensor.dtype, tensor.shape) == (getattr(torch, dtype.name), (1, 2, 3))
         assert tensor.view(torch.uint8).numpy().tobytes() == data

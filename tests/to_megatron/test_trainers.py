@@ -1,12 +1,14 @@
-"""Megatron-LM and Megatron-Bridge start a run from `to-megatron --layout release`."""
+"""Megatron-LM, Megatron-Bridge and verl start from the folder that `to-megatron` writes."""
 
 import shlex
+import shutil
 
 import pytest
 from peers.stacks import BRIDGE
 
 from support.corpus import assert_same, expected, folder_of, load_tensors, packed, read_json
-from support.trainer_stacks import MEGATRON_LM
+from support.folders import model_folder
+from support.trainer_stacks import MEGATRON_LM, VERL_091
 from unshard.registry import convert, to_megatron
 
 VPP = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
@@ -15,7 +17,7 @@ TIED = "megatron-ranks-qwen2-tied-tp2-pp2-vpp2"
 
 def release(case, to):
     """The flags that the summary asks for."""
-    notes = to_megatron(folder_of(case) / "expected", to, layout="release").notes
+    notes = to_megatron(folder_of(case) / "expected", to).notes
     assert not any("cannot build" in note for note in notes)
     return [flag for note in notes for flag in shlex.split(note.partition("give them too:")[2])]
 
@@ -103,17 +105,35 @@ def load_in_bridge(folder, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "layout"),
+    ("case", "folder", "layout"),
     [
-        (TIED, {"pp": 2, "vpp": 2}),
-        ("text-qwen3next-tp2-ep2", {"tp": 2, "ep": 2}),
-        ("vision-qwen25vl-bridge-tp2", {}),
+        (TIED, "all", {"pp": 2, "vpp": 2}),
+        ("text-qwen3next-tp2-ep2", "all", {"tp": 2, "ep": 2}),
+        ("vision-qwen25vl-bridge-tp2", "release", {}),
     ],
 )
-def test_bridge_takes_it_as_a_pretrained_checkpoint(case, layout, out):
+def test_bridge_takes_it_as_a_pretrained_checkpoint(case, folder, layout, out):
     model = folder_of(case) / "expected"
-    to_megatron(model, out, layout="release", producer="bridge")
+    to_megatron(model, out, layout=folder, producer="bridge")
     BRIDGE.run(load_in_bridge, out, model, **layout)
+
+
+def load_in_verl(folder, model):
+    from peers import bridges, judging
+    from verl.utils.model import load_mcore_dist_weights
+
+    built = bridges.Bridge(model)
+    load_mcore_dist_weights(built.models, str(folder))
+    judging.assert_equal(
+        judging.held(built.models), judging.held(bridges.Bridge(model).fill().models)
+    )
+
+
+@pytest.mark.slow
+def test_verl_takes_the_same_folder(out):
+    model = folder_of(TIED) / "expected"
+    to_megatron(model, out, producer="bridge")
+    VERL_091.run(load_in_verl, out, model, tp=2)
 
 
 @pytest.mark.parametrize(
@@ -125,12 +145,23 @@ def test_bridge_takes_it_as_a_pretrained_checkpoint(case, layout, out):
     ],
 )
 def test_the_summary_says_what_megatron_lm_cannot_build(case, lacking, out):
-    notes = to_megatron(folder_of(case) / "expected", out, layout="release").notes
+    notes = to_megatron(folder_of(case) / "expected", out).notes
     assert any("cannot build" in note and lacking in note for note in notes)
 
 
-def test_the_bare_layout_says_who_needs_the_other(cli, out):
-    assert "--layout release" in cli("to-megatron", folder_of(TIED) / "expected", out).out
+def test_the_bare_layout_says_who_cannot_load_it(cli, out):
+    said = cli("to-megatron", folder_of(TIED) / "expected", out, "--layout", "bare").out
+    assert "random weights" in said
+
+
+def test_a_step_that_a_run_saved_into_the_folder_is_the_one_converted(tmp_path, out):
+    run, case = tmp_path / "run", "megatron-dist-qwen2-tied-tp2-pp2"
+    untrained = {name: tensor + 1 for name, tensor in expected(case).items()}
+    to_megatron(model_folder(tmp_path / "base", untrained, case), run)
+    shutil.copytree(folder_of(case) / "ckpt" / "dist_ckpt", run / "iter_0000005")
+    (run / "latest_checkpointed_iteration.txt").write_text("5")
+    convert(run, out)
+    assert_same(load_tensors(out), expected(case))
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,13 @@ def _to_megatron(parser: ArgumentParser) -> None:
     parser.add_argument("src", metavar="HF_DIR", help="a model's folder, or its Hub id")
     parser.add_argument("dst", metavar="DST", help="a new or empty folder")
     add_options(parser, SourceOptions, only=("arch", "producer", "allow_lossy", "workers"))
-    about = "release is a run folder, for Megatron-LM's --load and for Bridge (default: bare)"
-    parser.add_argument("--layout", choices=("bare", "release"), default="bare", help=about)
+    parser.add_argument(
+        "--layout",
+        choices=("all", "release", "bare"),
+        default="all",
+        help="`release` is only for Megatron-LM and Megatron-Bridge, and `bare` only for verl and "
+        "dist_checkpointing.load (default: all, which each of them loads)",
+    )
     parser.add_argument(
         "--layer-keys",
         choices=("auto", "stacked", "per-layer"),

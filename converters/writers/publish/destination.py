@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.converters.runs.folder_names import TRACKER
+from unshard.converters.runs.folder_names import RELEASE, TRACKER
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.paths import absolute, as_url, on_disk, real
@@ -120,7 +120,7 @@ class Destination:
 
     def _is_ours(self, name: str) -> bool:
         """Return whether `to-megatron` wrote the entry. A trainer's save is never replaced."""
-        shard = name in _TORCH_DIST or name.endswith(".distcp") or name == "release"
+        shard = name in _TORCH_DIST or name.endswith(".distcp") or name == RELEASE
         return shard and (self.real / hf_files.RECORD).exists()
 
     def _is_hf_folder(self, names: list[str]) -> bool:
