@@ -1,6 +1,6 @@
 """The trainers that start from what unshard writes, or call it."""
 
-from peers.stacks import BRIDGE, NEWEST, megatron_core
+from peers.stacks import BRIDGE_06, NEWEST, megatron_core
 
 MEGATRON_LM = NEWEST.plus(preload=("support.megatron_lm",))
 # verl imports these, and its engines do without them.
@@ -9,4 +9,5 @@ _VERL = {
     "hollow": ("ray", "tensordict", "codetiming", "orjson", "pandas", "cachetools"),
 }
 VERL_071 = megatron_core("0.16.1").plus("verl==0.7.1", "mbridge==0.15.1", **_VERL)
-VERL_091 = BRIDGE.plus("verl==0.9.1", **_VERL)
+# verl 0.9.1 cannot be imported on megatron-core 0.21.
+VERL_091 = BRIDGE_06.plus("verl==0.9.1", **_VERL)
