@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from unshard.arch.language.expr import MOST_LAYERS
@@ -126,17 +127,24 @@ def _keys(spec: "Spec", scope: Scope) -> tuple[tuple[str, str], ...]:
 def _placed(part: Part, found: list[Link], is_text: bool) -> Iterator[Link]:
     """Yield a part's links under the names that they have in the whole model."""
     prefix = f"{part.megatron}." if part.megatron else ""
+
+    @cache
+    def placed(layer: Layer) -> Layer:
+        return layer._replace(stack=prefix + layer.stack)
+
     if part.whole:
         shapes = {link.hf: link.hf_shape for link in found if link.hf}
         found = [Link.whole(name, name, shape, cut=REPLICATED) for name, shape in shapes.items()]
     for link in found:
-        link = link.under(prefix, "")
+        hf, loaded, layer = link.hf, link.loaded_as, link.layer
+        if hf and link.role not in ("score", "score_bias"):
+            hf, loaded = part.hf_name(hf), loaded and (part.hf_name(loaded[0]), *loaded[1:])
+        link = link._replace(
+            megatron=prefix + link.megatron, hf=hf, loaded_as=loaded, layer=layer and placed(layer)
+        )
         if not is_text:
             # A run's rotary and norm settings describe only its language model.
             link = link._replace(rotary=None, norm_offset=None, role="")
-        if link.hf and link.role not in ("score", "score_bias"):
-            loaded = link.loaded_as and (part.hf_name(link.loaded_as[0]), *link.loaded_as[1:])
-            link = link._replace(hf=part.hf_name(link.hf), loaded_as=loaded)
         yield link
 
 

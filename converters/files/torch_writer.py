@@ -6,7 +6,6 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import chain
 from math import prod
 from typing import Any
 
@@ -20,6 +19,7 @@ _END = struct.Struct("<4s4xHHII2x")
 _ZIP_VERSION, _ALIGNMENT, _HAS_DESCRIPTOR = 20, 64, 0x08
 _CRC_IN_DESCRIPTOR, _CRC_IN_CENTRAL = 4, 16
 _STORAGE = b"archive/data/0"
+_PROTOCOL = pickle.PROTO + b"\x02"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Name:
 class Call:
     """The result of a call that the loader makes."""
 
-    function: Name
+    function: "Name | Opcodes"
     args: tuple[Any, ...] = ()
 
 
@@ -42,15 +42,8 @@ class Call:
 class Instance:
     """An object that the loader creates and then gives its `state`."""
 
-    kind: Name
+    kind: "Name | Opcodes"
     state: Any
-
-
-@dataclass(frozen=True, slots=True)
-class Pairs:
-    """A dict whose items are made as they are written."""
-
-    items: Iterable[tuple[Any, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,54 +51,79 @@ class _Storage:
     persistent_id: tuple[Any, ...]
 
 
+class Opcodes(bytes):
+    """A value that is pickled already."""
+
+
+SLOT = Opcodes(b"\0(a slot in a template)\0")
+
+
 def dumps(value: Any) -> bytes:
-    """Pickle a value that may name classes which are not installed, as `pickle.dumps` cannot."""
-    out, memo = bytearray(pickle.PROTO + b"\x02"), dict[str | Name, int]()
-
-    def put(value: Any, then: bytes = b"") -> None:
-        match value:
-            case str() | Name() if value in memo:
-                out.extend(pickle.LONG_BINGET + struct.pack("<I", memo[value]))
-            case str() | Name():
-                out.extend(_spelled(value) + pickle.LONG_BINPUT + struct.pack("<I", len(memo)))
-                memo[value] = len(memo)
-            case int() if type(value) is int and 0 <= value < 1 << 31:
-                out.extend(pickle.BININT + struct.pack("<i", value))
-            case tuple():
-                put_all(b"", value, pickle.TUPLE)
-            case list():
-                put_all(pickle.EMPTY_LIST, value, pickle.APPENDS)
-            case dict():
-                put(Pairs(value.items()))
-            case Pairs(items):
-                put_all(pickle.EMPTY_DICT, chain.from_iterable(items), pickle.SETITEMS)
-            case Call(function, args):
-                put(function)
-                put(args, pickle.REDUCE)
-            case Instance(kind, state):
-                put(kind, pickle.EMPTY_TUPLE + pickle.NEWOBJ)
-                put(state, pickle.BUILD)
-            case _Storage(persistent_id):
-                put(persistent_id, pickle.BINPERSID)
-            case _:
-                out.extend(pickle.dumps(value, 2)[2:-1])
-        out.extend(then)
-
-    def put_all(first: bytes, items: Iterable[Any], last: bytes) -> None:
-        out.extend(first + pickle.MARK)
-        for item in items:
-            put(item)
-        out.extend(last)
-
-    put(value, pickle.STOP)
-    return bytes(out)
+    """Return a whole pickle. Unlike `pickle.dumps`, this can name what it cannot import."""
+    return _PROTOCOL + encoded(value) + pickle.STOP
 
 
-def _spelled(value: str | Name) -> bytes:
-    """Return the opcode that pushes a string or a name for the first time."""
-    if isinstance(value, Name):
-        return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
-    return pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()
+def encoded(value: Any) -> bytes:
+    """Return the pickle opcodes that put one value on the loader's stack."""
+    match value:
+        case str():
+            text = value.encode()
+            return pickle.BINUNICODE + len(text).to_bytes(4, "little") + text
+        case Opcodes():
+            return value
+        case int() if type(value) is int and 0 <= value < 1 << 31:
+            return pickle.BININT + value.to_bytes(4, "little")
+        case tuple():
+            return b"".join([pickle.MARK, *map(encoded, value), pickle.TUPLE])
+        case list():
+            return encoded_list(map(encoded, value))
+        case dict():
+            return encoded_dict(encoded(key) + encoded(item) for key, item in value.items())
+        case Name(module, name):
+            return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+        case Call(function, args):
+            return encoded(function) + encoded(args) + pickle.REDUCE
+        case Instance(kind, state):
+            new = encoded(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+            return new + encoded(state) + pickle.BUILD
+        case _Storage(persistent_id):
+            return encoded(persistent_id) + pickle.BINPERSID
+    return pickle.dumps(value, 2)[2:-1]
+
+
+def encoded_list(items: Iterable[bytes]) -> bytes:
+    """Return the opcodes of a list, given those of each item."""
+    return b"".join([pickle.EMPTY_LIST, pickle.MARK, *items, pickle.APPENDS])
+
+
+def encoded_dict(items: Iterable[bytes]) -> bytes:
+    """Return the opcodes of a dict, given those of each key followed by its value."""
+    return b"".join([pickle.EMPTY_DICT, pickle.MARK, *items, pickle.SETITEMS])
+
+
+def template(value: Any) -> bytes:
+    """Return a value's opcodes as a format for `%`, which takes the opcodes of each `SLOT`."""
+    return encoded(value).replace(b"%", b"%%").replace(SLOT, b"%b")
+
+
+class Memo:
+    """The names and strings that a large pickle spells once, at its start, and then refers to."""
+
+    def __init__(self) -> None:
+        self._references: dict[str | Name, Opcodes] = {}
+        self._definitions: list[bytes] = []
+
+    def __call__(self, value: str | Name) -> Opcodes:
+        """Return the opcodes that refer to a value."""
+        if value not in self._references:
+            number = len(self._references).to_bytes(4, "little")
+            self._definitions.append(encoded(value) + pickle.LONG_BINPUT + number + pickle.POP)
+            self._references[value] = Opcodes(pickle.LONG_BINGET + number)
+        return self._references[value]
+
+    def dumps(self, opcodes: bytes) -> bytes:
+        """Return the whole pickle of a value whose opcodes refer to this memo."""
+        return b"".join([_PROTOCOL, *self._definitions, opcodes, pickle.STOP])
 
 
 def replace_texts(pickled: bytes, pattern: bytes, change: Callable[[str], str]) -> bytes:
@@ -114,7 +132,7 @@ def replace_texts(pickled: bytes, pattern: bytes, change: Callable[[str], str]) 
     This is much quicker than pickling again, and safe because the pickle holds no offsets.
     """
     found = re.compile(re.escape(pickle.BINUNICODE) + b"....(" + pattern + b")", re.DOTALL)
-    return found.sub(lambda match: _spelled(change(match[1].decode())), pickled)
+    return found.sub(lambda match: encoded(change(match[1].decode())), pickled)
 
 
 def saved(value: Any) -> bytes:

@@ -18,13 +18,12 @@ _SHOWN = 8
 
 
 def megatron_tensors(
-    tensors: Tensors, config: Config, link_table: LinkTable, equal: Equal, findings: Findings
+    tensors: Tensors, config: Config, link_table: LinkTable, findings: Findings
 ) -> Tensors:
     """Return a Hugging Face model's tensors as Megatron's, and record those that have no place."""
     if any(name not in tensors for name in link_table.by_hf):
         tensors = as_linked(tensors, link_table)
     _check_shapes(tensors, link_table, findings)
-    _check_mtp_copies(tensors, link_table.spec, config, equal, findings)
     _report_unplaced(tensors, config, link_table, findings)
     return link_table.to_megatron(tensors, main_dtype(tensors) or FLOAT32)
 
@@ -40,7 +39,7 @@ def _check_shapes(tensors: Tensors, link_table: LinkTable, findings: Findings) -
     findings.problems.refuse()
 
 
-def _check_mtp_copies(
+def check_mtp_copies(
     tensors: Tensors, spec: Spec, config: Config, equal: Equal, findings: Findings
 ) -> None:
     """Check that nothing is lost when the MTP layers use the model's own embedding and head."""

@@ -220,12 +220,15 @@ def _fill_each_row_once(links: list[Link]) -> bool:
     first = links[0]
     if not first.hf_shape:
         return True
-    shape, by_slot = _matrix_shape(first), _grouped((link.slot, link) for link in links)
+    shape = _matrix_shape(first)
     if first.padded:
         return len(links) == 1
+    if len(links) == 1 and first.slot is None and not first.put_columns:
+        return first.put == range(shape[0]) and _fits(first, shape)
     if first.put_columns:
         columns = tuple(link.put_columns or range(0) for link in links)
         return all(link.put == range(shape[0]) for link in links) and rows_tile(columns, shape[1])
+    by_slot = _grouped((link.slot, link) for link in links)
     slots = {None} if first.slot is None else set(range(first.hf_shape[0]))
     return (
         by_slot.keys() == slots

@@ -10,7 +10,7 @@ from unshard.converters.gather.from_hf import megatron_tensors
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
 from unshard.converters.tensors.computed import cast
-from unshard.converters.tensors.lazy import LazyTensor, concat, unread, zeros
+from unshard.converters.tensors.lazy import LazyTensor, concat, zeros
 
 
 class Fill(NamedTuple):
@@ -50,7 +50,7 @@ def find_fills(
     # A model with both kinds of head exports one, but can load either.
     spare = {source.roles.get(role) for role in ("score", "score_bias")} if "score" in heads else ()
     body = {n: t for n, t in source.tensors.items() if n not in spare}
-    values = megatron_tensors(body, source.config, live.link_table, unread, findings)
+    values = megatron_tensors(body, source.config, live.link_table, findings)
     if absent := [name for name in parameters.body if name not in values]:
         wanted = dict.fromkeys(k.hf for n in absent for k in live.link_table.by_megatron[n] if k.hf)
         raise UnshardError(

@@ -10,7 +10,16 @@ from typing import Any, ClassVar, Protocol
 
 from unshard.arch import UnshardError
 from unshard.converters.tensors.dtypes import DType
-from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, blocks, row_major
+from unshard.converters.tensors.lazy import (
+    Blob,
+    Box,
+    LazyTensor,
+    Piece,
+    Shape,
+    blocks,
+    row_major,
+    whole_box,
+)
 
 Block = Any
 """A numpy array for files, and a torch tensor in a training job."""
@@ -151,7 +160,9 @@ def stored_pieces(tensor: LazyTensor) -> Iterator[Piece]:
     """All that has to be read for a tensor, with each box in the input that it belongs to."""
     for piece in tensor.pieces:
         if isinstance(piece.store, Computed):
-            for each in piece.store.inputs(window(piece)[0]):
+            shape = piece.store.shape
+            is_whole = piece.shape == shape and piece.strides == row_major(shape)
+            for each in piece.store.inputs(whole_box(shape) if is_whole else window(piece)[0]):
                 yield from stored_pieces(each)
         elif piece.store:
             yield piece

@@ -71,7 +71,7 @@ class LazyTensor:
         cls, store: Store, shape: Shape, dtype: DType, offset: int = 0, strides: Shape | None = None
     ) -> "LazyTensor":
         strides = row_major(shape) if strides is None else strides
-        piece = Piece(tuple(map(range, shape)), store, offset, strides)
+        piece = Piece(whole_box(shape), store, offset, strides)
         return cls(shape, dtype, (piece,) if all(shape) else ())
 
     @classmethod
@@ -113,6 +113,8 @@ class LazyTensor:
 
     def crop(self, box: Sequence[range]) -> "LazyTensor":
         tensor = self
+        if box == whole_box(self.shape):
+            return tensor
         for axis, side in enumerate(box):
             tensor = tensor.take(axis, side)
         return tensor
@@ -265,6 +267,12 @@ def offset_of(tensor: LazyTensor, box: Box) -> int:
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple([slice(side.start, side.stop, side.step) for side in box])
+
+
+@lru_cache(maxsize=1024)
+def whole_box(shape: Shape) -> Box:
+    """Return the box that covers a shape. A model's many tensors of one shape share it."""
+    return tuple(map(range, shape))
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -85,10 +85,12 @@ def write_folder(
     group: Group,
     workers: int | None,
     progress: Progress | None,
+    check: Callable[[], None] = lambda: None,
 ) -> None:
     """Write the folder that was laid out for a checkpoint's model, and publish it once it is whole.
 
-    Every member of the group must call this. Each writes its own share of the files.
+    Every member of the group must call this. Each writes its own share of the files. `check` may
+    read weights and refuse; it runs once the destination is known to be usable.
     """
     if len(set(group.gather((folder.fingerprint, destination.name)))) > 1:
         raise UnshardError(
@@ -101,6 +103,7 @@ def write_folder(
     with staging(folder, destination, group) as stage, closing(OpenFiles(checksums)) as sources:
         with group.sync_errors_slow(), _from_one_save(model):
             check_shared(stage.folder)
+            check()
             digests = PlanDigest(versions(model.files_read(), strict=True))
             kept = keep_finished(stage, own, digests) if destination.resume else []
             # The earlier run could judge only the checksums that lay wholly within one file.

@@ -21,7 +21,7 @@ from unshard.converters.configs.flags import advice
 from unshard.converters.configs.to_run import as_arguments, run_settings
 from unshard.converters.findings import Findings
 from unshard.converters.gather.dist_keys import Entry, LayerKeys, to_keys
-from unshard.converters.gather.from_hf import megatron_tensors, shifted_norms
+from unshard.converters.gather.from_hf import check_mtp_copies, megatron_tensors, shifted_norms
 from unshard.converters.gather.hf_forms import form_of, in_form, recorded_form
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.gather.producers import producer_spec_for
@@ -90,7 +90,12 @@ def write_megatron(
         )
     log.debug("Writing %d keys for %s, in the layout %r", len(entries), producer, layout)
     parts = [part for entry in entries.values() for part in entry.parts.values()]
-    write_folder(model, folder, destination, Group(), options.workers, progress)
+
+    def check_copies() -> None:
+        check_mtp_copies(model.tensors, link_table.spec, model.config, equal, findings)
+        findings.refuse()
+
+    write_folder(model, folder, destination, Group(), options.workers, progress, check_copies)
     return Report(
         source=model.origin.path,
         format=model.origin.format,
@@ -118,8 +123,11 @@ def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tup
             f"Libraries build {spec.name} in different ways. This checkpoint is for "
             f"{' or '.join(chosen.producers)}, and --producer chooses another."
         )
-    shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    link_table = link_table_for_hf(in_form(chosen.spec, hf_form), config, model.head, shapes)
+    # The model was read by the spec's own rules. Most producers build exactly that form.
+    link_table = model.link_table
+    if chosen.spec is not variants(spec)[0].spec:
+        shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
+        link_table = link_table_for_hf(in_form(chosen.spec, hf_form), config, model.head, shapes)
     return link_table, producer or chosen.producers[0]
 
 
@@ -128,7 +136,7 @@ def _entries(
     model: HfModel, link_table: LinkTable, keys: LayerKeys, same: Equal, findings: Findings
 ) -> Mapping[str, Entry]:
     """Return the model's tensors in Megatron's form, under the keys of `torch_dist`."""
-    tensors = megatron_tensors(model.tensors, model.config, link_table, same, findings)
+    tensors = megatron_tensors(model.tensors, model.config, link_table, findings)
     if link_table.zero_centered:
         findings.notes.append(
             "The norms are zero-centred: build the model with layernorm_zero_centered_gamma."

@@ -6,21 +6,27 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from unshard.arch.megatron.modules import GROUPED_EXPERTS
 from unshard.converters.files.torch_writer import (
+    SLOT,
     Call,
     Instance,
+    Memo,
     Name,
-    Pairs,
     around_tensor,
-    dumps,
+    encoded,
+    encoded_dict,
+    encoded_list,
     replace_texts,
     saved,
+    template,
     with_crc,
 )
 from unshard.converters.gather.dist_keys import Entry, extra_state_keys
@@ -37,6 +43,7 @@ BACKENDS = {
     "common_backend_version": 1,
 }
 _CHUNK = 16 << 20  # A rank that loads reads the whole of each chunk that it needs a part of.
+_EXPERT_CHUNK = 64 << 20  # An expert's matrix nearly always goes to one rank, whole.
 _FILE = 512 << 20
 _DCP = "torch.distributed.checkpoint"
 _BYTE = DTYPES["uint8"]
@@ -169,9 +176,12 @@ def _file_name(number: int) -> str:
 def _chunks(entries: Mapping[str, Entry]) -> Iterator[tuple[str, Shape, Shape, LazyTensor]]:
     """Cut the entries into chunks, and yield each one's key, corner, shape and values."""
     for key, entry in entries.items():
+        most = _EXPERT_CHUNK if GROUPED_EXPERTS.fullmatch(key) else _CHUNK
+        boxes = list(blocks(entry.first.shape, most // entry.first.dtype.size))
+        starts = [tuple(side.start for side in box) for box in boxes]
         for index, tensor in entry.parts.items():
-            for box in blocks(tensor.shape, _CHUNK // tensor.dtype.size):
-                corner, part = (*index, *(side.start for side in box)), tensor.crop(box)
+            for box, start in zip(boxes, starts):
+                corner, part = index + start, tensor.crop(box) if len(boxes) > 1 else tensor
                 yield key, corner, (1,) * len(index) + part.shape, part
 
 
@@ -187,48 +197,51 @@ def _as_tensor(data: bytes) -> LazyTensor:
 
 
 def _metadata(entries: Mapping[str, Entry], places: Sequence[_Place]) -> bytes:
-    """Return the `.metadata` file: each key's shape and chunks, and where each chunk is."""
-    by_key: dict[str, list[_Place]] = {}
-    for place in places:
-        by_key.setdefault(place.key, []).append(place)
-    described = (
-        (key, _tensor(entries[key], own) if key in entries else _record("BytesStorageMetadata"))
-        for key, own in by_key.items()
+    """Return `.metadata`. It has a record for every chunk, so those are made from templates."""
+    memo = Memo()
+
+    def record(kind: str, module: str = "metadata", **fields: Any) -> Instance:
+        state = {memo(name): value for name, value in fields.items()}
+        return Instance(memo(Name(f"{_DCP}.{module}", kind)), state)
+
+    @cache
+    def size(shape: Shape | None) -> bytes:
+        return encoded(shape if shape is None else Call(memo(Name("torch", "Size")), (shape,)))
+
+    chunk = template(record("ChunkStorageMetadata", offsets=SLOT, sizes=SLOT))
+    tensor = template(record("TensorStorageMetadata", properties=SLOT, size=SLOT, chunks=SLOT))
+    an_object = encoded(record("BytesStorageMetadata"))
+    location = template(record("MetadataIndex", fqn=SLOT, index=None, offset=SLOT))
+    location += template(
+        record("_StorageInfo", "filesystem", relative_path=SLOT, offset=SLOT, length=SLOT)
     )
-    stored = Pairs(map(_located, places))
-    return dumps(_record("Metadata", state_dict_metadata=Pairs(described), storage_data=stored))
+    described: list[bytes] = []
+    located: list[bytes] = []
+    for key, group in groupby(places, lambda place: place.key):
+        own, entry = list(group), entries.get(key)
+        name = memo(key) if entry else encoded(key)
+        if entry:
+            chunks = encoded_list(chunk % (size(p.corner), size(p.shape)) for p in own)
+            whole = size(entry.leading + entry.first.shape)
+            described.append(name + tensor % (_properties(entry.first.dtype), whole, chunks))
+        else:
+            described.append(name + an_object)
+        located += (
+            location % (name, size(p.corner), memo(p.file), encoded(p.start), encoded(p.size))
+            for p in own
+        )
+    metadata = template(record("Metadata", state_dict_metadata=SLOT, storage_data=SLOT))
+    return memo.dumps(metadata % (encoded_dict(described), encoded_dict(located)))
 
 
-def _tensor(entry: Entry, places: Sequence[_Place]) -> Instance:
-    properties = (
-        Name("torch", entry.first.dtype.name),
+@cache
+def _properties(dtype: DType) -> bytes:
+    """Return the opcodes of torch's `TensorProperties` for a plain tensor of this dtype."""
+    state = (
+        Name("torch", dtype.name),
         Call(Name("torch.serialization", "_get_layout"), ("torch.strided",)),
         False,
         Call(Name(f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"), (0,)),
         False,
     )
-    return _record(
-        "TensorStorageMetadata",
-        properties=Instance(Name(f"{_DCP}.metadata", "TensorProperties"), properties),
-        size=_size(entry.leading + entry.first.shape),
-        chunks=[
-            _record("ChunkStorageMetadata", offsets=_size(place.corner), sizes=_size(place.shape))
-            for place in places
-        ],
-    )
-
-
-def _located(place: _Place) -> tuple[Instance, Instance]:
-    where = {"relative_path": place.file, "offset": place.start, "length": place.size}
-    return (
-        _record("MetadataIndex", fqn=place.key, index=None, offset=_size(place.corner)),
-        Instance(Name(f"{_DCP}.filesystem", "_StorageInfo"), where),
-    )
-
-
-def _record(kind: str, **fields: Any) -> Instance:
-    return Instance(Name(f"{_DCP}.metadata", kind), fields)
-
-
-def _size(shape: Shape | None) -> Call | None:
-    return None if shape is None else Call(Name("torch", "Size"), (shape,))
+    return encoded(Instance(Name(f"{_DCP}.metadata", "TensorProperties"), state))

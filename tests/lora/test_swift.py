@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
-from peers.stacks import SWIFT
+from peers.stacks import SWIFT_16
 
 from support.corpus import folder_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
-STACK = SWIFT.plus("ms-swift==4.6.0", hollow=("json_repair", "pandas"))
+STACK = SWIFT_16.plus("ms-swift==4.6.0", hollow=("json_repair", "pandas"))
 TP, TP_EP = {"tp": 2}, {"tp": 2, "ep": 2}
 RUNS = {
     "dense": ("megatron-dist-qwen2-tied-tp2-pp2", {"tp": 2, "pp": 2}, {"ref_adapters": ["dpo"]}),

@@ -8,6 +8,7 @@ import typing
 import warnings
 from contextlib import nullcontext, suppress
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -78,6 +79,9 @@ def _patch_megatron():
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
     CudaRNGStatesTracker.fork = lambda *args, **kwargs: nullcontext()
+    # This module asks for torch.device("cuda", current_device()), which needs a number.
+    rotary = import_module("megatron.core.models.common.embeddings.rotary_pos_embedding")
+    rotary.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
     # The saver would start a process, and import torch there, for a queue.
     with suppress(ModuleNotFoundError):  # 0.21 saves through torch.
         saver = import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")

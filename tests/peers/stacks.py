@@ -105,6 +105,9 @@ def bridges(*requirements):
 
 CURRENT = {"megatron-core": "0.21.0", "megatron-bridge": "0.8.0", "mcore-bridge": "1.8.0"}
 BRIDGE, SWIFT = bridges(*(f"{name}=={version}" for name, version in CURRENT.items()))
-# For the families that Megatron-Bridge has since dropped.
-BRIDGE_06, _ = bridges("megatron-core==0.19.2", "megatron-bridge==0.6.2")
+# verl 0.9.1 cannot be imported with megatron-core 0.21, nor ms-swift 4.6.0 with mcore-bridge 1.8.
+# Megatron-Bridge has also dropped some families since 0.6.
+BRIDGE_06, SWIFT_16 = bridges(
+    "megatron-core==0.19.2", "megatron-bridge==0.6.2", "mcore-bridge==1.6.5"
+)
 OLDEST, NEWEST = megatron_core("0.12.3"), megatron_core(CURRENT["megatron-core"])

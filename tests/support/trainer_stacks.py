@@ -9,5 +9,4 @@ _VERL = {
     "hollow": ("ray", "tensordict", "codetiming", "orjson", "pandas", "cachetools"),
 }
 VERL_071 = megatron_core("0.16.1").plus("verl==0.7.1", "mbridge==0.15.1", **_VERL)
-# verl 0.9.1 cannot be imported on megatron-core 0.21.
 VERL_091 = BRIDGE_06.plus("verl==0.9.1", **_VERL)
