@@ -38,7 +38,7 @@ def decoded(catalogue: Catalogue) -> Catalogue:
 
 
 def decoded_tensors(
-    stored: Mapping[str, LazyTensor], stated: Stated
+    stored: dict[str, LazyTensor], stated: Stated
 ) -> tuple[dict[str, LazyTensor], str]:
     """The plain tensors, and a note that says so."""
     from unshard.converters.quant.known import scheme_of

@@ -17,10 +17,10 @@ from unshard.converters.quant.operations import (
     power_of_two,
     squared,
 )
-from unshard.converters.quant.scheme import Scheme, Tensors, require_shape
+from unshard.converters.quant.scheme import Scheme, require_shape
 from unshard.converters.tensors.computed import Block, Math
 from unshard.converters.tensors.dtypes import BFLOAT16, E4M3, E8M0, FLOAT32, DType
-from unshard.converters.tensors.lazy import Box, LazyTensor, Shape
+from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, Tensors
 from unshard.converters.tensors.numpy_math import NumpyMath
 
 LARGEST = 448.0
@@ -33,6 +33,7 @@ class Fp8(Scheme):
     scale_dtype: DType = FLOAT32
 
     title: ClassVar[str] = "FP8"
+    methods: ClassVar[tuple[str, ...]] = ("fp8",)
     lists: ClassVar[tuple[str, ...]] = "modules_to_not_convert", "ignored_layers"
 
     def __post_init__(self) -> None:

@@ -8,10 +8,10 @@ from unshard.arch import UnshardError
 from unshard.converters.findings import RoundingErrors
 from unshard.converters.quant.nibbles import Grid, GroupScales, Packed, Unpacked, require_width
 from unshard.converters.quant.operations import grid
-from unshard.converters.quant.scheme import Scheme, Tensors, matches, require_shape
+from unshard.converters.quant.scheme import Scheme, matches, require_shape
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import DTYPES, DType
-from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, zeros
+from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, Tensors, zeros
 
 _GRID = Grid(tuple(map(float, range(-8, 8))))
 _FORMAT = "pack-quantized"
@@ -22,6 +22,7 @@ _INT32, _INT64 = DTYPES["int32"], DTYPES["int64"]
 @dataclass(frozen=True)
 class Int4(Scheme):
     title: ClassVar[str] = "INT4"
+    methods: ClassVar[tuple[str, ...]] = ("compressed-tensors",)
     lists: ClassVar[tuple[str, ...]] = ("ignore",)
 
     def __post_init__(self) -> None:

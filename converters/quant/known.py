@@ -10,7 +10,12 @@ from unshard.converters.quant.mxfp4 import Mxfp4
 from unshard.converters.quant.scheme import Scheme
 
 BY_FLAG: dict[str, type[Scheme]] = {"fp8": Fp8, "mxfp4": Mxfp4, "int4": Int4}
-_BY_METHOD: dict[str, type[Scheme]] = {"fp8": Fp8, "mxfp4": Mxfp4, "compressed-tensors": Int4}
+BUILT_IN: tuple[type[Scheme], ...] = (
+    Fp8,
+    Int4,
+    Mxfp4,
+)
+_BY_METHOD = {method: kind for kind in BUILT_IN for method in kind.methods}
 
 
 def scheme_of(stated: Mapping[str, Any]) -> Scheme:

@@ -14,10 +14,10 @@ from unshard.converters.quant.operations import (
     exponents,
     power_of_two,
 )
-from unshard.converters.quant.scheme import Scheme, Tensors, require_shape
+from unshard.converters.quant.scheme import Scheme, require_shape
 from unshard.converters.tensors.computed import Block, Math
 from unshard.converters.tensors.dtypes import BFLOAT16, DTYPES, E8M0, DType
-from unshard.converters.tensors.lazy import Box, LazyTensor, Piece, Shape
+from unshard.converters.tensors.lazy import Box, LazyTensor, Piece, Shape, Tensors
 
 _SIZES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 _GRID = Grid((*_SIZES, *(-size for size in _SIZES)))
@@ -28,6 +28,7 @@ _BLOCK, _UINT8 = (1, _GROUP), DTYPES["uint8"]
 @dataclass(frozen=True)
 class Mxfp4(Scheme):
     title: ClassVar[str] = "MXFP4"
+    methods: ClassVar[tuple[str, ...]] = ("mxfp4",)
     lists: ClassVar[tuple[str, ...]] = ("modules_to_not_convert",)
 
     def fields(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Quantising a model's projections, and saying in its config which modules stay plain."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 
@@ -20,7 +19,7 @@ from unshard.converters.request import Request
 from unshard.converters.tensors.dtypes import E8M0
 from unshard.converters.tensors.lazy import LazyTensor
 
-Tensors = Mapping[str, LazyTensor]
+Tensors = dict[str, LazyTensor]
 _SHOWN = 6
 
 

@@ -1,4 +1,4 @@
-"""A scheme: which stored tensors stand for a matrix, and what the config says of them."""
+"""The interface of a quantisation scheme, which built-in schemes and plugins both implement."""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,33 +9,42 @@ from typing import Any, ClassVar
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import RoundingErrors, about
-from unshard.converters.tensors.lazy import LazyTensor, Shape
+from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors
 
-Tensors = Mapping[str, LazyTensor]
+Stated = Mapping[str, Any]
+"""A `quantization_config`."""
 
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    stated: Mapping[str, Any] = field(default_factory=dict)
-    """The `quantization_config` that it follows, if any."""
+    """One way of storing matrices in few bits, as one `quantization_config` describes it.
+
+    A scheme that is only read sets `title` and `methods`, and implements `groups` and `decode`.
+    """
+
+    stated: Stated = field(default_factory=dict)
+    """The `quantization_config` that the scheme follows."""
 
     title: ClassVar[str]
-    lists: ClassVar[tuple[str, ...]]
-    """The config's fields that name the modules which stay plain."""
+    """What messages call the scheme."""
+    methods: ClassVar[tuple[str, ...]] = ()
+    """The values of `quant_method` that the scheme reads."""
+    lists: ClassVar[tuple[str, ...]] = ("modules_to_not_convert",)
+    """The fields of the `quantization_config` that name the modules which stay plain."""
 
     @abstractmethod
     def groups(self, stored: Tensors) -> Iterator[tuple[str, tuple[str, ...]]]:
-        """The name of each quantised tensor, with those of its codes, its scales and the like."""
+        """Yield each quantised matrix's plain name, with the names of its codes and scales."""
 
     @abstractmethod
-    def decode(self, name: str, *parts: LazyTensor) -> LazyTensor: ...
+    def decode(self, name: str, *parts: LazyTensor) -> LazyTensor:
+        """Return the plain matrix, given the tensors that `groups` named for it, in that order."""
 
-    @abstractmethod
-    def encode(self, name: str, tensor: LazyTensor, errors: RoundingErrors) -> Tensors: ...
+    def encode(self, name: str, tensor: LazyTensor, errors: RoundingErrors) -> Tensors:
+        raise UnshardError(f"unshard reads {self.title}, but does not write it.")
 
-    @abstractmethod
     def fields(self) -> dict[str, Any]:
-        """Its `quantization_config`, but for the lists."""
+        return {}
 
     def decoded(self, stored: Tensors) -> dict[str, LazyTensor]:
         plain = dict(stored)
