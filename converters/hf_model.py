@@ -17,6 +17,7 @@ from unshard.converters.gather.hf_names import HfNames
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.sources.catalogue import Replica
 from unshard.converters.storage import hf_files
+from unshard.converters.storage.hf_files import SideFile
 from unshard.converters.storage.paths import Version, path_of, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Tensors
@@ -77,7 +78,7 @@ class HfModel:
     """The value head of a policy that also has a language head, under TRL's names."""
     replicas: tuple[Replica, ...] = ()
     """The stored tensors that are taken for copies of those in use."""
-    side_files: Mapping[str, StoragePath] = field(default_factory=dict)
+    side_files: Mapping[str, SideFile] = field(default_factory=dict)
     """The tokenizer, templates and code that go with the model, by their names in its folder."""
     origin: Origin = field(default_factory=Origin)
     findings: Findings = field(default_factory=Findings)

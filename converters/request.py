@@ -9,6 +9,7 @@ from unshard.converters.configs.hf_config import Config
 from unshard.converters.lora import LoraSettings
 from unshard.converters.options import LoraMode, Quantize
 from unshard.converters.runs.save import Save
+from unshard.converters.storage.hf_files import SideFile
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Tensors
@@ -26,7 +27,7 @@ class Request:
     """Whether the config was worked out from the run's settings."""
     names_beside_config: Collection[str] = ()
     """The tensors of the repository that the config is from, which show that repository's form."""
-    side_files: Mapping[str, StoragePath] = field(default_factory=dict)
+    side_files: Mapping[str, SideFile] = field(default_factory=dict)
     base: Save | None = None
     producer: str | None = None
     dtype: DType | None = None

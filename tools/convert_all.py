@@ -19,7 +19,8 @@ from unshard.converters.runs.list_saves import outputs_of, saves_of
 from unshard.converters.runs.locate import choices
 from unshard.converters.sources.catalogue import Replica
 from unshard.converters.storage import hf_files
-from unshard.converters.storage.inputs import names_in, read_bytes
+from unshard.converters.storage.hf_files import contents_of
+from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, as_url, path_of, place, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Tensors
@@ -110,7 +111,7 @@ def _digest(model: HfModel) -> str | None:
     tensors = PlanDigest(versions(model.files_read(), strict=True)).of(everything)
     digest = sha256(json.dumps([tensors, model.config], sort_keys=True).encode())
     for name, path in sorted(model.side_files.items()):
-        digest.update(name.encode() + sha256(read_bytes(path)).digest())
+        digest.update(name.encode() + sha256(contents_of(path)).digest())
     return digest.hexdigest() if tensors else None
 
 
@@ -132,7 +133,7 @@ def _difference(
     if digest and digest == read_record(output).plan_sha256 and _is_untouched(output, stored):
         return None
     for name, path in model.side_files.items():
-        if read_bytes(output / name) != read_bytes(path):
+        if contents_of(output / name) != contents_of(path):
             return f"its {name} differs"
     unequal = distances((Replica(name, planned[name], stored[name]) for name in planned), workers)
     return f"{min(unequal)} differs" if unequal else None

@@ -3,8 +3,11 @@
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 
-from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.inputs import names_in, read_bytes
 from unshard.converters.storage.protocol import StoragePath
+
+SideFile = StoragePath | bytes
+"""A file that goes beside the weights: a path to copy, or contents that were computed."""
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -38,6 +41,11 @@ _LITTER = (
     *("lost+found", ".DS_Store", "._*", ".ipynb_checkpoints", "Thumbs.db", "desktop.ini"),
     *(".directory", ".nfs*", ".snapshot", ".Trash*", ".fseventsd", ".Spotlight-V100", ".gitkeep"),
 )
+
+
+def contents_of(file: SideFile) -> bytes:
+    """Return the bytes of a side file."""
+    return file if isinstance(file, bytes) else read_bytes(file, most=1 << 32)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -15,6 +15,7 @@ from unshard.converters.reading.checksums import Checksums
 from unshard.converters.reading.open_files import OpenFiles
 from unshard.converters.reading.workers import Progress, finish_checksums
 from unshard.converters.storage import hf_files
+from unshard.converters.storage.hf_files import SideFile
 from unshard.converters.storage.paths import forget, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import partly_used_blobs
@@ -36,7 +37,7 @@ class Folder:
     """The files that hold tensors."""
     texts: dict[str, Mapping[str, Any] | str] = field(default_factory=dict)
     """The contents of JSON files and of plain text files."""
-    copies: dict[str, StoragePath] = field(default_factory=dict)
+    copies: dict[str, SideFile] = field(default_factory=dict)
     """The files that are copied from elsewhere."""
 
     def owners(self, members: int) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unshard.arch import UnshardError
+from unshard.converters.storage.hf_files import SideFile
 from unshard.converters.storage.inputs import opened, read_at, reason
 from unshard.converters.storage.paths import as_url, on_disk
 from unshard.converters.storage.protocol import StoragePath
@@ -101,7 +102,7 @@ def begun(folder: StoragePath, shard: OutputFile, fsync: bool) -> Iterator[NewFi
         yield file
 
 
-def copy_file(source: StoragePath, to: StoragePath, fsync: bool) -> None:
+def copy_file(source: SideFile, to: StoragePath, fsync: bool) -> None:
     """Copy a file's contents to a new file. Either may be in an object store."""
     with created(to, fsync, size_of(source)) as new:
         start = 0
@@ -111,13 +112,18 @@ def copy_file(source: StoragePath, to: StoragePath, fsync: bool) -> None:
             start += len(data)
 
 
-def size_of(path: StoragePath) -> int:
+def size_of(path: SideFile) -> int:
     """Return an input file's size, or refuse a file that cannot be read."""
+    if isinstance(path, bytes):
+        return len(path)
     with opened(path) as (_, size):
         return size
 
 
-def _parts(path: StoragePath) -> Iterator[bytes]:
+def _parts(path: SideFile) -> Iterator[bytes]:
+    if isinstance(path, bytes):
+        yield path
+        return
     with opened(path) as (fd, size):
         for start in range(0, size, PART):
             yield read_at(fd, start, min(PART, size - start))

@@ -16,10 +16,10 @@ from unshard.converters.read_model import read_model
 from unshard.converters.request import Request
 from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Hints
-from unshard.converters.storage.inputs import opened
 from unshard.converters.storage.paths import Location, text_of
 from unshard.converters.tensors.computed import Computed, window
 from unshard.converters.tensors.lazy import Blob, LazyTensor, unread
+from unshard.converters.writers.new_files import size_of
 from unshard.registry.api import open as opening
 from unshard.registry.detect_family import fitting_families
 
@@ -97,8 +97,8 @@ def _with_family(save: Save, options: ReadOptions, facts: Facts) -> ReadOptions:
 
 def _check_readable(request: Request, findings: Findings) -> None:
     for path in request.side_files.values():
-        with findings.problems.noted(), opened(path):
-            pass
+        with findings.problems.noted():
+            size_of(path)
 
 
 def _of_model(

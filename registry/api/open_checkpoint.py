@@ -11,7 +11,7 @@ from unshard.converters.configs.hf_config import Config
 from unshard.converters.hf_model import HfModel
 from unshard.converters.options import ReadOptions, takes
 from unshard.converters.reading.arrays import ArrayReader
-from unshard.converters.storage.inputs import read_bytes
+from unshard.converters.storage.hf_files import contents_of
 from unshard.converters.storage.paths import Location
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import LazyTensor
@@ -68,7 +68,7 @@ class OpenCheckpoint:
     @property
     def side_files(self) -> dict[str, bytes]:
         """The tokenizer, chat template and other files of the model's folder, by name."""
-        return {name: read_bytes(path) for name, path in self._model.side_files.items()}
+        return {name: contents_of(path) for name, path in self._model.side_files.items()}
 
     @property
     def value_head(self) -> dict[str, Tensor]:
