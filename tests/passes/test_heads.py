@@ -96,14 +96,15 @@ def test_a_tied_copy_that_drifted_by_one_value_is_reported_and_kept(cli, tmp_pat
 
 
 @pytest.mark.slow
-def test_norms_that_drifted_between_ranks_are_reported(cli, tmp_path, out):
+def test_norms_that_drifted_between_ranks_need_allow_mismatch(cli, refused, tmp_path, out):
     steps = itertools.count()
 
     def drift(state):
         state["model.norm.weight"] = state["model.norm.weight"] * (1 + 0.02 * next(steps))
 
-    summary = cli("convert", rewrite(copy_case(OLD, tmp_path) / "ckpt", drift), out).out
-    assert "model.norm.weight have drifted apart" in summary
+    source = rewrite(copy_case(OLD, tmp_path) / "ckpt", drift)
+    refused(source, words=["model.norm.weight differ", "--allow-mismatch"])
+    assert "the first is used" in cli("convert", source, out, "--allow-mismatch").out
 
 
 @pytest.mark.slow

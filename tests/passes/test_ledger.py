@@ -93,7 +93,7 @@ def test_nothing_is_skipped_by_a_part_of_its_name(tmp_path, out):
     with pytest.warns(UserWarning):
         dcp.save(state, checkpoint_id=tmp_path / "ckpt", no_dist=True)
     (tmp_path / "ckpt/config.json").write_text('{"model_type": "custom"}')
-    report = convert(tmp_path / "ckpt", out)
+    report = convert(tmp_path / "ckpt", out, allow_lossy=True)
     assert_same(load_tensors(out), {n: t.numpy() for n, t in model.state_dict().items()})
     assert "reward_scale" in " ".join(report.losses)
 
@@ -116,7 +116,7 @@ def test_rows_beyond_the_runs_padding_are_a_loss(tmp_path, out, multiple, lossy)
     case = copy_case(PADDED, tmp_path)
     args = Namespace(make_vocab_size_divisible_by=multiple, tensor_model_parallel_size=2)
     torch.save({"args": args}, case / "ckpt/iter_0000010/common.pt")
-    losses = convert(case / "ckpt", out, hf_config=case / "hf").losses
+    losses = convert(case / "ckpt", out, hf_config=case / "hf", allow_lossy=lossy).losses
     assert ["Rows 50 to 127" in loss for loss in losses] == [True] * lossy
 
 

@@ -119,7 +119,9 @@ def test_of_several_dicts_the_model_is_converted_and_the_others_are_losses(tmp_p
     state = {"ema": {name: -tensor for name, tensor in model.items()}, "model": model}
     with pytest.warns(UserWarning):
         dcp.save(state, checkpoint_id=tmp_path / "ckpt", no_dist=True)
-    report = convert(tmp_path / "ckpt", out, hf_config=model_folder(tmp_path / "hf"))
+    report = convert(
+        tmp_path / "ckpt", out, hf_config=model_folder(tmp_path / "hf"), allow_lossy=True
+    )
     assert_same(load_tensors(out), expected(LLAMA))
     assert "ema." in " ".join(report.losses)
 

@@ -93,8 +93,10 @@ def _check_imports(job):
         raise Failure(f"conversion imported {', '.join(sorted(heavy))}")
 
 
-def convert(dtype=None, open_files=0):
+def convert(dtype=None, open_files=0, synced=False):
+    """Unless it is `synced`, the run ends before its output is on the disk, as `cp` does."""
     flags = ["--dtype", dtype] if dtype else []
+    flags += [] if synced else ["--no-fsync"]
     return Contender(
         "unshard",
         lambda job: [UNSHARD, "convert", job.source, job.output, *flags],
@@ -146,6 +148,11 @@ def _verl_command(job):
 HELP = Contender("unshard", lambda job: [UNSHARD, "--help"], _check_help)
 CP = Contender(
     "cp", lambda job: ["cp", "-r", "--reflink=never", job.source, job.output], _check_copy
+)
+CP_AND_SYNC = Contender(
+    "cp",
+    lambda job: ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', job.source, job.output],
+    _check_copy,
 )
 VERL_MERGER = Contender(
     "verl",

@@ -57,7 +57,7 @@ def _run_once(contender, job, cache, check):
     command = contender.command(job)
     shutil.rmtree(job.output, ignore_errors=True)
     _set_page_cache(job.source, cache)
-    if cache == "primed":
+    if cache == "warm" and job.source:
         _prime_memory(size_of(job.source) * 4 // 3)  # The output, and room to spare.
     try:
         launcher = subprocess.run(

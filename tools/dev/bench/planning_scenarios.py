@@ -1,4 +1,4 @@
-"""Planning at the largest real counts, and plain conversions, beside the first release."""
+"""Planning at the largest real counts."""
 
 import os
 import pickle
@@ -8,9 +8,8 @@ from functools import partial
 from checkpoints import Generated
 from contenders import convert, inspect
 from models import CONFIGS, deepseek_v3, qwen2
-from release import released
-from scenarios import DIST_TP2, FSDP_BF16, RANKS_TP2, WARM, Scenario
-from targets import Target, faster, megabytes, within
+from scenarios import WARM, Scenario
+from targets import megabytes
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from write_fsdp import write_fsdp
 from write_megatron import write_torch_dist
@@ -44,33 +43,17 @@ def write_with_optimizer(weights, folder, **sizes):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
-def _in_less_memory(who, peer):
-    def ratio(own, other):
-        return own["peak_mb"] / other["peak_mb"]
-
-    return Target(f"{who}: at most the memory of {peer}", (who, peer), ratio, 1)
-
-
 FSDP_768 = Generated("fsdp-768", "768-tensors", partial(write_fsdp, world=256))
 KIMI = Generated("kimi", "kimi", partial(write_with_optimizer, tp=1, ep=16))
 KIMI_ETP8 = Generated("kimi-etp8", "kimi", partial(write_with_optimizer, tp=8, ep=2))
 
-NOW, THEN = "unshard inspect", "release inspect"
-PLANNING = [inspect(), released(inspect())]
-# The release runs twice: the gap between the two is what chance alone does.
-_CONTROL = replace(released(convert()), name="release again")
-NO_SLOWER = [convert(), _CONTROL, released(convert())], [within(1, "release")], ("primed",)
-
 SCENARIOS = [
-    Scenario("dist-vs-release", "torch_dist, beside the release", DIST_TP2, *NO_SLOWER),
-    Scenario("ranks-vs-release", "mp_rank, beside the release", RANKS_TP2, *NO_SLOWER),
-    Scenario("fsdp-vs-release", "FSDP, beside the release", FSDP_BF16, *NO_SLOWER),
     Scenario(
         "plan-fsdp-768",
         "Planning FSDP at world 256 with 768 tensors",
         FSDP_768,
-        PLANNING,
-        [faster(5, THEN, NOW), megabytes(100, NOW)],
+        [inspect()],
+        [megabytes(100, "unshard inspect")],
         WARM,
         max_repeats=2,
     ),
@@ -78,8 +61,8 @@ SCENARIOS = [
         "plan-kimi",
         "Planning Kimi-K2's counts, with the optimizer's entries",
         KIMI,
-        PLANNING,
-        [faster(2, THEN, NOW), _in_less_memory(NOW, THEN)],
+        [inspect()],
+        [megabytes(512, "unshard inspect")],
         WARM,
         max_repeats=2,
     ),

@@ -5,7 +5,16 @@ from functools import partial
 
 import torch
 from checkpoints import CORPUS, CorpusCase, Generated
-from contenders import CP, HELP, TORCH_LOADER, VERL_MERGER, convert, convert_without_torch, inspect
+from contenders import (
+    CP,
+    CP_AND_SYNC,
+    HELP,
+    TORCH_LOADER,
+    VERL_MERGER,
+    convert,
+    convert_without_torch,
+    inspect,
+)
 from targets import faster, megabytes, seconds, within
 from write_fsdp import write_fsdp
 from write_megatron import write_mp_rank, write_torch_dist
@@ -34,6 +43,7 @@ FSDP_256 = Generated("fsdp-256", "narrow", partial(write_fsdp, world=256))
 
 # Each is (contenders, targets).
 LIKE_A_COPY = [convert(), CP], [within(1.5), megabytes(256)]
+SYNCED = [convert(synced=True), CP_AND_SYNC], [within(1.25), megabytes(256)]
 BESIDE_VERL = [convert(), VERL_MERGER], [faster(10, "verl")]
 BESIDE_TORCH = [convert(), TORCH_LOADER], [faster(5, "torch")]
 CASTING = [convert("bfloat16"), CP], [within(2), megabytes(256)]
@@ -54,6 +64,7 @@ WARM = ("warm",)
 
 SCENARIOS = [
     Scenario("dist", "torch_dist, TP=2", DIST_TP2, *LIKE_A_COPY),
+    Scenario("synced", "torch_dist, TP=2, with both sides synced", DIST_TP2, *SYNCED),
     Scenario("dist-vs-torch", "torch_dist, beside PyTorch's loader", DIST_TP2, *BESIDE_TORCH),
     Scenario("ranks", "mp_rank, TP=2", RANKS_TP2, *LIKE_A_COPY),
     Scenario("fsdp", "FSDP, world 4", FSDP_BF16, *LIKE_A_COPY),
