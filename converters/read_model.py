@@ -60,6 +60,8 @@ def _catalogue(save: Save, request: Request, findings: Findings) -> Catalogue:
     """List a save's tensors, with what the files around them say about the run."""
     catalogue = save.read(Hints(request.spec, request.config))
     findings.problems += catalogue.problems
+    for text in catalogue.mismatches:
+        findings.mismatch(text)
     # Only a save's own config can say how the save is quantised, unless it has no config.
     config = read_config(save.config_folder)[1] if save.config_folder else request.config
     catalogue.quantization = quantization_of(config)

@@ -67,8 +67,8 @@ def holds_more_than(folder: StoragePath, save: Save) -> bool:
     if record.source_format is None or record.iteration != save.iteration:
         return False
     if record.source_format == left.format:
-        return left.lost_masters
-    return left.exported and save.iteration is not None
+        return left.is_pruned()
+    return (left.exported or left.last_resort) and save.iteration is not None
 
 
 def open_as_recorded(

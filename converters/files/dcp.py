@@ -10,7 +10,9 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
+from heapq import nlargest
 from itertools import chain, compress
 from math import prod
 from operator import add
@@ -114,10 +116,20 @@ class Dcp:
         """The number of files that hold chunks."""
         return len(self._files)
 
-    def shape_of(self, key: str) -> Shape:
-        """Return a tensor's whole shape."""
-        with about(key), well_formed("tensor"):
-            return sizes(self._tensors[key][0]["size"])
+    def shape_and_floating(self, key: str) -> tuple[Shape, bool]:
+        """Return a tensor's shape, and whether it holds floats. A damaged record gives a scalar."""
+        with suppress(UnshardError), well_formed("tensor"):
+            entry = self._tensors[key][0]
+            return sizes(entry["size"]), _dtype(entry).floating
+        return (), False
+
+    def largest_objects(self, keys: Iterable[str], count: int) -> list[str]:
+        """Return the `count` largest of these values that were pickled whole."""
+        lengths = dict.fromkeys(keys, 0)
+        if len(lengths) > count:
+            for file in self._files.values():
+                lengths |= ((k, n) for k, n in zip(file.keys, file.sizes) if k in lengths)
+        return nlargest(count, lengths, key=lengths.__getitem__)
 
     def path_of(self, key: str) -> list[str]:
         """Return the keys of the nested dicts that torch joined into `key`."""
@@ -179,9 +191,7 @@ class Dcp:
         places = tuple(map(place_of, entries[0]["chunks"]))
         if len(entries) > 1:
             places = tuple({place_of(c): None for entry in entries for c in entry["chunks"]})
-        properties = entries[0]["properties"]
-        dtype = properties.fields["dtype"] if properties.fields else properties.state[0]
-        return _without_data(shapes.pop(), dtype_of(dtype), places)
+        return _without_data(shapes.pop(), _dtype(entries[0]), places)
 
     def _chunks(
         self, tensors: dict[str, LazyTensor], problems: Problems
@@ -253,6 +263,11 @@ def _metadata_paths(folder: StoragePath) -> list[StoragePath]:
         )
     log.debug("%s was saved without collectives, by %d ranks", folder, len(ranks))
     return [folder / ranks[rank] for rank in sorted(ranks)]
+
+
+def _dtype(entry: dict[str, Any]) -> DType:
+    properties = entry["properties"]
+    return dtype_of(properties.fields["dtype"] if properties.fields else properties.state[0])
 
 
 @lru_cache(maxsize=64)

@@ -73,7 +73,7 @@ def _is_output(folder: StoragePath) -> bool:
 def _has_shards(folder: StoragePath, formats: Formats) -> bool:
     """Tell a save by its files, since DeepSpeed's saves may have any name."""
     kind = format_of(folder, formats)
-    return kind is not None and not kind.exported
+    return kind is not None and not (kind.exported or kind.last_resort)
 
 
 def _models(save: StoragePath, formats: Formats) -> dict[Path, StoragePath]:

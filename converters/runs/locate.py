@@ -21,10 +21,8 @@ from unshard.converters.runs.folder_names import (
 )
 from unshard.converters.runs.pointers import latest_save
 from unshard.converters.runs.save import Save
-from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
-from unshard.converters.sources.plain_dcp import PlainDcp
 from unshard.converters.sources.rank_files import AdapterFiles
 from unshard.converters.storage.hf_files import RECORD
 from unshard.converters.storage.inputs import names_in, reason
@@ -38,11 +36,9 @@ MOST_FOLDERS = 5000
 
 def locate(given: StoragePath, formats: Formats) -> Save:
     root = _folder_of(given, formats)
-    named = "" if root == given else given.name
-    if export := _export_named(root, named):
-        return Save(export, root)
-    search = _Search(formats)
-    search.visit(root, DEPTH)
+    if root == given.parent != given and (picked := _picked_by(given, formats)):
+        return Save(picked, root)
+    search = _searched(root, formats)
     found = search.candidates()
     if len(paths := search.choices()) > 1 and (found or len(search.refused) > 2):
         raise UnshardError(_several(given, paths))
@@ -50,13 +46,9 @@ def locate(given: StoragePath, formats: Formats) -> Save:
         raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
     if not found:
         raise UnshardError(search.unread or _nothing(given, search.empty))
-    (main,) = found
-    if isinstance(main, PlainDcp):
-        main = main.reader()
-    elif isinstance(main, AccelerateFiles):
-        main = AccelerateFiles(main.path, named)
+    main = found[0].reader()
     around = absolute(main.path).parent
-    if isinstance(main, AdapterFiles):
+    if _is_sharded_adapter(main):
         # Named on their own, adapters may still have their base beside them.
         beside = _Search(formats)
         beside.visit(around / "dist_ckpt", 0)
@@ -68,9 +60,27 @@ def locate(given: StoragePath, formats: Formats) -> Save:
 
 def choices(folder: StoragePath, formats: Formats) -> list[StoragePath]:
     """The checkpoints in a folder, sound or not, that a user would have to choose among."""
-    search = _Search(formats)
+    return _searched(folder, formats).choices()
+
+
+def _searched(folder: StoragePath, formats: Formats) -> "_Search":
+    """Search a folder, and try the formats of last resort only if it holds nothing else."""
+    search = _Search([kind for kind in formats if not kind.last_resort])
     search.visit(folder, DEPTH)
-    return search.choices()
+    if not (search.found or search.refused or search.empty or search.unread):
+        search = _Search([kind for kind in formats if kind.last_resort])
+        search.visit(folder, DEPTH)
+        search.empty.clear()
+    return search
+
+
+def _picked_by(file: StoragePath, formats: Formats) -> Checkpoint | None:
+    """Return the checkpoint that naming a file picks among all that its folder holds."""
+    return next(filter(None, (kind.from_file(file) for kind in formats)), None)
+
+
+def _is_sharded_adapter(checkpoint: Checkpoint) -> bool:
+    return checkpoint.adapter and not checkpoint.exported
 
 
 def _several(given: StoragePath, paths: list[StoragePath]) -> str:
@@ -79,12 +89,6 @@ def _several(given: StoragePath, paths: list[StoragePath]) -> str:
     steps = {next(filter(SAVE.fullmatch, reversed(path.parts)), None) for path in paths}
     every = ", or convert them all with `convert --all`" if len(steps) > 1 else ""
     return f"{given} holds several checkpoints. Name one{every}: {shown}"
-
-
-def _export_named(folder: StoragePath, name: str) -> Checkpoint | None:
-    """Naming a file of an exported model picks it over the shards that may lie with it."""
-    kinds = (kind for kind in (PeftFolder, HfFolder) if kind.detect(folder, [name]))
-    return next((kind(folder) for kind in kinds), None)
 
 
 def _folder_of(given: StoragePath, formats: Formats) -> StoragePath:
@@ -184,18 +188,16 @@ class _Search:
         return not checkpoint.exported
 
     def _shards(self) -> list[Checkpoint]:
-        return [c for c in self.found if not c.exported and not isinstance(c, AdapterFiles)]
+        return [c for c in self.found if not c.exported and not c.adapter]
 
     def candidates(self) -> list[Checkpoint]:
         """Shards before what was exported from them; adapters go with the base beside them."""
         shards = self._shards()
         homes = {path.parent for path in (*(c.path for c in shards), *self.refused)}
-        shards += (
-            c for c in self.found if isinstance(c, AdapterFiles) and c.path.parent not in homes
-        )
+        shards += (c for c in self.found if _is_sharded_adapter(c) and c.path.parent not in homes)
         if shards or self.refused:
             return shards
-        models = [c for c in self.found if not isinstance(c, PeftFolder)]
+        models = [c for c in self.found if not c.adapter]
         adapters = [c for c in self.found if c not in models]
         return models if models and self.found[0] is models[0] else adapters or models
 
@@ -228,7 +230,8 @@ def _nothing(given: StoragePath, empty: list[StoragePath]) -> str:
         return (
             f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "
             "checkpoints, mp_rank_* folders, model_world_size_*_rank_*.pt shards, DeepSpeed ZeRO, "
-            "sharded safetensors, Accelerate's .bin files, and Hugging Face and PEFT folders."
+            "sharded safetensors, Accelerate's .bin files, Lightning's .ckpt files, state dicts "
+            "saved with torch.save, and Hugging Face and PEFT folders."
         )
     for home in absolute(empty[0]).parents[:2]:
         for other in EXPORTS:

@@ -15,10 +15,9 @@ from unshard.converters.runs import folder_names
 from unshard.converters.runs.folder_names import INNER, SAVE
 from unshard.converters.runs.state_files import state_files
 from unshard.converters.runs.weights_beside import add_weights_beside
-from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
+from unshard.converters.sources.hf_folder import HfFolder
 from unshard.converters.sources.trainer_state import holds_weights, other_files
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG
 from unshard.converters.storage.inputs import names_in, read_json
@@ -76,7 +75,7 @@ class Save:
     def tokenizer_folders(self) -> list[StoragePath]:
         """Where the run may have saved its tokenizer, the nearest first."""
         folders = list(dict.fromkeys(self._existing(*folder_names.TOKENIZER_FOLDERS)))
-        if isinstance(self.checkpoint, PeftFolder) and not any(map(_has_tokenizer, folders)):
+        if self.checkpoint.adapter and not any(map(_has_tokenizer, folders)):
             # PEFT puts an adapter that has a name in a folder of that name.
             folders += filter(_has_tokenizer, [self.homes[-1].parent])
         return folders
@@ -135,9 +134,7 @@ class Save:
         """Each file that describes the run's adapters, with its fields under PEFT's names."""
         names = [f"{folder}/adapter_config.json" for folder in folder_names.PEFT_FOLDERS]
         paths = list(self._existing(*names, "lora_train_meta.json"))
-        if isinstance(self.checkpoint, PeftFolder) and paths[:1] == [
-            self.homes[0] / ADAPTER_CONFIG
-        ]:
+        if self.checkpoint.adapter and paths[:1] == [self.homes[0] / ADAPTER_CONFIG]:
             # Those around it are other adapters'.
             paths[1:] = (path for path in paths if path.name != ADAPTER_CONFIG)
         records = [(path, read_json(path)) for path in paths]
@@ -159,7 +156,7 @@ class Save:
         names = names_in(self.checkpoint.path)
         if catalogue.naming == "hf":
             add_weights_beside(catalogue, self.checkpoint, self.homes)
-        if others := other_files(names):
+        if not self.checkpoint.last_resort and (others := other_files(names)):
             catalogue.others += self._unread(others, catalogue)
         catalogue.notes += self._passed_over()
         for name in GLU_INTERLEAVING:
@@ -173,7 +170,7 @@ class Save:
     def _unread(self, names: list[str], catalogue: Catalogue) -> Iterator[str]:
         read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))
         used = {path.name for path in (*read, *self.checkpoint.files())}
-        plain = self.checkpoint.exported or isinstance(self.checkpoint, AccelerateFiles)
+        plain = self.checkpoint.exported
         for name in names:
             if name not in used and (plain or holds_weights(self.checkpoint.path / name)):
                 yield name

@@ -6,8 +6,6 @@ from contextlib import suppress
 from unshard.arch import UnshardError
 from unshard.converters.runs import folder_names
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.deepspeed import DeepSpeedZero
-from unshard.converters.sources.fsdp import FsdpShards
 from unshard.converters.sources.plain_dcp import PlainDcp
 from unshard.converters.sources.torch_dist import TorchDist
 from unshard.converters.storage.inputs import names_in
@@ -16,10 +14,9 @@ from unshard.converters.storage.protocol import StoragePath
 
 def state_files(checkpoint: Checkpoint, homes: Sequence[StoragePath]) -> Iterator[StoragePath]:
     """`homes` are the checkpoint's folder and those around it. The first few are its save."""
-    if isinstance(checkpoint, FsdpShards):
-        return  # verl keeps all beside those shards.
-    if isinstance(checkpoint, DeepSpeedZero):
-        # The optimizer is in its own files. HF's Trainer puts the rest in the folder above.
+    if checkpoint.state_beside == "nothing":
+        return
+    if checkpoint.state_beside == "above":
         if homes[1:] and folder_names.SAVE.fullmatch(homes[1].name):
             yield from _of_accelerate(homes[1])
         return

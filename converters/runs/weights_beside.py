@@ -7,7 +7,7 @@ from unshard.arch.names.adapters import BESIDE_ADAPTER, VALUE_HEAD_FILES, VALUE_
 from unshard.converters.runs.folder_names import INNER
 from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import PeftFolder, read_tensors
+from unshard.converters.sources.hf_folder import read_tensors
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.protocol import StoragePath
 
@@ -22,7 +22,7 @@ def add_weights_beside(
     if not held and INNER.fullmatch(homes[0].name):
         folders += homes[1:2]
     paths = [f / name for f in folders for name in names_in(f) if name in VALUE_HEAD_FILES]
-    if isinstance(checkpoint, PeftFolder):
+    if checkpoint.adapter:
         for path in (folders[0] / n for n in names_in(folders[0]) if n in BESIDE_ADAPTER):
             keys: list[str] = []
             with suppress(UnshardError):  # Older trainers leave an empty or broken one.

@@ -1,4 +1,4 @@
-"""One reader for each checkpoint format. They know layouts and rank arithmetic, no architecture."""
+"""One reader for each checkpoint format. A reader knows files and ranks, but no model family."""
 
 from unshard.converters.sources.accelerate import AccelerateFiles
 from unshard.converters.sources.checkpoint import Checkpoint
@@ -9,6 +9,7 @@ from unshard.converters.sources.plain_dcp import PlainDcp
 from unshard.converters.sources.rank_files import AdapterFiles, RankFiles
 from unshard.converters.sources.sharded_safetensors import ShardedSafetensors
 from unshard.converters.sources.torch_dist import TorchDist
+from unshard.converters.sources.torch_save import TorchSave
 
 __all__ = ["FORMATS", "Checkpoint", "HfFolder"]
 
@@ -23,4 +24,6 @@ FORMATS: tuple[type[Checkpoint], ...] = (
     PlainDcp,
     PeftFolder,
     HfFolder,
+    TorchSave,
 )
+"""In the order in which they are asked whether a folder is theirs."""

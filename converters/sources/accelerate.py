@@ -1,4 +1,4 @@
-"""The `.bin` files of Accelerate's FSDP: a model's whole state dict, or one for each rank."""
+"""The `.bin` files of Accelerate's FSDP: a model's whole state dict, or one file for each rank."""
 
 import re
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import read_tensors
 from unshard.converters.sources.rank_shards import read_ranks
+from unshard.converters.sources.torch_save import read_torch_save
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.protocol import StoragePath
 
@@ -20,7 +20,7 @@ class AccelerateFiles(Checkpoint):
     needs_spec = False
 
     def __init__(self, path: StoragePath, named: str = "") -> None:
-        """`named` is one of its files, which picks a model where there are several."""
+        """`named` is one of the files, which picks a model in a folder that holds several."""
         super().__init__(path)
         self._named = _FILE.fullmatch(named)
 
@@ -28,7 +28,12 @@ class AccelerateFiles(Checkpoint):
     def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
         return any(map(_FILE.fullmatch, names))
 
+    @classmethod
+    def from_file(cls, file: StoragePath) -> Checkpoint | None:
+        return cls(file.parent, file.name) if _FILE.fullmatch(file.name) else None
+
     def _found(self) -> list[re.Match[str]]:
+        """Return the files of the one model that is meant."""
         saves: dict[tuple[str | None, bool], list[re.Match[str]]] = {}
         for file in filter(None, map(_FILE.fullmatch, names_in(self.path))):
             saves.setdefault(_save_of(file), []).append(file)
@@ -59,10 +64,10 @@ class AccelerateFiles(Checkpoint):
     def read(self, hints: Hints) -> Catalogue:
         first = self._found()[0]
         if first["rank"] is None:
-            return Catalogue(naming="hf", tensors=read_tensors(self.path / first[0]))
+            return read_torch_save(self.path / first[0], hints)
         catalogue = read_ranks(self._rank_files())
-        # No name has the world size, so only the tensors show that the last ranks are absent.
-        if any("leave holes" in problem for problem in catalogue.problems):
+        # The names lack the world size, so only broken tensors show that later ranks are lost.
+        if catalogue.problems:
             catalogue.problems.insert(
                 0,
                 f"{self.path} has no file for rank {catalogue.layout['world']}, and the others do "
@@ -72,4 +77,5 @@ class AccelerateFiles(Checkpoint):
 
 
 def _save_of(file: re.Match[str]) -> tuple[str | None, bool]:
+    """Return which model a file belongs to, and whether the file holds all of that model."""
     return file["model"], file["rank"] is None

@@ -1,4 +1,4 @@
-"""What a source holds, with no tensor data: the one thing that all formats hand to the planner."""
+"""The list of a checkpoint's tensors, without their data, which every format produces."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,28 +8,31 @@ from typing import Any, Literal, NamedTuple
 from unshard.arch import Scope, Spec, UnshardError
 from unshard.arch.language import linking
 from unshard.arch.megatron.modules import first_expert
-from unshard.converters.configs.hf_config import language_config
+from unshard.arch.names import transformers
+from unshard.arch.names.rewrites import renamed
+from unshard.converters.configs.hf_config import class_of, language_config
+from unshard.converters.files.dcp import Dcp
 from unshard.converters.findings import Problems
 from unshard.converters.tensors.lazy import LazyTensor, Shape
 
-MOST_TENSORS = 2_000_000
+MOST_TENSORS = 500_000
 
 
 class Replica(NamedTuple):
-    """A second copy of (a shard of) the tensor `name`, which should equal the one in use."""
+    """A second copy of the tensor `name`, or of a shard of it, which should equal the first."""
 
     name: str
     kept: LazyTensor
     copy: LazyTensor
     inferred: bool = False
-    """Only the shapes say that this is a copy and not another shard, so the bytes must agree."""
+    """Whether only the shapes say that this is a copy, and not another shard."""
     statistic: bool = False
-    """Each rank keeps its own, so they may be far apart in a healthy run."""
+    """Whether each rank keeps its own value, so that copies may differ in a healthy run."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelChunk:
-    """What one Megatron rank holds of one virtual stage, with its own layer and expert numbers."""
+    """One Megatron rank's shards of one virtual stage, with its own layer and expert numbers."""
 
     tensors: dict[str, LazyTensor]
     tp: int = 0
@@ -46,36 +49,39 @@ class ModelChunk:
 
 @dataclass(kw_only=True)
 class Catalogue:
-    """Tensors under HF's names, or megatron-core's with global layer and expert numbers."""
+    """A checkpoint's tensors, under HF's names or under megatron-core's with global numbers."""
 
     naming: Literal["megatron", "hf"]
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
     layout: dict[str, int] = field(default_factory=dict)
-    """The parallel sizes that it was saved with, as far as they show."""
+    """The parallel sizes of the run, as far as the files show them."""
     replicas: list[Replica] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)
     """Damage that stops a conversion but not the listing."""
     others: list[str] = field(default_factory=list)
-    """Stored tensors that are neither the model's nor an optimizer's."""
+    """Stored weights that are not the model's, such as an EMA copy. They need `--allow-lossy`."""
+    mismatches: list[str] = field(default_factory=list)
+    """Clauses that say why the tensors may not be the whole model. They need `--allow-mismatch`."""
     notes: list[str] = field(default_factory=list)
+    """Sentences for the user, about things that cannot make the model wrong."""
     chunks: list[ModelChunk] = field(default_factory=list)
-    """In place of `tensors`, where only a spec can say how the ranks' shards join."""
+    """Each rank's shards, in place of `tensors`, where only a spec can say how they join."""
     adapters: "Catalogue | None" = None
-    """Adapters that were saved beside it, in another format."""
+    """Adapters that were saved beside the checkpoint, in another format."""
     pp_may_be_ep: bool = False
-    """The files' names do not say which of the two axes the chunks' `pp` counts."""
+    """Whether the files' names leave open if the chunks' `pp` counts PP ranks or EP ranks."""
     keyed: bool = False
-    """Its names are `torch_dist`'s keys, which hold the sections of a tensor apart."""
+    """Whether the names are `torch_dist`'s keys, which hold the sections of a tensor apart."""
     frozen: set[str] = field(default_factory=set)
     """Tensors that the save names, but left out because they were not trained."""
     only_trained: bool = False
-    """It is proven to hold all that the run trained, and may have left out the rest."""
+    """Whether the save is proven to hold all trained tensors, and may have left out the rest."""
     excludes_frozen: bool = False
-    """The trainer was told to leave out whatever was frozen."""
+    """Whether the trainer was told to leave out the frozen tensors."""
     doubt: str = ""
-    """Why whatever it lacks may be in a lost file, and so must not come from a base."""
+    """Why a tensor that the save lacks may be in a lost file, and so must not come from a base."""
     in_rank_order: bool = False
-    """TP ranks' rows follow each other, even in a tensor that each holds several sections of."""
+    """Whether the TP ranks' rows follow each other, even in a tensor that has several sections."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The run's own settings. This field and those after it are not for a format to fill."""
     producer: str | None = None
@@ -88,19 +94,28 @@ class Catalogue:
     """A sentence that says how quantised tensors were decoded, if any were."""
 
     def add(self, name: str, tensor: LazyTensor) -> None:
+        """Add a tensor. A second tensor of the same name is taken as a copy, which must agree."""
         if len(self.tensors) >= MOST_TENSORS:
             raise UnshardError(f"the checkpoint holds over {MOST_TENSORS:,} tensors, the limit.")
         kept = self.tensors.setdefault(name, tensor)
         if kept is not tensor and kept != tensor:
             self.replicas.append(Replica(name, kept, tensor, inferred=True))
 
+    def add_from_dcp(self, dcp: Dcp, names: Mapping[str, str]) -> None:
+        """Add tensors of a distributed checkpoint. `names` maps each key to the tensor's name."""
+        tensors, copies = dcp.tensors(names, self.problems)
+        for key, tensor in tensors.items():
+            self.add(names[key], tensor)
+        self.replicas += (Replica(names[key], a, b, inferred=True) for key, a, b in copies)
+
     @property
     def names(self) -> set[str]:
+        """The names of all tensors, whole or in chunks."""
         return set(self.tensors).union(*(chunk.tensors for chunk in self.chunks))
 
 
 class Hints:
-    """What the config implies, for formats that do not record how tensors were cut."""
+    """What the config implies, for formats that do not record how their tensors were cut."""
 
     def __init__(self, spec: Spec | None, config: Mapping[str, Any]) -> None:
         self._spec, self.config, self.has_spec = spec, config, spec is not None
@@ -115,11 +130,22 @@ class Hints:
         return {link.megatron: link.megatron_shape for link in links}
 
     def shape(self, name: str) -> Shape:
-        """The whole shape of a Megatron tensor; empty if the spec has no such tensor."""
+        """Return a Megatron tensor's whole shape, or `()` if the spec has no such tensor."""
         return self._shapes.get(first_expert(name), ())
 
     def size(self, field: str) -> int:
-        """A size that the language model's config states; 0 if it does not."""
+        """Return a size that the language model's config states, or 0."""
         levels = language_config(self.config, self._spec), self.config
         found = (level.get(field) for level in levels)
         return next((size for size in found if type(size) is int), 0)
+
+    @cached_property
+    def embeddings(self) -> list[str]:
+        """How the name of the class's embedding begins, in memory and on the Hub, if known."""
+        name = self._spec.hf_class() if self._spec else class_of(dict(self.config))
+        facts = transformers.facts(name, self.config.get("model_type"))
+        if not (facts and facts.embedding):
+            return []
+        rewrites = transformers.rewrites(name, self.config)
+        names = facts.embedding, renamed(facts.embedding, rewrites.renames if rewrites else ())
+        return [name.removesuffix("weight") for name in dict.fromkeys(names)]

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO: the fp32 masters in the optimizer's files, and the rest from the model's."""
+"""DeepSpeed ZeRO: fp32 master weights from the optimizer's files, and the rest from the model's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -18,15 +18,15 @@ from unshard.converters.sources.deepspeed_files import (
     refuse_variants,
 )
 from unshard.converters.sources.deepspeed_partitions import end_to_end, side_by_side
-from unshard.converters.sources.trainer_state import flattened_prefix
+from unshard.converters.sources.find_model import without_prefix
+from unshard.converters.sources.trainer_state import other_weights_in_file
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import cast
-from unshard.converters.tensors.lazy import LazyTensor
+from unshard.converters.tensors.lazy import LazyTensor, Tensors
 
 T = TypeVar("T")
-Tensors = dict[str, LazyTensor]
 _WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _GATHER = "After a run on several machines, gather the files from all of them."
 
@@ -34,6 +34,7 @@ _GATHER = "After a run on several machines, gather the files from all of them."
 class DeepSpeedZero(Checkpoint):
     format = "deepspeed"
     needs_spec = False
+    state_beside = "above"
 
     @classmethod
     def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
@@ -46,15 +47,15 @@ class DeepSpeedZero(Checkpoint):
     def files(self) -> list[StoragePath]:
         return [self.path / name for name in names_in(self.path) if FILE.fullmatch(name)]
 
-    @property
-    def lost_masters(self) -> bool:
-        """Its optimizer files were deleted, so it holds less than it once did."""
+    def is_pruned(self) -> bool:
+        """Return whether the optimizer files, which hold the fp32 master weights, are gone."""
         models = self._by_rank("model")
         return (
             not self._by_rank("optim") and 0 in models and bool(read_model_states(models[0]).groups)
         )
 
     def _by_rank(self, kind: str) -> dict[int, StoragePath]:
+        """Return each rank's file of one kind, `model` or `optim`."""
         paths: dict[int, StoragePath] = {}
         for file in filter(None, map(FILE.fullmatch, names_in(self.path))):
             if file["kind"] == kind:
@@ -73,31 +74,34 @@ class DeepSpeedZero(Checkpoint):
                 f"{self.path} lacks rank 0's model states ({_WHOLE_MODEL}, with zero_pp_rank_0_ in "
                 f"front at stage 3), which hold the parameters' names and shapes. {_GATHER}"
             )
-        model, third = read_model_states(models[0]), models[0].name != _WHOLE_MODEL
-        ranks = self._optimizers(third) if model.groups else []
+        model, stage_3 = read_model_states(models[0]), models[0].name != _WHOLE_MODEL
+        ranks = self._optimizers(stage_3) if model.groups else []
         catalogue = Catalogue(naming="hf", others=model.others)
         if ranks:
+            catalogue.others += other_weights_in_file(self._by_rank("optim")[0], "optimizer")
             catalogue.layout = {"world": len(ranks), "zero_stage": ranks[0].stage}
-            # Stage 1 never saves frozen parameters apart, so there it does not show.
+            # Stage 1 never saves frozen parameters apart, so their absence shows nothing there.
             catalogue.excludes_frozen = ranks[0].stage > 1 and model.frozen is None
         with about(self.path):
             masters = dict(_masters(model, ranks))
-        if third:
+        if stage_3:
             world = len(ranks) or max(models) + 1
             tensors = {name: tensor for name, tensor in model.module.items() if tensor.pieces}
             tensors |= self._frozen(model, models, world)
         else:
             tensors = dict(model.module)
-            catalogue.replicas += _live_copies(masters, model.module)
+            catalogue.replicas += _masters_vs_saved_weights(masters, model.module)
             if not masters:
-                catalogue.notes += _note_on_live_weights(model)
-        _complete(catalogue, tensors | masters, model)
+                catalogue.notes += _note_on_saved_weights(model)
+        with about(self.path):
+            _complete(catalogue, tensors | masters, model, hints)
         return catalogue
 
-    def _optimizers(self, third: bool) -> list[OptimStates]:
+    def _optimizers(self, stage_3: bool) -> list[OptimStates]:
+        """Read every rank's optimizer state, and refuse missing ranks and mixed saves."""
         paths = self._by_rank("optim")
         if not paths:
-            if third:
+            if stage_3:
                 raise UnshardError(
                     f"{self.path} has no *_optim_states.pt files, and at ZeRO stage 3 they are the "
                     "only copy of the trained weights. Restore them. If the trainer also exported "
@@ -108,14 +112,14 @@ class DeepSpeedZero(Checkpoint):
         first = ranks[min(ranks)]
         kinds = {(r.stage == 3, r.world, len(r.masters), r.progress): n for n, r in ranks.items()}
         odd = [paths[rank].name for rank in kinds.values()] if len(kinds) > 1 else []
-        if odd or (first.stage == 3) != third or max(ranks) >= first.world:
+        if odd or (first.stage == 3) != stage_3 or max(ranks) >= first.world:
             raise UnshardError(
                 f"{self.path} mixes the files of several saves: "
                 f"{listing(odd or [paths[max(ranks)].name])} and the rest differ in step, stage "
                 "or world size. Keep the files of one."
             )
         if absent := set(range(first.world)) - set(ranks):
-            other_way = "" if third else " With none of them, the 16-bit weights are used."
+            other_way = "" if stage_3 else " With none of them, the 16-bit weights are used."
             raise UnshardError(
                 f"{self.path} lacks the optimizer states of rank {spans(absent)} of {first.world}, "
                 f"which hold a part of the weights. {_GATHER}{other_way}"
@@ -123,7 +127,7 @@ class DeepSpeedZero(Checkpoint):
         return [ranks[rank] for rank in range(first.world)]
 
     def _frozen(self, model: ModelStates, paths: dict[int, StoragePath], world: int) -> Tensors:
-        """Stage 3 cuts them as it does the others, but into the ranks' model states."""
+        """Join stage 3's frozen parameters, which are cut up among the ranks' model states."""
         if not model.frozen:
             return {}
         if absent := set(range(world)) - set(paths):
@@ -153,6 +157,7 @@ class DeepSpeedZero(Checkpoint):
 
 
 def _read_all(paths: dict[int, StoragePath], read: Callable[[StoragePath], T]) -> dict[int, T]:
+    """Read each rank's file, and report the faults of all files at once."""
     problems, found = Problems(), {}
     for rank, fetch in read_ahead(lambda rank: read(paths[rank]), sorted(paths)):
         with problems.noted():
@@ -162,6 +167,7 @@ def _read_all(paths: dict[int, StoragePath], read: Callable[[StoragePath], T]) -
 
 
 def _masters(model: ModelStates, ranks: list[OptimStates]) -> Iterator[tuple[str, LazyTensor]]:
+    """Yield each trained parameter, cut out of the ranks' flat fp32 vectors."""
     if not ranks:
         return
     counts = [len(shapes) for shapes in model.groups]
@@ -179,8 +185,11 @@ def _masters(model: ModelStates, ranks: list[OptimStates]) -> Iterator[tuple[str
             yield from end_to_end(shapes, paddings[group], parts)
 
 
-def _live_copies(masters: Tensors, module: Tensors) -> Iterator[Replica]:
-    """The model that ran is the masters, rounded: a witness to each rank's share of each."""
+def _masters_vs_saved_weights(masters: Tensors, module: Tensors) -> Iterator[Replica]:
+    """Pair each rank's fp32 master weights with the saved 16-bit weights.
+
+    They should be equal after rounding. If they are not, the ranks' files were mixed up.
+    """
     for name, master in masters.items():
         live = module.get(name)
         if live and live.shape == master.shape and live.dtype.castable:
@@ -188,7 +197,8 @@ def _live_copies(masters: Tensors, module: Tensors) -> Iterator[Replica]:
                 yield Replica(name, cast(name, master.crop(box), live.dtype), live.crop(box))
 
 
-def _note_on_live_weights(model: ModelStates) -> Iterator[str]:
+def _note_on_saved_weights(model: ModelStates) -> Iterator[str]:
+    """Say that the output has the 16-bit weights that the model ran with, and no masters."""
     dtypes = {t.dtype for t in model.module.values() if t.dtype.castable and t.dtype.size == 2}
     if dtypes:
         why = "The optimizer files are gone" if model.groups else "The run did not use ZeRO"
@@ -198,8 +208,8 @@ def _note_on_live_weights(model: ModelStates) -> Iterator[str]:
         )
 
 
-def _complete(catalogue: Catalogue, tensors: Tensors, model: ModelStates) -> None:
-    """Gives shared parameters their other names, and notes which ones the save left out."""
+def _complete(catalogue: Catalogue, tensors: Tensors, model: ModelStates, hints: Hints) -> None:
+    """Fill the catalogue: add each shared parameter's other names, and list the frozen ones."""
     trained = {name for shapes in model.groups for name in shapes}
     for alias, owner in model.shared.items():
         # Empty parameters all have one address, so DeepSpeed takes them for shared.
@@ -208,10 +218,11 @@ def _complete(catalogue: Catalogue, tensors: Tensors, model: ModelStates) -> Non
         if owner in tensors:
             tensors[alias] = tensors[owner]
         else:
-            # Leaving out a frozen parameter overlooks its other names.
+            # When DeepSpeed leaves out a frozen parameter, it overlooks its other names.
             tensors.pop(alias, None)
-    prefix = flattened_prefix(list(tensors))
-    catalogue.tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-    named = (*model.module, *model.shared.values())
-    catalogue.frozen = {name.removeprefix(prefix) for name in named if name not in tensors}
+    names = dict.fromkeys([*tensors, *model.module, *model.shared.values()])
+    own, others = without_prefix(names, hints)
+    catalogue.tensors = {name: tensors[stored] for stored, name in own.items() if stored in tensors}
+    catalogue.frozen = {name for stored, name in own.items() if stored not in tensors}
+    catalogue.others += others
     catalogue.only_trained = model.frozen is None or bool(catalogue.frozen)

@@ -1,4 +1,4 @@
-"""The files of a DeepSpeed save, and what unshard needs from each."""
+"""Read the two kinds of file in a DeepSpeed save."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from unshard.converters.files.torch_file import (
     well_formed,
 )
 from unshard.converters.sources.deepspeed_partitions import Shapes
-from unshard.converters.sources.trainer_state import other_tensors
+from unshard.converters.sources.trainer_state import other_weights
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Blob, LazyTensor
 
@@ -32,36 +32,40 @@ _UNREAD = {
     r".*mp_rank_(?!00_)\d+_.*_states\.pt": "DeepSpeed's model parallelism",
     r"offloaded_tensors": "DeepSpeed's NVMe offload",
 }
-_OWN_KEYS = "module", "frozen_param_fragments", "data_sampler", "random_ltd"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelStates:
+    """What unshard needs from a `*_model_states.pt` file."""
+
     module: dict[str, LazyTensor]
-    """The live model. At stage 3 its parameters are empty."""
+    """The model's state dict. At stage 3 its parameters are empty."""
     groups: list[Shapes]
-    """What the optimizer trains."""
+    """The trained parameters of each of the optimizer's groups."""
     frozen: Shapes | None
-    """`None` if frozen parameters are not saved apart."""
+    """The frozen parameters, or `None` if they are not saved apart."""
     fragments: dict[str, LazyTensor]
     shared: dict[str, str]
-    """A parameter's further names, each with its first."""
+    """Each further name of a shared parameter, with the parameter's first name."""
     others: list[str]
     step: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimStates:
+    """What unshard needs from one rank's `*_optim_states.pt` file."""
+
     masters: list[LazyTensor]
-    """This rank's vector of each group."""
+    """This rank's flat vector of each group's master weights."""
     paddings: list[list[int]] | None
     stage: int
     world: int
     progress: tuple[Any, ...]
-    """Equal on all ranks of one save."""
+    """The optimizer's step and learning rate, which are equal on all ranks of one save."""
 
 
 def refuse_variants(folder: StoragePath, names: Sequence[str]) -> None:
+    """Refuse, by name, the kinds of DeepSpeed save that unshard does not read."""
     if "zero" in names:
         raise UnshardError(
             f"{folder} is a DeepSpeed universal checkpoint, which unshard does not read. Give the "
@@ -80,6 +84,7 @@ def _unread(variant: str) -> UnshardError:
 
 
 def read_model_states(path: StoragePath) -> ModelStates:
+    """Read a file of model states."""
     with open_torch(path) as file, well_formed("model states"):
         _check_name(file, path)
         saved = file.root
@@ -103,17 +108,18 @@ def read_model_states(path: StoragePath) -> ModelStates:
             frozen=None if frozen is None else _shapes(frozen),
             fragments=state_dict(file, saved.get("frozen_param_fragments") or {}),
             shared=shared,
-            others=[key for key in other_tensors(saved) if key not in _OWN_KEYS],
+            others=other_weights(saved, but=[saved["module"], saved.get("frozen_param_fragments")]),
             step=step if type(step) is int else None,
         )
 
 
 def read_optim_states(path: StoragePath) -> OptimStates:
+    """Read a file of optimizer states, without its moments."""
     with open_torch(path) as file, well_formed("optimizer states"):
         _check_name(file, path)
         saved = file.root["optimizer_state_dict"]
-        third = "fp32_flat_groups" in saved
-        vectors = saved["fp32_flat_groups" if third else "single_partition_of_fp32_groups"]
+        stage_3 = "fp32_flat_groups" in saved
+        vectors = saved["fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"]
         masters, counts = [file.tensor(vector) for vector in vectors], saved["partition_count"]
         worlds = {_count(count) for count in (counts if type(counts) is list else [counts])}
         if len(worlds) > 1 or saved.get("ds_zero_partition_groups"):
@@ -126,16 +132,19 @@ def read_optim_states(path: StoragePath) -> OptimStates:
         return OptimStates(
             masters=masters,
             paddings=paddings and [list(map(_count, group)) for group in paddings],
-            stage=3 if third else _count(stage.args[0] if type(stage) is Record else stage),
+            stage=3 if stage_3 else _count(stage.args[0] if type(stage) is Record else stage),
             world=min(worlds),
             progress=_progress(
-                file, saved.get("optimizer_state_dict" if third else "base_optimizer_state")
+                file, saved.get("optimizer_state_dict" if stage_3 else "base_optimizer_state")
             ),
         )
 
 
 def _check_name(file: TorchFile, path: StoragePath) -> None:
-    """No field holds the rank, but `torch.save` names the folder inside a file after the file."""
+    """Refuse a file that was saved under another rank's name.
+
+    No field holds the rank, but `torch.save` names the folder inside a file after the file.
+    """
     saved, named = FILE.fullmatch(f"{file.saved_as}.pt"), FILE.fullmatch(path.name)
     if saved and named and saved["rank"] != named["rank"]:
         raise UnshardError(
@@ -145,7 +154,7 @@ def _check_name(file: TorchFile, path: StoragePath) -> None:
 
 
 def _progress(file: TorchFile, optimizer: Any) -> tuple[Any, ...]:
-    """The inner optimizer's step and learning rate, wherever it keeps them."""
+    """Return the inner optimizer's step and learning rate, wherever it keeps them."""
     if type(optimizer) is not dict:
         return ()
     group: Any = next(iter(optimizer.get("param_groups") or ()), {})

@@ -1,4 +1,4 @@
-"""Where DeepSpeed ZeRO puts each parameter in its ranks' flat vectors."""
+"""Find each parameter in the flat vectors that DeepSpeed ZeRO gives its ranks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -10,14 +10,19 @@ from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import Box, LazyTensor, Piece, Shape, concat, row_major
 
 Shapes = Mapping[str, Shape]
-"""One group's parameters, in the order that they were flattened in."""
+"""One group's parameters, in the order in which they were flattened."""
 _MIXED = "the files are from different saves. Keep those of one."
 
 
 def end_to_end(
     shapes: Shapes, paddings: Sequence[int], parts: Sequence[LazyTensor]
 ) -> Iterator[tuple[str, LazyTensor]]:
-    """Stages 1 and 2: one vector for the group, cut evenly. `paddings` follow each parameter."""
+    """Yield the parameters of stages 1 and 2, which lie end to end in one vector, cut evenly.
+
+        rank 0 [a a a a b]   rank 1 [b b c c .]
+
+    `paddings` counts the unused elements after each parameter.
+    """
     lengths = [part.shape[0] for part in parts]
     needed, unit = sum(map(prod, shapes.values())) + sum(paddings), 2 * len(parts)
     share = -(-needed // unit) * 2
@@ -34,7 +39,10 @@ def end_to_end(
 
 
 def side_by_side(shapes: Shapes, parts: Sequence[LazyTensor]) -> Iterator[tuple[str, LazyTensor]]:
-    """Stage 3: each parameter is padded and cut on its own, and each rank lines up its shares."""
+    """Yield the parameters of stage 3, which pads and cuts each parameter on its own.
+
+    rank 0 [a a | b b | c]   rank 1 [a a | b . | c]
+    """
     shares = [-(-prod(shape) // len(parts)) for shape in shapes.values()]
     for rank, part in enumerate(parts):
         if part.shape != (sum(shares),):
@@ -56,7 +64,7 @@ def side_by_side(shapes: Shapes, parts: Sequence[LazyTensor]) -> Iterator[tuple[
 
 @lru_cache(maxsize=64)
 def _boxes(shape: Shape, share: int) -> list[tuple[int, Box, int]]:
-    """Each with its rank and its place in that rank's share. All layers have the same few."""
+    """Return each rank's boxes of a parameter, with their offsets in that rank's share."""
     size = prod(shape)
     runs = (range(start, min(start + share, size)) for start in range(0, size, share or 1))
     flat = LazyTensor((size,), FLOAT32, tuple(Piece((r,), None, r.start, (1,)) for r in runs))

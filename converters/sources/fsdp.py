@@ -8,6 +8,7 @@ from unshard.arch.errors import listing, spans
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.rank_shards import read_ranks
+from unshard.converters.sources.trainer_state import other_weights_in_file
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.protocol import StoragePath
 
@@ -17,6 +18,7 @@ _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6
 class FsdpShards(Checkpoint):
     format = "fsdp"
     needs_spec = False
+    state_beside = "nothing"
 
     @classmethod
     def detect(cls, folder: StoragePath, names: Sequence[str]) -> bool:
@@ -33,6 +35,7 @@ class FsdpShards(Checkpoint):
         return [self.path / file[0] for file in self._found() if file[2] in worlds]
 
     def _rank_files(self) -> list[StoragePath]:
+        """Return each rank's file of weights in order, and refuse a save that lacks any."""
         found = {(int(f[2]), int(f[3])): f[0] for f in self._found() if f[1] == "model"}
         world, *others = sorted({world for world, _ in found})
         if others:
@@ -47,8 +50,17 @@ class FsdpShards(Checkpoint):
                 "machines, gather the files from all of them."
             )
         if beyond := [name for (_, rank), name in found.items() if rank >= world]:
-            raise UnshardError(f"{self.path / beyond[0]} is no rank of {world}. Remove it.")
+            raise UnshardError(f"{self.path / beyond[0]} is not one of {world} ranks. Remove it.")
         return [self.path / name for _, name in sorted(found.items())]
 
     def read(self, hints: Hints) -> Catalogue:
-        return read_ranks(self._rank_files())
+        catalogue = read_ranks(self._rank_files())
+        for file in self._found():
+            # Every rank's files have the same keys, so the first rank's stand for all.
+            if (
+                file[1] != "model"
+                and int(file[3]) == 0
+                and int(file[2]) == catalogue.layout["world"]
+            ):
+                catalogue.others += other_weights_in_file(self.path / file[0], under=file[1])
+        return catalogue

@@ -1,4 +1,4 @@
-"""Folders that transformers and PEFT wrote."""
+"""The folders that transformers and PEFT write."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from unshard.converters.files.torch_file import open_torch, state_dict, well_for
 from unshard.converters.findings import about
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.torch_save import read_torch_save
 from unshard.converters.storage.inputs import inside, names_in, read_json
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import LazyTensor
@@ -32,10 +33,18 @@ class HfFolder(Checkpoint):
             for name in names
         )
 
+    @classmethod
+    def from_file(cls, file: StoragePath) -> Checkpoint | None:
+        """Pick the export over any shards that lie in the same folder."""
+        return cls(file.parent) if cls.detect(file.parent, [file.name]) else None
+
     def read(self, hints: Hints) -> Catalogue:
         names = names_in(self.path)
         # In transformers' own order of preference.
         for whole in self._whole:
+            if whole in names and whole.endswith(".bin") and not self.adapter:
+                # Scripts give this name to their own saves, with wrappers and all.
+                return read_torch_save(self.path / whole, hints)
             if whole in names:
                 return Catalogue(naming="hf", tensors=read_tensors(self.path / whole))
             if f"{whole}.index.json" in names:
@@ -45,6 +54,7 @@ class HfFolder(Checkpoint):
         )
 
     def _indexed(self, index: StoragePath) -> Catalogue:
+        """Read the files that an index lists, and require the two to agree."""
         catalogue, listed = Catalogue(naming="hf"), read_json(index).get("weight_map")
         with about(index):
             if not isinstance(listed, dict) or not all(type(n) is str for n in listed.values()):
@@ -64,11 +74,13 @@ class HfFolder(Checkpoint):
 
 class PeftFolder(HfFolder):
     format = "peft"
+    adapter = True
     _whole = "adapter_model.safetensors", "adapter_model.bin"
     _shard = re.compile(r"adapter_model-\d+-of-\d+\.safetensors")
 
 
 def read_tensors(path: StoragePath) -> dict[str, LazyTensor]:
+    """Return the tensors of a safetensors file, or of a `torch.save` of a bare state dict."""
     if path.suffix == ".safetensors":
         return read_header(path)
     with open_torch(path) as file, well_formed("state dict"):

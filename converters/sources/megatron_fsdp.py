@@ -12,7 +12,7 @@ from unshard.converters.configs import run_args
 from unshard.converters.files.dcp import Dcp
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.trainer_state import is_trainers, other_objects
+from unshard.converters.sources.trainer_state import is_trainers, other_weights_in_dcp
 from unshard.converters.storage.protocol import StoragePath
 
 _MODEL = "model."
@@ -21,7 +21,7 @@ _SAVE_AGAIN = "Save it again with `--ckpt-format torch_dist`."
 
 
 class MegatronFsdp(Checkpoint):
-    """Only the keys in its metadata tell it from any other DCP, so `PlainDcp` hands it over."""
+    """A DCP whose keys are a Megatron model's. `PlainDcp` detects the folder, and hands it over."""
 
     format = "fsdp_dtensor"
 
@@ -35,6 +35,7 @@ class MegatronFsdp(Checkpoint):
 
     @staticmethod
     def holds(dcp: Dcp) -> bool:
+        """Return whether a distributed checkpoint has the keys of a Megatron model."""
         return any(MARKER_NAME.search(key) and not is_trainers(key) for key in dcp.tensor_keys)
 
     @cached_property
@@ -49,6 +50,7 @@ class MegatronFsdp(Checkpoint):
         return self._dcp.files()
 
     def _refuse_variants(self) -> None:
+        """Refuse, by name, the other plain DCPs that Megatron writes."""
         keys = [key for key in self._dcp.tensor_keys if MARKER_NAME.search(key)]
         stages = self._settings.get(PARALLEL_SIZES["pp"]) or 1
         if stages != 1 or any(map(_STAGE.match, keys)):
@@ -72,10 +74,8 @@ class MegatronFsdp(Checkpoint):
     def read(self, hints: Hints) -> Catalogue:
         self._refuse_variants()
         catalogue = Catalogue(naming="megatron", in_rank_order=True)
-        keys = [k for k in self._dcp.tensor_keys if not (is_trainers(k) or is_bookkeeping(k))]
-        own = [key for key in keys if key.startswith(_MODEL)]
-        for key, tensor in self._dcp.tensors(own, catalogue.problems)[0].items():
-            catalogue.add(canonical(key.removeprefix(_MODEL)), tensor)
-        catalogue.others = [key for key in keys if not key.startswith(_MODEL)]
-        catalogue.others += other_objects(self._dcp)
+        keys = (k for k in self._dcp.tensor_keys if k.startswith(_MODEL) and not is_bookkeeping(k))
+        names = {key: canonical(key.removeprefix(_MODEL)) for key in keys}
+        catalogue.add_from_dcp(self._dcp, names)
+        catalogue.others = other_weights_in_dcp(self._dcp, names)
         return catalogue

@@ -1,20 +1,25 @@
 """A plain `torch.distributed.checkpoint` of an HF model, under whatever keys the script chose."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import cached_property
 
-from unshard.arch import UnshardError
-from unshard.arch.errors import listing
 from unshard.converters.files.dcp import Dcp, is_dcp
-from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
+from unshard.converters.findings import about
+from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
+from unshard.converters.sources.find_model import choose_dict, without_prefix
 from unshard.converters.sources.megatron_fsdp import MegatronFsdp
-from unshard.converters.sources.trainer_state import flattened_prefix, is_trainers, other_objects
+from unshard.converters.sources.trainer_state import (
+    is_trainers,
+    other_weights_in_dcp,
+)
 from unshard.converters.storage.protocol import StoragePath
 
+log = logging.getLogger(__name__)
+
 _STATE = re.compile(r"(train_?)?state", re.I)
-_MODEL = re.compile(r"((app|state)\.)?(model|module)(_state(_dict)?)?")
 _COUNTER = re.compile(r"(global_)?steps?|epoch|iteration|(best_)?loss|lr", re.I)
 
 
@@ -32,7 +37,7 @@ class PlainDcp(Checkpoint):
 
     @cached_property
     def _dicts(self) -> dict[str, dict[str, str]]:
-        """The saved dicts that may be a model: key prefix -> name -> key."""
+        """The saved dicts that may be a model. Each maps its tensors' names to their whole keys."""
         found: dict[str, dict[str, str]] = {}
         for key in self._dcp.tensor_keys:
             *outer, name = self._dcp.path_of(key)
@@ -41,49 +46,30 @@ class PlainDcp(Checkpoint):
         return found
 
     def holds_weights(self) -> bool:
-        return bool(self._dicts)
+        return bool(self._dicts or other_weights_in_dcp(self._dcp, ()))
 
     def files(self) -> list[StoragePath]:
         return self._dcp.files()
 
-    def read(self, hints: Hints) -> Catalogue:
-        models = {
-            prefix: keys
-            for prefix, keys in self._dicts.items()
-            if any(name.endswith(".weight") for name in keys)
-        }
-        # Beside an average, a reference or a head, the model is the one that is called so.
-        called = {prefix: keys for prefix, keys in models.items() if _MODEL.fullmatch(prefix)}
-        if len(called) == 1:
-            models = called
-        if len(models) != 1:
-            raise UnshardError(
-                f"{self.path} holds {len(models)} models' weights "
-                f"({listing(repr(prefix) for prefix in models or self._dicts)}). "
-                "Save one model's state dict on its own."
-            )
-        (keys,) = models.values()
-        catalogue = Catalogue(naming="hf", layout={"files": self._dcp.shard_count})
-        stored, copies = self._dcp.tensors(keys.values(), catalogue.problems)
-        prefix = flattened_prefix(list(keys))
-        for name, key in keys.items():
-            if key in stored:
-                catalogue.add(name.removeprefix(prefix), stored[key])
-        names = {key: name.removeprefix(prefix) for name, key in keys.items()}
-        catalogue.replicas += (Replica(names[k], kept, copy, True) for k, kept, copy in copies)
-        catalogue.others = [
-            key for other in self._dicts.values() if other is not keys for key in other.values()
-        ]
-        catalogue.others += other_objects(self._dcp)
-        return catalogue
-
     def reader(self) -> Checkpoint:
-        """Megatron writes plain DCPs too."""
+        """Hand over to Megatron-FSDP's reader, if the keys are those of a Megatron model."""
         return MegatronFsdp(self.path, self._dcp) if MegatronFsdp.holds(self._dcp) else self
+
+    def read(self, hints: Hints) -> Catalogue:
+        with about(self.path):
+            outer = choose_dict(self._dicts)
+            keys = self._dicts[outer]
+            own, _ = without_prefix(keys, hints)
+        log.debug("%s: the model is the dict under %r", self.path, outer)
+        names = {keys[stored]: name for stored, name in own.items()}
+        catalogue = Catalogue(naming="hf", layout={"files": self._dcp.shard_count})
+        catalogue.add_from_dcp(self._dcp, names)
+        catalogue.others = other_weights_in_dcp(self._dcp, names)
+        return catalogue
 
 
 def _is_trainers(outer: list[str], name: str) -> bool:
-    """Whether the entry `name` of the dict at `outer` is optimizer state or the like."""
+    """Return whether the entry `name` of the dict at the path `outer` is no part of a model."""
     # Without a recorded path, only the key's first words can tell.
     words = outer or name.split(".")[:2]
     # A module of a model may have a name like that of the trainer's state, but its tensors do not.

@@ -1,4 +1,4 @@
-"""Megatron's files of one rank each: `mp_rank_TT[_PPP][_EEE]`, from Megatron-LM and verl."""
+"""Megatron's one file for each rank, `mp_rank_TT[_PPP][_EEE]`, from Megatron-LM and verl."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from unshard.converters.files.torch_file import TorchFile, open_torch, read_arch
 from unshard.converters.findings import Problems, about
 from unshard.converters.sources.catalogue import MOST_TENSORS, Catalogue, Hints, ModelChunk
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.trainer_state import other_tensors
+from unshard.converters.sources.trainer_state import other_weights
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.storage.protocol import StoragePath
@@ -30,12 +30,14 @@ _FILES = "model_optim_rng.pt", "model.pt", "model_rng.pt"
 
 @dataclass(frozen=True)
 class _File:
+    """One rank's file. `numbers` are those in its name, and `chunks` are its virtual stages."""
+
     path: StoragePath
     numbers: tuple[int, ...]
     chunks: list[dict[str, LazyTensor]]
     iteration: int | None
     writer: int | None
-    """The global rank that wrote it, which only Megatron-LM records."""
+    """The global rank that wrote the file, which only Megatron-LM records."""
 
 
 class RankFiles(Checkpoint):
@@ -67,7 +69,7 @@ class RankFiles(Checkpoint):
         problems = Problems()
         for path in self._paths.values():
             with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
-                # Said here, a model that cannot be read is refused before a config is asked for.
+                # Refuse a model that cannot be read now, before the user is asked for a config.
                 _state_dicts(file.root)
                 return run_args.from_args(file.root.get("args")) if type(file.root) is dict else {}
         raise UnshardError(*problems)
@@ -90,7 +92,7 @@ class RankFiles(Checkpoint):
                     stages = _state_dicts(file.root)
                     chunks = [_tensors(file, state) for state in stages]
                     files.append(_File(path, numbers, chunks, *_origin(file.root)))
-                    others |= dict.fromkeys(other_tensors(file.root, but=stages))
+                    others |= dict.fromkeys(other_weights(file.root, but=stages))
         problems.refuse()
         run = self.settings()
         sizes = {axis: run.get(PARALLEL_SIZES[axis]) for axis in ("tp", "pp", "ep", "etp")}
@@ -100,7 +102,7 @@ class RankFiles(Checkpoint):
         with about(self.path):
             _check_one_save(files)
             _check_order(files, stated.get("tp"))
-        # With only one of them above 1, a name has a number for PP or for EP alone.
+        # Unless both PP and EP are above 1, a folder's name has a number for only one of them.
         two = len(files[0].numbers) == 2
         axes = ("tp", "ep") if two and stated.get("pp") == 1 else ("tp", "pp", "ep")
         return Catalogue(
@@ -120,6 +122,7 @@ class AdapterFiles(RankFiles):
     """verl 0.7's LoRA adapters: the same ranks, as flat files."""
 
     format = "mp_rank adapters"
+    adapter = True
     _pattern = re.compile(_RANK + r"_adapter\.pt")
 
     def _file_of(self, entry: StoragePath) -> StoragePath | None:
@@ -127,7 +130,7 @@ class AdapterFiles(RankFiles):
 
 
 def _state_dicts(root: Any) -> list[dict[str, Any]]:
-    """One for each virtual stage."""
+    """Return the model's state dict for each virtual stage."""
     if type(root) is list:
         stages = root
     elif (saved := root.get("model", root.get("adapter_state_dict"))) is not None:
@@ -150,7 +153,7 @@ def _state_dicts(root: Any) -> list[dict[str, Any]]:
 
 
 def _origin(root: Any) -> tuple[int | None, int | None]:
-    """The iteration and the writer's global rank."""
+    """Return the iteration and the writer's global rank, as far as the file records them."""
     if type(root) is not dict:
         return None, None
     args = root.get("args")
@@ -171,6 +174,7 @@ def _tensors(file: TorchFile, state: dict[str, Any]) -> dict[str, LazyTensor]:
 
 
 def _check_one_save(files: list[_File]) -> None:
+    """Refuse files that differ in their iteration or layout."""
     kinds = {(len(file.numbers), len(file.chunks), file.iteration): file for file in files}
     if len(kinds) > 1:
         raise UnshardError(
@@ -180,7 +184,10 @@ def _check_one_save(files: list[_File]) -> None:
 
 
 def _check_order(files: list[_File], tp: int | None) -> None:
-    """Megatron counts its ranks through TP first, and upwards along every other axis."""
+    """Refuse files that were swapped, as the global ranks that wrote them show.
+
+    Megatron counts its ranks through TP first, and upwards along every other axis.
+    """
     writers = {file.writer: file for file in files if file.writer is not None}
     # A tool that writes every file from one process gives them all one rank.
     if len(writers) < len(files):

@@ -1,7 +1,7 @@
-"""Whole tensors from one state dict a rank, each of which says where its shards belong.
+"""Join one state dict for each rank into whole tensors, where each shard records its own place.
 
-A large run has millions of shards, and only a few kinds. Each kind is placed once in a file, and
-joined once in a run.
+A large run has millions of shards, but only a few kinds of shard. Each kind is placed once for each
+file, and joined once for the whole run.
 """
 
 from array import array
@@ -30,16 +30,16 @@ _MOST_JOINS = 256
 
 @dataclass(slots=True)
 class _Parts:
-    """What the ranks hold of one tensor. Each part is `like` another, with a storage of its own."""
+    """The ranks' parts of one tensor. Each part is `like` another, with a storage of its own."""
 
     like: list[LazyTensor] = field(default_factory=list)
     starts: "array[int]" = field(default_factory=lambda: array("Q"))
     crcs: "array[int]" = field(default_factory=lambda: array("I"))
-    unshown: bool = False
-    """Its mesh lacks some of the ranks, and nothing says that those hold copies."""
+    partial_mesh: bool = False
+    """Whether the mesh lacks some ranks, so that nothing says that those ranks hold copies."""
 
-    def add(self, parts: list[LazyTensor], unshown: bool) -> None:
-        self.unshown |= unshown and not self.like and bool(parts)
+    def add(self, parts: list[LazyTensor], partial_mesh: bool) -> None:
+        self.partial_mesh |= partial_mesh and not self.like and bool(parts)
         for part in parts:
             blob = part.pieces[0].store if part.pieces else None
             start, crc = (blob.start, blob.crc) if isinstance(blob, Blob) else (0, 0)
@@ -48,6 +48,7 @@ class _Parts:
             self.crcs.append(crc)
 
     def cropped(self, index: int, box: Box) -> LazyTensor:
+        """Return a box of one part, with that part's own storage."""
         part = self.like[index].crop(box)
         ((box, blob, offset, strides),) = part.pieces
         assert isinstance(blob, Blob)
@@ -56,7 +57,7 @@ class _Parts:
 
 
 class _Join(NamedTuple):
-    """How parts make a whole. The numbers count the parts."""
+    """How parts make a whole tensor: which are kept, where they lie, and which are copies."""
 
     kept: list[int]
     pattern: Pattern | None
@@ -64,6 +65,7 @@ class _Join(NamedTuple):
 
 
 def read_ranks(paths: Sequence[StoragePath]) -> Catalogue:
+    """List the whole tensors that these files, one for each rank, hold between them."""
     catalogue = Catalogue(naming="hf", layout={"world": len(paths)})
     held: dict[str, _Parts] = defaultdict(_Parts)
     state_dicts = StateDicts()
@@ -78,7 +80,8 @@ def read_ranks(paths: Sequence[StoragePath]) -> Catalogue:
         for name, parts in held.items():
             with catalogue.problems.noted(name):
                 if (kind := tuple(map(id, parts.like))) not in joins:
-                    joins = joins if len(joins) < _MOST_JOINS else {}
+                    if len(joins) >= _MOST_JOINS:
+                        joins.clear()
                     joins[kind] = _join(parts.like)
                 catalogue.tensors[name] = _whole(parts, joins[kind])
                 catalogue.replicas += _replicas(name, parts, joins[kind])
@@ -86,9 +89,10 @@ def read_ranks(paths: Sequence[StoragePath]) -> Catalogue:
 
 
 def _read_rank(file: TorchFile, world: int, held: dict[str, _Parts]) -> None:
+    """Add one rank's parts to `held`."""
     kinds: dict[Record, LazyTensor | None] = {}
     sizes: dict[Record, int] = {}
-    unshown = set()
+    partial_mesh = set()
     for name, value in file.root.items():
         with about(name):
             if type(value) is not Entries:
@@ -100,15 +104,16 @@ def _read_rank(file: TorchFile, world: int, held: dict[str, _Parts]) -> None:
                 if like not in kinds:
                     kinds[like] = next(iter(local_parts(file, like)), None)
                     sizes[like] = file.archive.blob(f"data/{storage_of(like)}").size
-                    unshown |= {like} if mesh_size(like) != world else set()
+                    if mesh_size(like) != world:
+                        partial_mesh.add(like)
         places = file.archive.locate(value.storages)
         for own, like, (start, size, crc) in zip(names, value.likes, places):
             if size != sizes[like]:
                 raise UnshardError(f"{own}: its storage has another size. Copy the file again.")
             if (part := kinds[like]) is not None:
                 parts = held[own]
-                if unshown and not parts.like:
-                    parts.unshown = like in unshown
+                if partial_mesh and not parts.like:
+                    parts.partial_mesh = like in partial_mesh
                 parts.like.append(part)
                 parts.starts.append(start)
                 parts.crcs.append(crc)
@@ -117,6 +122,7 @@ def _read_rank(file: TorchFile, world: int, held: dict[str, _Parts]) -> None:
 
 
 def _join(parts: list[LazyTensor]) -> _Join:
+    """Work out how these parts fill their tensor, and refuse holes and overlaps."""
     if not parts:
         raise UnshardError("no rank holds any of it. Use another save.")
     holders: dict[Box | None, list[int]] = defaultdict(list)
@@ -144,12 +150,13 @@ def _whole(parts: _Parts, join: _Join) -> LazyTensor:
 
 
 def _replicas(name: str, parts: _Parts, join: _Join) -> list[Replica]:
+    """Return the parts that several ranks hold, each paired with the part that is used."""
     statistic, found = name.rpartition(".")[2] in STATISTICS, list[Replica]()
     for first, others in join.copies.items():
         part = parts.like[first]
         box = part.pieces[0].box
         # A whole parameter may be one rank's share of something that was cut by hand.
-        inferred = (parts.unshown or box == tuple(map(range, part.shape))) and not statistic
+        inferred = (parts.partial_mesh or box == tuple(map(range, part.shape))) and not statistic
         kept = parts.cropped(first, box)
         found += (Replica(name, kept, parts.cropped(at, box), inferred, statistic) for at in others)
     return found

@@ -1,12 +1,14 @@
-"""Safetensors files of one rank each, from PyTorch's HF writer: NeMo's trainers and torchtitan.
+"""One safetensors file for each rank, from PyTorch's HF writer: NeMo's trainers and torchtitan.
 
-They record where each piece starts, but neither a tensor's whole shape nor the number of ranks.
+The files record where each piece starts, but neither a tensor's whole shape nor the number of
+ranks.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import add
+from statistics import mode
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
@@ -19,9 +21,8 @@ from unshard.converters.storage.inputs import names_in, read_json
 from unshard.converters.storage.prefetch import read_ahead
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.coverage import tiling_fault
-from unshard.converters.tensors.lazy import LazyTensor, Shape, overlay
+from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors, overlay
 
-Tensors = dict[str, LazyTensor]
 _FILE = re.compile(
     r"shard-(?P<rank>\d{1,6})-model-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors"
 )
@@ -73,7 +74,7 @@ class ShardedSafetensors(Checkpoint):
         return catalogue
 
     def _unfound(self, tensors: Tensors, found: list[re.Match[str]]) -> str | None:
-        """A spec proves that every tensor is there. Without one, these are the only lists."""
+        """Return a sign that a file is lost, from the files' numbers or the trainer's list."""
         numbers = set(range(1, int(found[0]["count"]) + 1)) - {int(f["number"]) for f in found}
         if numbers:
             return f"no rank has file {spans(numbers)} of the model"
@@ -87,6 +88,7 @@ class ShardedSafetensors(Checkpoint):
 def _whole(
     name: str, pieces: list[tuple[Shape, LazyTensor]], replicas: list[Replica]
 ) -> LazyTensor:
+    """Join a tensor's pieces, and add any piece that was saved twice to `replicas`."""
     if len({len(corner) for corner, _ in pieces}) > 1:
         raise UnshardError(f"its pieces differ in their number of axes. {_GATHER}")
     ends = (map(add, corner, piece.shape) for corner, piece in pieces)
@@ -101,7 +103,11 @@ def _whole(
 
 
 def _check_last_ranks(catalogue: Catalogue, hints: Hints, last: int) -> None:
-    """Without them each tensor is whole, only shorter. The config and its peers tell."""
+    """Refuse a save whose last ranks' files are lost.
+
+    Without those files each tensor still looks whole, only shorter. The config's sizes show that,
+    and so do the same tensors of other layers.
+    """
     tensors = catalogue.tensors
     hidden, vocab = hints.size("hidden_size"), hints.size("vocab_size")
     matrices = [t for t in tensors.values() if len(t.shape) == 2 and t.pieces]
@@ -117,10 +123,10 @@ def _check_last_ranks(catalogue: Catalogue, hints: Hints, last: int) -> None:
         # The embedding may be narrower than the layers.
         if _rows(widest) < vocab and _is_even(widest) and all(_rows(t) != vocab for t in matrices):
             short.append(f"no matrix has the {vocab} rows of the config's vocab_size")
-    elif hints.config and not hints.has_spec and all(map(_is_even, matrices)):
-        catalogue.notes.append(
-            f"Nothing proves that shard {last} was the last: the files record no whole shapes, and "
-            "the config has no hidden_size to check them by."
+    elif hints.config and not hints.has_spec and not _shows_last_rank(tensors, vocab):
+        catalogue.mismatches.append(
+            f"shard {last} may not be the last: the files record no whole shapes, and no tensor "
+            "has the config's hidden_size or vocab_size to show that the others are whole"
         )
     short += _short_beside_peers(tensors, widest, last)
     if short:
@@ -130,16 +136,31 @@ def _check_last_ranks(catalogue: Catalogue, hints: Hints, last: int) -> None:
         )
 
 
+def _shows_last_rank(tensors: Tensors, vocab: int) -> bool:
+    """Return whether some tensor that all ranks share is shown to have its whole length."""
+    most = max((len(tensor.pieces) for tensor in tensors.values()), default=0)
+    shared = [tensor for tensor in tensors.values() if len(tensor.pieces) == most and tensor.shape]
+    if not all(map(_is_even, shared)):
+        return True
+    if vocab:
+        return any(len(tensor.shape) == 2 and _rows(tensor) == vocab for tensor in shared)
+    # Where rows are cut, columns are not. So the usual vector must be as long as the usual row.
+    lengths = [_rows(tensor) for tensor in shared if len(tensor.shape) == 1]
+    widths = [tensor.shape[1] for tensor in shared if len(tensor.shape) == 2]
+    return most > 1 and bool(lengths and widths) and mode(lengths) == mode(widths)
+
+
 def _rows(tensor: LazyTensor) -> int:
     return tensor.shape[0]
 
 
 def _is_even(tensor: LazyTensor) -> bool:
-    """Only the last piece of a tensor can be smaller than the others."""
+    """Return whether all pieces have one shape. Only a tensor's last piece can be smaller."""
     return len({piece.shape for piece in tensor.pieces}) == 1
 
 
 def _short_factors(tensors: Tensors) -> Iterator[str]:
+    """Describe each LoRA factor A that has fewer rows than its B has columns."""
     for name, down in tensors.items():
         up = tensors.get(name.replace(".lora_A.", ".lora_B.")) if ".lora_A." in name else None
         if up and len(up.shape) == len(down.shape) == 2 and down.shape[0] < up.shape[1]:
@@ -147,7 +168,10 @@ def _short_factors(tensors: Tensors) -> Iterator[str]:
 
 
 def _short_beside_peers(tensors: Tensors, widest: LazyTensor | None, world: int) -> Iterator[str]:
-    """One of a rank's several files is lost: layers with equal pieces have unequal numbers."""
+    """Describe each tensor that has fewer pieces than the same tensor of another layer.
+
+    That happens when one of a rank's several files is lost.
+    """
     kinds: dict[tuple[str, Shape], dict[int, str]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if tensor.pieces and tensor.shape:

@@ -11,7 +11,11 @@ from unshard.converters.files.dcp import Dcp, is_dcp
 from unshard.converters.files.torch_file import open_torch
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.trainer_state import is_trainers, other_objects, other_tensors
+from unshard.converters.sources.trainer_state import (
+    is_trainers,
+    other_weights,
+    other_weights_in_dcp,
+)
 from unshard.converters.storage.inputs import read_json
 from unshard.converters.storage.protocol import StoragePath
 
@@ -55,15 +59,16 @@ class TorchDist(Checkpoint):
         return Dcp(self.path)
 
     def _keys(self) -> list[str]:
+        """Return the keys of the model's tensors."""
         keys = self._dcp.tensor_keys
         return [key for key in keys if not (is_trainers(key) or is_bookkeeping(key))]
 
     def holds_weights(self) -> bool:
-        return bool(self._keys())
+        return bool(self._keys() or other_weights_in_dcp(self._dcp, ()))
 
     @cached_property
     def _common(self) -> Any:
-        """The state that is not sharded."""
+        """The state that is not sharded: a file of its own, or one entry in newer releases."""
         if (self.path / COMMON).exists():
             with open_torch(self.path / COMMON) as file:
                 return file.root
@@ -79,7 +84,9 @@ class TorchDist(Checkpoint):
 
     def read(self, hints: Hints) -> Catalogue:
         catalogue = Catalogue(naming="megatron", keyed=True)
-        for key, tensor in self._dcp.tensors(self._keys(), catalogue.problems)[0].items():
-            catalogue.add(canonical(key), tensor)
-        catalogue.others = [*other_tensors(self._common), *other_objects(self._dcp)]
+        names = {key: canonical(key) for key in self._keys()}
+        catalogue.add_from_dcp(self._dcp, names)
+        catalogue.others = other_weights_in_dcp(self._dcp, names)
+        if (self.path / COMMON).exists():
+            catalogue.others += other_weights(self._common)
         return catalogue

@@ -1,61 +1,142 @@
-"""Telling a trainer's own state from weights that were saved beside the model."""
+"""Tell a trainer's own state from weights that were saved beside the model.
+
+An optimizer's moments, RNG states and counters are left out of a conversion without a word.
+Anything that looks like weights, such as an EMA copy, is listed in `Catalogue.others` wherever it
+is kept, so that it is never dropped or pruned unasked.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import is_bookkeeping
-from unshard.arch.names.adapters import MODEL_ROOTS
 from unshard.converters.files.dcp import Dcp
 from unshard.converters.files.pickles import Record
-from unshard.converters.files.torch_file import open_torch, unwrapped
+from unshard.converters.files.torch_file import dtype_of, open_torch, sizes, well_formed
 from unshard.converters.storage.protocol import StoragePath
+from unshard.converters.tensors.lazy import Shape
 
-_STATE = re.compile(
-    r"(optim|optimi[sz]ers?|opt_param_scheduler|(lr_)?schedulers?|(grad_|loss_)?scaler"
+
+def _step(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern that matches one whole step of a dotted key."""
+    endings = r"(_?\d+|_states?|_state_dict|_tracker_states|_rng_state)*"
+    return re.compile(rf"(?<![^./])({pattern}){endings}(?![^./])", re.IGNORECASE)
+
+
+def _word(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern that matches whole words of a key, between dots or underscores."""
+    return re.compile(rf"(?<![^./_-])({pattern})\d*(?![^./_-])", re.IGNORECASE)
+
+
+_OPTIMIZERS = r"optim|(base_)?optimi[sz]ers?"
+_MACHINERY = (
+    r"opt_param_scheduler|(lr_)?schedulers?|(grad_|loss_)?scaler|rerun_state_machine"
     r"|((cuda|cpu|torch|numpy|python)_)?(rng|random)|(train_|data_?)?(data_?)?loader"
-    r"|rerun_state_machine|train(er|ing)?_(state|args)|args|common_state|content_metadata)"
-    r"(_?\d+|_states?|_state_dict|_tracker_states|_rng_state)*",
-    re.IGNORECASE,
 )
+_CONTAINERS = r"train(er|ing)?_(state|args)|args|common_state|content_metadata"
+"""Steps under which a trainer keeps whatever it likes."""
+_TRAINERS = _step(f"{_OPTIMIZERS}|{_MACHINERY}|{_CONTAINERS}")
+_IN_OPTIMIZER = _step(f"{_OPTIMIZERS}|opt")
+_IN_MACHINERY = _step(f"{_MACHINERY}|(data_)?sampler|random_ltd")
+_IN_CONTAINER = _step(f"{_CONTAINERS}|state|extra|loops|callbacks|hyper_parameters")
+_AVERAGE = _word(r"emas?|swa|shadow|averaged?|averaging|polyak|slow|lookahead|teacher")
+_MOMENT = _word(r"exp_avg|momentum")
+_MASTER = _word(r"masters?|fp32|state")
+_STATISTIC = _word(r"loss(es)?|metrics?|history|scores?|rewards|acc(uracy)?|norms|lrs?|betas")
+_PER_PARAMETER = re.compile(r"(?<![^.])state\.(\d+|.+\.(weight|bias))\.")
+_PARAMETER = ".weight", ".bias", "logit_scale"
+_LONG_VECTOR = 1 << 16
+"""In a trainer's container, a vector this long is flattened weights rather than a history."""
+
 _CHAINED = re.compile(r"(chained_\d+\.)*")
 _FILES = re.compile(r"(.+)\.(safetensors|bin|pt|pth)")
 _MODEL_FILES = re.compile(
     r"(pytorch_|adapter_|shard-\d+-)?model(-\d+-of-\d+|_fsdp.*)?|consolidated.*|common|data"
-    r"|latest_train_state|(model|extra_state|optim)_world_size_.*|(bf16_)?(zero_pp|mp)_rank_.*|sampler(_\d+)?"
-    r"|optimizer_\d+_rank\d+|dl_state_dict(_\d+)?"
+    r"|latest_train_state|(model|extra_state|optim)_world_size_.*|(bf16_)?(zero_pp|mp)_rank_.*"
+    r"|sampler(_\d+)?|optimizer_\d+_rank\d+|dl_state_dict(_\d+)?"
 )
 _MOST_OBJECTS = 64
+_LONGEST_KEY = 500
 
 
 def is_trainers(key: str) -> bool:
-    """Whether the first word of a key is, as a whole, one that trainers keep their state under."""
+    """Return whether the first step of a key is one that trainers keep their state under."""
     chain = _CHAINED.match(key)
-    first = re.split(r"[./]", key[chain.end() if chain else 0 :], maxsplit=1)[0]
-    return _STATE.fullmatch(first) is not None
+    return _TRAINERS.match(key, chain.end() if chain else 0) is not None
 
 
-def other_tensors(saved: Any, but: Sequence[Any] = ()) -> Iterator[str]:
-    """The keys of a saved dict under which there are tensors that are not the trainer's."""
-    for key, value in saved.items() if type(saved) is dict else ():
-        if type(key) is str and not is_trainers(key) and _holds_tensor(value, {*map(id, but)}):
-            yield key
+def is_average(key: str) -> bool:
+    """Return whether a key has a word for averaged weights in it, such as `ema`."""
+    return _AVERAGE.search(key) is not None
 
 
-def other_objects(dcp: Dcp) -> Iterator[str]:
-    """Entries that were pickled whole, and that hold such tensors."""
-    keys = (key for key in dcp.object_keys if not is_bookkeeping(key))
-    unknown = [key for key in keys if not any(map(is_trainers, (key, *dcp.path_of(key))))]
-    for key in unknown[:_MOST_OBJECTS]:
+def looks_like_weights(key: str, shape: Shape = (2, 2), floating: bool = True) -> bool:
+    """Return whether a tensor that is saved beside the model, under this dotted key, is weights.
+
+    With no shape, the question is whether any tensor under the key could be weights.
+
+    >>> looks_like_weights("train_state.ema.0", (64,))
+    True
+    >>> looks_like_weights("optimizer.state.norm.weight.exp_avg", (64,))
+    False
+    """
+    if is_bookkeeping(key) or not all(shape):
+        return False
+    named = key.endswith(_PARAMETER)
+    if _IN_OPTIMIZER.search(key) or _PER_PARAMETER.search(key):
+        if _MOMENT.search(key) or prod(shape) == 1:
+            return False
+        return is_average(key) or (named and not _MASTER.search(key))
+    if named:
+        return True
+    if prod(shape) == 1 or (len(shape) == 1 and (not floating or _STATISTIC.search(key))):
+        return False
+    if is_average(key):
+        return True
+    if _IN_MACHINERY.search(key):
+        return False
+    if _IN_CONTAINER.search(key):
+        return floating and (len(shape) > 1 or shape[0] >= _LONG_VECTOR)
+    return True
+
+
+def other_weights(saved: Any, but: Iterable[Any] = (), under: str = "") -> list[str]:
+    """Return the keys under which a saved object holds weights.
+
+    `but` are the model's own state dicts, and `under` is the key of the object itself.
+    """
+    but = list(but)
+    found = [each for each in _tensors(saved, under, but) if looks_like_weights(*each[:3])]
+    # A second reference to the model, as among a run's hyperparameters, holds nothing new.
+    own = {storage for *_, storage in _tensors(but, "", ())} if found else set()
+    return _shortened(key for key, _, _, storage in found if storage is None or storage not in own)
+
+
+def other_weights_in_dcp(dcp: Dcp, own: Collection[str]) -> list[str]:
+    """Return the keys under which a distributed checkpoint holds weights besides the keys `own`."""
+    found = []
+    for key in dcp.tensor_keys:
+        if key not in own and looks_like_weights(key, *dcp.shape_and_floating(key)):
+            found.append(key)
+    # Any entry that was pickled whole may hold tensors. Those that do are the largest.
+    for key in dcp.largest_objects(filter(looks_like_weights, dcp.object_keys), _MOST_OBJECTS):
         with suppress(UnshardError):  # What cannot be read is of no use to anyone.
-            if _holds_tensor(dcp.saved_object(key), set()):
-                yield key
+            found += other_weights(dcp.saved_object(key), under=key)
+    return _shortened(found)
+
+
+def other_weights_in_file(path: StoragePath, under: str = "") -> list[str]:
+    """Return the keys under which a file of a trainer's state holds weights, if it is readable."""
+    with suppress(UnshardError), open_torch(path) as file:
+        return [f"{key} in {path.name}" for key in other_weights(file.root, under=under)]
+    return []
 
 
 def other_files(names: Sequence[str]) -> list[str]:
-    """Files of tensors that are neither the model's nor its trainer's."""
+    """Return the files of tensors whose names are neither a model's nor its trainer's."""
     stems = {name: found[1] for name in names if (found := _FILES.fullmatch(name))}
     return [
         n for n, stem in stems.items() if not (is_trainers(stem) or _MODEL_FILES.fullmatch(stem))
@@ -63,40 +144,53 @@ def other_files(names: Sequence[str]) -> list[str]:
 
 
 def holds_weights(path: StoragePath) -> bool:
-    """Whether a file that lies among a trainer's own is a dict of other tensors."""
-    if path.suffix == ".safetensors":
-        return True
-    with suppress(UnshardError), open_torch(path) as file:
-        return any(other_tensors(file.root))
-    return False
+    """Return whether a file that lies among a trainer's own files holds weights."""
+    stem = path.name.removesuffix(path.suffix)
+    return path.suffix == ".safetensors" or bool(other_weights_in_file(path, stem))
 
 
-def flattened_prefix(names: list[str]) -> str:
-    """What a script or a wrapping module put before every name of the model."""
-    for name in names:
-        for root in MODEL_ROOTS:
-            if (at := f".{name}".find(f".{root}")) >= 0:
-                return name[:at] if all(other.startswith(name[:at]) for other in names) else ""
-    return ""
+def _shortened(keys: Iterable[str]) -> list[str]:
+    """Cut each key after the step that names the weights, and list each result once."""
+
+    def short(key: str) -> str:
+        steps = key.split(".")
+        for count, step in enumerate(steps, 1):
+            if not (_TRAINERS.fullmatch(step) or _IN_CONTAINER.fullmatch(step) or step.isdigit()):
+                return ".".join(steps[:count])
+        return key
+
+    return list(dict.fromkeys(map(short, keys)))
 
 
-def _holds_tensor(value: Any, seen: set[int]) -> bool:
-    """Of more than one element, since a scalar is a counter or a loss."""
-    waiting = [value]
+def _tensors(saved: Any, key: str, but: Iterable[Any]) -> Iterator[tuple[str, Shape, bool, Any]]:
+    """Yield each tensor or array in an object: its key, shape, floatingness and storage's key."""
+    waiting, seen = [(key, saved)], set(map(id, but))
     while waiting:
-        value = waiting.pop()
-        if id(value) in seen:
+        key, value = waiting.pop()
+        if type(value) not in (Record, dict, list, tuple) or id(value) in seen:
             continue
         seen.add(id(value))
-        if type(value) is Record:
-            kind, args = unwrapped(value)
-            if kind.startswith("_rebuild_tensor") and args[2:3] not in ((), ((),), ((1,),)):
-                return True
-            waiting.append(value.state)
-        elif type(value) is dict:
-            waiting += (
-                item for key, item in value.items() if not (type(key) is str and is_trainers(key))
-            )
-        elif type(value) in (list, tuple):
-            waiting += value
-    return False
+        if type(value) is dict:
+            waiting += ((_joined(key, name), item) for name, item in reversed(value.items()))
+        elif type(value) is not Record:
+            waiting += ((key, item) for item in value)
+        elif value.kind.startswith("_rebuild_tensor") or value.kind == "_reconstruct":
+            with suppress(UnshardError), well_formed("tensor"):
+                yield key, *_described(value)
+        else:
+            waiting += (key, value.args), (key, value.state)
+
+
+def _joined(key: str, name: object) -> str:
+    if type(name) not in (str, int) or name == "_local_tensor" or len(key) > _LONGEST_KEY:
+        return key
+    return f"{key}.{name}" if key else str(name)
+
+
+def _described(record: Record) -> tuple[Shape, bool, str | None]:
+    if record.kind == "_reconstruct":  # A numpy array.
+        _, shape, dtype, *_ = record.state
+        return sizes(shape), dtype.args[0].startswith("f"), None
+    _, storage_class, storage, *_ = record.args[0].args
+    dtype = dtype_of(record.args[6] if record.kind.endswith("v3") else storage_class)
+    return sizes(record.args[2]), dtype.floating, storage if type(storage) is str else None

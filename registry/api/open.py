@@ -104,7 +104,8 @@ def findings_for(options: ReadOptions) -> Findings:
 def with_inner_adapter(save: Save, options: ReadOptions) -> tuple[Save, ReadOptions]:
     """Read verl's form of a LoRA run, base weights around `lora_adapter/`, as adapter and base."""
     folder = save.checkpoint.path
-    if type(save.checkpoint) is HfFolder and (folder / hf_files.ADAPTER_FOLDER).is_dir():
+    whole_export = save.checkpoint.exported and not save.checkpoint.adapter
+    if whole_export and (folder / hf_files.ADAPTER_FOLDER).is_dir():
         adapter = open_save(folder / hf_files.ADAPTER_FOLDER)
         return adapter, replace(options, base=options.base or folder)
     return save, options

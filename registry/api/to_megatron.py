@@ -10,7 +10,6 @@ from unshard.converters.gather.dist_keys import LayerKeys
 from unshard.converters.gather.producers import producer_named
 from unshard.converters.options import ReadOptions
 from unshard.converters.reading.workers import Progress
-from unshard.converters.sources import HfFolder
 from unshard.converters.storage import hub
 from unshard.converters.storage.paths import Location, place
 from unshard.converters.writers.megatron_folder import FolderLayout, write_megatron
@@ -57,7 +56,7 @@ def to_megatron(
     """
     destination = Destination(path=place(dst), overwrite=overwrite, fsync=fsync)
     source = open_save(hub.local_path(src, "the model", weights=True))
-    if type(source.checkpoint) is not HfFolder:
+    if source.checkpoint.adapter or not source.checkpoint.exported:
         raise UnshardError(f"{src} is not a Hugging Face model. Run `unshard convert` on it first.")
     options = ReadOptions(
         arch=arch or spec_for(read_config(source.checkpoint.path)[1]),

@@ -120,7 +120,7 @@ def test_a_huge_name_is_refused(refused, tmp_path):
 def test_stages_that_share_one_dict_are_counted(refused, tmp_path, little_memory):
     path = copy_case("verl-legacy-qwen2-tied-tp2", tmp_path) / "ckpt/model/mp_rank_00/model.pt"
     edit_pickle(path, lambda _: pickle.dumps([dict.fromkeys(map(str, range(2000)))] * 2000))
-    refused(path, words="2,000,000 tensors")
+    refused(path, words="500,000 tensors")
 
 
 @pytest.mark.slow
@@ -135,7 +135,7 @@ def test_tensors_that_share_their_chunks_are_counted(refused, dist):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "words"), [((2000, 60_000, 1, 1), "2,000,000 tensors"), ((9000, 1, 1, 1), "layers;")]
+    ("shape", "words"), [((2000, 60_000, 1, 1), "500,000 tensors"), ((9000, 1, 1, 1), "layers;")]
 )
 def test_stacked_layers_and_experts_are_counted(refused, dist, shape, words):
     metadata = pickle.loads((dist / ".metadata").read_bytes())

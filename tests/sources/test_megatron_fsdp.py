@@ -75,5 +75,5 @@ def test_weights_beside_the_model_are_a_loss(cli, tmp_path, out):
     import torch
 
     source, *flags = save(tmp_path / "save", ema={"shadow": torch.ones(3)})
-    assert "ema.shadow" in cli("convert", source, out, *flags, status=2).err
-    assert "ema.shadow" in cli("convert", source, out, *flags, "--allow-lossy").out
+    assert "also holds ema," in cli("convert", source, out, *flags, status=2).err
+    assert "also holds ema," in cli("convert", source, out, *flags, "--allow-lossy").out

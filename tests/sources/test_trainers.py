@@ -397,7 +397,6 @@ def test_megatrons_torch_dcp_is_refused_by_name(refused, copied):
         ("epoch_0/meta_model_0.pt", "torchtune"),
         ("model.gguf", "GGUF"),
         ("100/_CHECKPOINT_METADATA", "Orbax"),
-        ("epoch=0-step=5.ckpt", "Lightning"),
     ],
 )
 def test_formats_with_no_reader_are_named(refused, tmp_path, name, words):
