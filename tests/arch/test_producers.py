@@ -92,10 +92,8 @@ def test_to_megatron_writes_the_producers_own_keys_and_tensors(case, out):
     import torch
 
     producer = "hybrid" if "hybridmodel" in case else producer_of(case)
-    if (
-        producer == "bridge"
-        and "Bridge 0.6" in read_json(folder_of(case) / "case.json")["written_by"]
-    ):
+    written_by = read_json(folder_of(case) / "case.json")["written_by"]
+    if producer == "bridge" and "megatron-bridge 0.6" in written_by.lower():
         producer = "bridge-0.6"
     to_megatron(folder_of(case) / "expected", out, producer=producer)
     ours, theirs = dist_tensors(out), dist_tensors(folder_of(case) / "ckpt")

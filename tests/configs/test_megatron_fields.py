@@ -1,36 +1,23 @@
 """Every field of the newest megatron-core's model configs has been given a meaning."""
 
-import ast
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
+from peers.stacks import NEWEST
+from peers.upstream_source import core_fields
 
 from support.corpus import copy_case
 from support.upstream import unpacked
 from unshard.arch.megatron.settings import NEUTRAL
 
 CLASSED = yaml.safe_load(Path(__file__).with_name("megatron_fields.yaml").read_text())
-# Its source is only parsed, so any Python will do.
-NEWEST = "megatron-core==0.21.0", "--python-version=3.12", "--ignore-requires-python"
-CONFIGS = (
-    "model_parallel_config.py",
-    "transformer/transformer_config.py",
-    "transformer/heterogeneous/heterogeneous_config.py",
-)
-
-
-def fields_of(package):
-    trees = (ast.parse((package / file).read_text()) for file in CONFIGS)
-    classes = (node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    models = (c for c in classes if c.name.endswith(("TransformerConfig", "ModelParallelConfig")))
-    return {line.target.id for c in models for line in c.body if isinstance(line, ast.AnnAssign)}
 
 
 @pytest.mark.slow
 def test_no_field_is_unclassed():
-    fields = fields_of(unpacked(*NEWEST) / "megatron" / "core")
+    fields = core_fields(unpacked(*NEWEST.folders[0]))
     assert len(fields) > 300
     assert sorted(fields.difference(NEUTRAL, *CLASSED.values())) == []
 

@@ -23,7 +23,7 @@ from packaging.version import Version
 from support.upstream import unpacked
 
 # Recent releases are published for Python 3.12 alone. What the tests use of them runs on 3.11.
-_ANY_PYTHON = "--only-binary=:all:", "--python-version=3.12", "--ignore-requires-python"
+ANY_PYTHON = "--only-binary=:all:", "--python-version=3.12", "--ignore-requires-python"
 _DEV = Path(__file__).parents[2] / "tools" / "dev"
 _HELPERS = "einops==0.8.2", "omegaconf==2.4.0"
 _ENVIRONMENT = {
@@ -87,7 +87,7 @@ def _worker(stack):
 
 
 def megatron_core(version):
-    options = _ANY_PYTHON if Version(version) >= Version("0.17") else ()
+    options = ANY_PYTHON if Version(version) >= Version("0.17") else ()
     return Stack(((*options, f"megatron-core=={version}"), _HELPERS), ("peers.training",))
 
 
@@ -96,7 +96,7 @@ def bridges(*requirements):
 
     ms-swift's bridge patches Megatron, so it has a process to itself.
     """
-    folders = (*_ANY_PYTHON, *requirements), _HELPERS
+    folders = (*ANY_PYTHON, *requirements), _HELPERS
     return (
         Stack(folders, ("megatron.bridge.training.model_load_save", "peers.bridges")),
         Stack(folders, ("mcore_bridge.model", "mcore_bridge.tuners", "peers.bridges")),

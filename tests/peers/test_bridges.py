@@ -34,6 +34,7 @@ def both_ways(peer, folder, settings, out):
         ("Bridge", "vision-qwen25vl-bridge-tp2", {"tp": 2}),
         ("Bridge", "vision-qwen35moe-bridge-tp2-ep2", {"tp": 2, "ep": 2}),
         ("Bridge", "text-qwen35moe-hybrid-ep2-mtp", {"pp": 2, "ep": 2}),
+        ("Bridge", "text-ernie45moe-bridge08", {}),
         ("Swift", "text-qwen3next-swift-tp2", {"tp": 2, "pp": 2, "ep": 2}),
         ("Swift", "text-nemotronh-swift-tp2", {"tp": 2, "ep": 2}),
         ("Swift", "vision-qwen25vl-swift-tp2", {"tp": 2, "pp": 2}),
@@ -43,10 +44,24 @@ def test_exports_and_loads_agree_with_the_peer(peer, case, layout, out):
     STACKS[peer].run(both_ways, peer, folder_of(case) / "expected", {}, out, **layout)
 
 
-def with_adapters(peer, folder, targets, options, out):
+INTERLEAVED = {"moe_mlp_glu_interleave_size": 2}
+
+
+def test_interleaved_gate_and_up_rows_go_out_and_come_back(out):
+    folder = folder_of("text-qwen3next-tp2-ep2") / "expected"
+    BRIDGE.run(both_ways, "Bridge", folder, INTERLEAVED, out, tp=2, etp=2)
+
+
+def test_adapters_on_interleaved_rows_merge_as_the_model_computes(out):
+    folder = folder_of("text-qwen3next-tp2-ep2") / "expected"
+    (names,) = BRIDGE.run(with_adapters, "Bridge", folder, ["linear_fc1"], {}, out, INTERLEAVED)
+    assert any("experts.1.up_proj" in name for name in names)
+
+
+def with_adapters(peer, folder, targets, options, out, settings=None):
     from peers import judging
 
-    built, base = _filled(peer, folder, {}), judging.read_folder(folder)
+    built, base = _filled(peer, folder, settings or {}), judging.read_folder(folder)
     built.add_lora(targets, **options)
     models, config = built.models, built.config
     judging.assert_equal(dict(iter_hf_weights(models, config, lora="base")), base)
