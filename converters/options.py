@@ -53,7 +53,7 @@ class SourceOptions:
     )
     producer: str | None = option(
         None,
-        "the library that built the Megatron model, such as bridge, megatron-lm, mbridge or swift "
+        "the library that built the Megatron model, such as bridge, bridge-0.6 or swift "
         "(default: detected)",
         metavar="NAME",
         recorded=True,

@@ -9,6 +9,8 @@ ZERO_CENTERED = "layernorm_zero_centered_gamma"
 GLU_INTERLEAVING = "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"
 UNDOES_INTERLEAVING = "mtp_ce_loss_weight"
 """An argument that came with the first Megatron-LM to save gate and up rows in the plain order."""
+INTERLEAVED_IN_TRAINING = "interleaved_in_training"
+"""Holds the `GLU_INTERLEAVING` settings of a run, even if its weights were saved in plain order."""
 INTERLEAVES_DENSE = "USE_ACT_FUSION_FOR_DENSE"
 """With this environment variable, Megatron-Bridge interleaves dense MLPs like routed experts."""
 

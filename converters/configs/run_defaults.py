@@ -10,6 +10,8 @@ from math import log
 from typing import Any, NamedTuple
 
 from unshard.arch.megatron.settings import (
+    GLU_INTERLEAVING,
+    INTERLEAVED_IN_TRAINING,
     LINEAR_ATTENTION_LETTERS,
     PER_LAYER_LISTS,
     SWITCHES_OFF,
@@ -89,6 +91,8 @@ def _describe_computation(run: Settings) -> None:
     if run.get("activation") == "gelu" and run.get("bias_activation_fusion"):
         why = "The run used Megatron's fused GELU, which is the tanh form, so the config has that."
         run["activation"] = Doubtful(("fast_gelu", "gelu"), why)
+    if interleaving := {name: run[name] for name in GLU_INTERLEAVING if run.get(name)}:
+        run[INTERLEAVED_IN_TRAINING] = interleaving
     balancing = run.get("moe_router_load_balancing_type")
     if "sinkhorn" in (balancing, *as_list(balancing)):
         run["moe_router_pre_softmax"] = True  # A sinkhorn router never renormalises the top k.

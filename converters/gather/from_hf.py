@@ -18,13 +18,16 @@ _SHOWN = 8
 
 
 def megatron_tensors(
-    tensors: Tensors, config: Config, link_table: LinkTable, findings: Findings
+    tensors: Tensors, spec: Spec, config: Config, link_table: LinkTable, findings: Findings
 ) -> Tensors:
-    """Return a Hugging Face model's tensors as Megatron's, and record those that have no place."""
+    """Return a Hugging Face model's tensors as Megatron's, and record those that have no place.
+
+    `spec` is the model's family, and `link_table` has the links of one producer's form of it.
+    """
     if any(name not in tensors for name in link_table.by_hf):
         tensors = as_linked(tensors, link_table)
     _check_shapes(tensors, link_table, findings)
-    _report_unplaced(tensors, config, link_table, findings)
+    _report_unplaced(tensors, spec, config, link_table, findings)
     return link_table.to_megatron(tensors, main_dtype(tensors) or FLOAT32)
 
 
@@ -53,9 +56,8 @@ def check_mtp_copies(
 
 
 def _report_unplaced(
-    tensors: Tensors, config: Config, link_table: LinkTable, findings: Findings
+    tensors: Tensors, spec: Spec, config: Config, link_table: LinkTable, findings: Findings
 ) -> None:
-    spec = link_table.spec
     lm_head = spec.role_names(config).get("lm_head")
     # A tensor with no store is zeros that an earlier step made up, such as a value head's bias.
     unplaced = [

@@ -9,6 +9,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MTP
+from unshard.arch.megatron.settings import INTERLEAVED_IN_TRAINING, glu_block
 from unshard.arch.names import adapters, torchtitan, transformers
 from unshard.converters.configs.hf_config import Config, class_of, language_config, with_language
 from unshard.converters.findings import Findings, Mismatch
@@ -120,7 +121,24 @@ def whole_tensors(stored: Catalogue, producer_spec: ProducerSpec, findings: Find
         beside = whole_tensors(stored.adapters, producer_spec, findings)
         whole.tensors |= beside.tensors
         whole.replicas += beside.replicas
+    _check_adapters_are_plain(whole)
     return whole
+
+
+def _check_adapters_are_plain(whole: Catalogue) -> None:
+    """Refuse adapters that stay interleaved in a save whose weights were put in the plain order."""
+    interleaving = whole.settings.get(INTERLEAVED_IN_TRAINING)
+    if not isinstance(interleaving, dict) or interleaving.keys() <= whole.settings.keys():
+        return
+    in_training = {**whole.settings, **interleaving}
+    for name in whole.tensors:
+        factor = adapters.factor_of(name, megatron=True)
+        if factor and factor.module.endswith("linear_fc1") and glu_block(name, in_training):
+            raise UnshardError(
+                f"the run had {listing(interleaving)}, which interleaves gate and up rows. "
+                f"Trainers undo that on saving weights, but not adapters such as {name}. Load "
+                "the save in Megatron, and export the running model with save_hf."
+            )
 
 
 def mtp_in(catalogue: Catalogue) -> int:

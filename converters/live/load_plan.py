@@ -45,12 +45,12 @@ def find_fills(
     live: HfModel, parameters: Contents, source: HfModel, findings: Findings
 ) -> list[Fill]:
     """Refuses before any parameter changes."""
-    assert live.link_table
+    assert live.spec and live.link_table
     heads = _heads(live, parameters, source, findings)
     # A model with both kinds of head exports one, but can load either.
     spare = {source.roles.get(role) for role in ("score", "score_bias")} if "score" in heads else ()
     body = {n: t for n, t in source.tensors.items() if n not in spare}
-    values = megatron_tensors(body, source.config, live.link_table, findings)
+    values = megatron_tensors(body, live.spec, source.config, live.link_table, findings)
     if absent := [name for name in parameters.body if name not in values]:
         wanted = dict.fromkeys(k.hf for n in absent for k in live.link_table.by_megatron[n] if k.hf)
         raise UnshardError(

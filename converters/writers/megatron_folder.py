@@ -136,7 +136,8 @@ def _entries(
     model: HfModel, link_table: LinkTable, keys: LayerKeys, same: Equal, findings: Findings
 ) -> Mapping[str, Entry]:
     """Return the model's tensors in Megatron's form, under the keys of `torch_dist`."""
-    tensors = megatron_tensors(model.tensors, model.config, link_table, findings)
+    assert model.spec is not None
+    tensors = megatron_tensors(model.tensors, model.spec, model.config, link_table, findings)
     if link_table.zero_centered:
         findings.notes.append(
             "The norms are zero-centred: build the model with layernorm_zero_centered_gamma."

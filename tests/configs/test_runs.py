@@ -268,3 +268,11 @@ def test_ms_swifts_partial_rotary_factor_is_its_rotary_percent():
 def test_a_derived_config_has_the_end_token_that_the_run_records(recorded, eos):
     run = open_save(folder_of("run-lm-llama-yarn") / "ckpt").settings | recorded
     assert derive_config(get_spec("llama"), run, Findings())["eos_token_id"] == eos
+
+
+def test_adapters_that_were_saved_interleaved_are_refused(refused, tmp_path):
+    case = "megatron-lora-dist-tp2"
+    source = copy_case(case, tmp_path) / "ckpt"
+    model = {"moe_mlp_glu_interleave_size": 2, "USE_ACT_FUSION_FOR_DENSE": True}
+    (source / "run_config.yaml").write_text(json.dumps({"model": model}))
+    refused(source, *case_args(case), words=["interleaves", "linear_fc1", "save_hf"])

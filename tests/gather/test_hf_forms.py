@@ -113,7 +113,7 @@ def test_a_producer_with_no_place_for_unused_tensors_loses_nothing(tmp_path, out
 def test_a_copy_that_was_trained_apart_is_not_dropped_in_silence(tmp_path, out):
     folder, tensors = repository("copies", tmp_path)
     save_file(tensors | {HEAD_COPY: -tensors[HEAD_COPY]}, folder / "model.safetensors")
-    with pytest.raises(UnshardError, match="shared_head.head.weight differs.*--allow-lossy"):
+    with pytest.raises(UnshardError, match=r"shared_head.head.weight differs.*--allow-lossy"):
         to_megatron(folder, out)
     assert not out.exists()
     assert HEAD_COPY in to_megatron(folder, out, allow_lossy=True).losses[0]
