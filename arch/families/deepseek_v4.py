@@ -152,6 +152,8 @@ DEEPSEEK_V4 = SIGMOID_MOE.derive(
         *hyper_connections.head(),
     ),
     mtp_prefix="mtp.{depth}",
+    mtp_copies={"emb.tok_emb.weight": "embedding", "head.weight": "lm_head"},
+    hf_forms={"emb.tok_emb.weight": False, "head.weight": False},
     producers=("swift",),
     namings=(
         hybrid_naming("bridge", "megatron-lm", **_TWO_LAYERS),

@@ -111,10 +111,7 @@ _SWIFT = Naming(
 )
 _TEXT = GLM_MOE_DSA.derive(
     "glm5_next_text",
-    without=(
-        *("rope_theta", "rope_scaling", "dsa_indexer_rope_interleaved", "rope_interleave"),
-        *GLM_MOE_DSA.mtp_copies,
-    ),
+    without=(*("rope_theta", "rope_scaling", "dsa_indexer_rope_interleaved", "rope_interleave"),),
     derivable=False,
     defaults={
         **hyper_connections.DEFAULTS,

@@ -1,9 +1,10 @@
 """Xiaomi's MiMo."""
 
-from unshard.arch import Direct, Norm
-from unshard.arch.families.blocks import attention, layer_is, prediction
-from unshard.arch.families.moe import SIGMOID_MOE
+from unshard.arch import Direct, Fused, Module, Norm
+from unshard.arch.families.blocks import FULL_LAYERS, attention, layer_is, prediction
+from unshard.arch.families.moe import SIGMOID_MOE, fp32_router
 from unshard.arch.families.qwen import QWEN2
+from unshard.arch.families.towers import IN_SWIFT, language_model, module, multimodal, placed
 
 MIMO = QWEN2.derive(
     "mimo",
@@ -90,4 +91,62 @@ MIMO_V2_FLASH = SIGMOID_MOE.derive(
     },
 )
 
-FAMILIES = MIMO, MIMO_V2_FLASH
+_FUSED = "attention_projection_layout == 'fused_qkv'"
+_V2_TEXT = MIMO_V2_FLASH.derive(
+    "mimo_v2_text",
+    without=("num_key_value_heads", "mlp.router"),
+    defaults={"num_key_value_heads": 4, "attention_projection_layout": None},
+    values={"kv_heads": f"({_MORE_HEADS}) if sliding else num_key_value_heads"},
+    layer=(
+        # The published matrix has a group for each KV head of a global layer, in every layer.
+        Fused(
+            megatron="self_attention.linear_qkv",
+            sections={
+                "q": "num_attention_heads * head_dim",
+                "k": "kv_heads * head_dim",
+                "v": "kv_heads * v_head_dim",
+            },
+            groups="kv_heads",
+            modules=(
+                Module(
+                    hf="self_attn.qkv_proj",
+                    sections=("q", "k", "v"),
+                    groups="num_key_value_heads",
+                    when=_FUSED,
+                ),
+                *(
+                    Module(hf=f"self_attn.{s}_proj", sections=(s,), when=f"not {_FUSED}")
+                    for s in "qkv"
+                ),
+            ),
+            bias="qkv_bias",
+        ),
+        Direct(
+            megatron="self_attention.core_attention.softmax_offset",
+            hf="self_attn.attention_sink_bias",
+            shape=("num_attention_heads",),
+            model_dtype=True,
+            when="sliding and add_swa_attention_sink_bias",
+        ),
+        fp32_router("mlp.gate"),
+    ),
+    expects={
+        "rotary_base": "global_base",
+        "swa_rope_theta": "local_base",
+        "num_query_groups": "num_key_value_heads",
+        "full_attention_layers": FULL_LAYERS,
+    },
+)
+# MiMo-V2.5 and later. ms-swift builds the vision tower, and none of what hears.
+MIMO_V2 = multimodal(
+    "mimo_v2",
+    "MiMoV2",
+    language_model(_V2_TEXT),
+    *placed((module("vision tower", "visual", when="vision_config"),), IN_SWIFT),
+    class_names={},
+    defaults={"vision_config": None},
+    hf_only=("audio_encoder.*", "speech_embeddings.*"),
+    producers=("swift",),
+)
+
+FAMILIES = MIMO, MIMO_V2_FLASH, MIMO_V2

@@ -2,8 +2,9 @@
 
 from unshard.arch import Experts
 from unshard.arch.families.blocks import FULL_LAYERS, TYPES_FROM_RUN, layer_is
+from unshard.arch.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3
 from unshard.arch.families.llama import LLAMA
-from unshard.arch.families.moe import SOFTMAX_MOE, router
+from unshard.arch.families.moe import SOFTMAX_MOE, router, stacked_experts
 from unshard.arch.families.towers import language_model, module, multimodal
 
 # Mistral: Llama with no biases, and a sliding window.
@@ -64,7 +65,30 @@ MINISTRAL3 = MISTRAL.derive(
     defaults={"head_dim": 128, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
 )
 
-# Mistral Small 3.1 has Mistral inside, and later ones Ministral 3.
+# Mistral 4: DeepSeek-V2's layers, with stacked experts. Past the length of its original context it
+# scales its queries by position. Megatron does not, so a run must stay within that length.
+MISTRAL4 = DEEPSEEK_V2.derive(
+    "mistral4",
+    classes="Mistral4",
+    derivable=False,
+    defaults={
+        "q_lora_rank": 1024,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+        "rope_interleave": True,
+    },
+    layer=(stacked_experts(),),
+    expects={
+        "seq_length": (
+            "min(run, rope_scaling.original_max_position_embeddings) "
+            "if run and rope_scaling.llama_4_scaling_beta else run"
+        )
+    },
+    needs={"rope_interleave": DEEPSEEK_V3.needs["rope_interleave"]},
+)
+
+# Mistral Small 3.1 has Mistral inside, and later models have Ministral 3 or Mistral 4.
 MISTRAL3 = multimodal(
     "mistral3",
     "Mistral3",
@@ -74,4 +98,4 @@ MISTRAL3 = multimodal(
     defaults={"tie_word_embeddings": True},
 )
 
-FAMILIES = MISTRAL, MIXTRAL, MINISTRAL, MINISTRAL3, MISTRAL3
+FAMILIES = MISTRAL, MIXTRAL, MINISTRAL, MINISTRAL3, MISTRAL4, MISTRAL3

@@ -39,7 +39,7 @@ def numbered_experts(hf: str, width: str, hidden: str = "hidden_size") -> Rule:
     )
 
 
-def stacked_experts(hidden: str = "hidden_size", when: str = "not dense") -> Rule:
+def stacked_experts(hidden: str = "hidden_size") -> Rule:
     """Return the rule of experts that are published as transformers 5 holds them in memory."""
     return StackedExperts(
         megatron="mlp.experts",
@@ -48,7 +48,7 @@ def stacked_experts(hidden: str = "hidden_size", when: str = "not dense") -> Rul
         down="mlp.experts.down_proj",
         width="moe_intermediate_size",
         hidden=hidden,
-        when=when,
+        when="not dense",
     )
 
 

@@ -3,7 +3,6 @@
 from unshard.arch import Blocks, Naming, Norm, Rule, Spec
 from unshard.arch.families import delta_net as net
 from unshard.arch.families.blocks import attention, exact, linear, replicated
-from unshard.arch.families.moe import stacked_experts
 from unshard.arch.families.qwen_next import QWEN3_5_MOE_TEXT
 from unshard.arch.families.qwen_vl import QWEN3_5_TOWER, tower
 from unshard.arch.families.towers import IN_MODEL, language_model, multimodal, towers_at
@@ -147,8 +146,8 @@ QWEN4_EXP_TEXT = QWEN3_5_MOE_TEXT.derive(
         *_connection("mlp_hyper_connection"),
         *_INDEXER,
         *_NGRAMS,
-        stacked_experts(),
     ),
+    hf_forms={"stacks_mtp_experts": True},
     # By default ms-swift keeps the table frozen in host memory.
     unsaved=("*.ngram_embedding.shard_*",),
     mtp=(

@@ -1,7 +1,7 @@
 """Qwen's models that hear. Trainers hold an Omni model's thinker, and none of what speaks."""
 
 from unshard.arch import Naming, Spec
-from unshard.arch.families.qwen import QWEN2, QWEN3_MOE
+from unshard.arch.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from unshard.arch.families.towers import (
     IN_SWIFT,
     MROPE,
@@ -64,8 +64,40 @@ _QWEN3_TEXT = QWEN3_MOE.derive(
     "qwen3_omni_moe_text", defaults={"norm_topk_prob": True, "rope_theta": 1e6}, expects=MROPE
 )
 
+# Qwen's own repositories have a thinker, and those converted for transformers do not.
+_ASR_TOWER = module(
+    "audio tower",
+    "thinker.audio_tower",
+    "thinker_config",
+    layers="thinker_config.audio_config.encoder_layers or 24",
+)
+QWEN3_ASR = multimodal(
+    "qwen3_asr",
+    "Qwen3ASR",
+    language_model(
+        QWEN3.derive("qwen3_asr_text", defaults={"rope_theta": 1e6}, expects=MROPE),
+        "thinker_config.text_config",
+        moved={
+            "model.": "{'thinker.model' if thinker_config else 'model.language_model'}.",
+            "lm_head.": "{'thinker.lm_head' if thinker_config else 'lm_head'}.",
+        },
+    ),
+    kept_whole(_ASR_TOWER, "thinker.audio_model"),
+    module("converted audio tower", "model.audio_tower", "not thinker_config"),
+    module("projector", "model.multi_modal_projector", "not thinker_config"),
+    renames={"language_model": "thinker.language_model"},
+    defaults={"thinker_config": None},
+    producers=("bridge",),
+    namings=(
+        Naming(
+            producers=("swift",), without=("language_model",), parts=placed((_ASR_TOWER,), IN_SWIFT)
+        ),
+    ),
+)
+
 FAMILIES = (
     QWEN2_AUDIO,
+    QWEN3_ASR,
     _omni("qwen2_5_omni", "Qwen2_5Omni", _QWEN2_5_TEXT, depth=32, voice="token2wav"),
     _omni("qwen3_omni_moe", "Qwen3OmniMoe", _QWEN3_TEXT, depth=27, voice="code2wav"),
 )

@@ -42,7 +42,8 @@ def links(
             # A part sees the other sub-configs, but no outer field that could pass for its own.
             around = {name: value for name, value in around.items() if name.endswith("_config")}
             inner = links(part.spec, {**around, **own}, given, one_expert, layers)
-            found += _placed(part, inner, is_text=part is spec.text)
+            moved = {start: scope.text(name) for start, name in part.moved.items()}
+            found += _placed(part.model_copy(update={"moved": moved}), inner, part is spec.text)
     return list(_renamed(found, spec.renames)) if spec.renames else found
 
 

@@ -38,7 +38,8 @@ class Part(Data):
     hf: str = ""
     """The module that holds the part in the Hugging Face model."""
     moved: Table[str] = EMPTY
-    """Maps the start of an HF name in the part's spec to its start in this model."""
+    """Maps the start of an HF name in the part's spec to its start in this model, which may
+    hold an `{expression}`."""
     depth: Table[Expr] = EMPTY
     """For a part with no spec: maps each of its lists of identical layers to the list's length."""
     keep_dtype: tuple[str, ...] = ()

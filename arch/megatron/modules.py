@@ -70,6 +70,16 @@ JOINED_MODULES = {
     }
 }
 """Modules that a running model may join into one, each with the settings that sum to its rows."""
+_STATE_WITHOUT_WEIGHTS = [
+    (re.compile(pattern), other)
+    for pattern, other in (
+        (r"\.linear_proj$", ".core_attention"),
+        (r"\.indexer\.index_qk_proj$", ".core_attention.core_attention"),
+        (r"\.indexer\.index_qk_proj$", ".core_attention.dense_core_attention"),
+        (r"\bembedding\.word_embeddings$", "output_layer"),
+    )
+]
+"""Modules that may have an `_extra_state` and no weights, each after a module that implies it."""
 KEY_NORM = "k_layernorm"
 DECAY = "A_log"
 """Linear attention has this parameter, and softmax attention does not."""
@@ -150,7 +160,7 @@ def dist_keys(prefix: str, name: str, present: Container[str]) -> Iterator[str]:
 def modules_with_state(key: str) -> tuple[str, ...]:
     """Return the modules around a tensor for which Megatron's loader may want an `_extra_state`."""
     module = key.rpartition(".")[0]
-    return module, re.sub(r"\.linear_proj$", ".core_attention", module)
+    return module, *(pattern.sub(other, module) for pattern, other in _STATE_WITHOUT_WEIGHTS)
 
 
 def first_expert(name: str) -> str:

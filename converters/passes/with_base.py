@@ -97,7 +97,7 @@ def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
     for part in spec.parts:
         if part.hf and f"{name}.".startswith(f"{part.hf}."):
             return part.hf
-    for glob in (*spec.language.unsaved, *(() if links else spec.hf_only)):
+    for glob in (*spec.unsaved, *spec.language.unsaved, *(() if links else spec.hf_only)):
         if fnmatchcase(name, glob):
             return glob.removesuffix(".*")
     return "the MTP layers" if not links or (layer and layer.stack.endswith(MTP)) else None

@@ -7,7 +7,7 @@ import pytest
 
 from support.corpus import assert_same, load_tensors, read_json
 from support.families import BY_LOGITS, TINY, hf_config, hf_model
-from unshard.registry import check_spec, convert
+from unshard.registry import check_spec, convert, get_spec
 
 pytestmark = pytest.mark.slow
 SIGMOID = ["deepseek_v3", "glm4_moe"]
@@ -123,7 +123,10 @@ def test_a_reward_model_scores_the_last_token_but_for_its_bias(trained, out, fam
     assert any("bias is left out" in note for note in report.notes)
 
 
-@pytest.mark.parametrize("family", sorted(CONFIGS.keys() - {"gpt_oss", "llama4_text"}))
+@pytest.mark.parametrize(
+    "family",
+    [f for f in CONFIGS if get_spec(CONFIGS[f]["model_type"]).derivable and f != "gpt_oss"],
+)
 def test_a_config_derived_from_the_runs_arguments_gives_the_same_logits(trained, out, family):
     folder, logits = trained
     convert(folder / family / "dist", out, arch=CONFIGS[family]["model_type"])

@@ -167,6 +167,12 @@ _LLAMA4_SETTINGS = {
     "moe_apply_probs_on_input": True,
     "moe_shared_expert_intermediate_size": 44,
 }
+_MISTRAL4_ROPE = _YARN | {
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 _UNGATED = {"gated_linear_unit": False}
 BY_LOGITS = {
     "arcee": Plain(
@@ -178,6 +184,23 @@ BY_LOGITS = {
         _config("glm", "Glm", head_dim=8, partial_rotary_factor=0.5, attention_bias=True),
         "llama",
         {"rotary_interleaved": True},
+    ),
+    "granite": Plain(
+        _config("granite", "Granite", **_QWEN2_HEADS, attention_multiplier=0.3),
+        "llama",
+        {"softmax_scale": 0.3},
+    ),
+    "granitemoe": Plain(
+        _config("granitemoe", "GraniteMoe", **_QWEN2_HEADS, attention_multiplier=0.3)
+        | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        "mixtral",
+        {"softmax_scale": 0.3},
+    ),
+    "mistral4": Plain(
+        _config("mistral4", "Mistral4", **_DEEPSEEK | {"first_k_dense_replace": 0})
+        | {"max_position_embeddings": 256, "rope_scaling": _MISTRAL4_ROPE},
+        "deepseek_v3",
+        {"moe_router_score_function": "softmax", "moe_router_enable_expert_bias": False},
     ),
     "llama4_text": Plain(_LLAMA4_TEXT, "mixtral", _LLAMA4_SETTINGS),
     "phi3": Plain(

@@ -20,7 +20,7 @@ WRITERS = {
     SWIFT: "mcore-bridge 1.8.0's import, and dist_checkpointing.save with no run arguments, on "
     "megatron-core 0.21.0",
 }
-DROPPED_BY_BRIDGE = ("llamanemotron-bridge",)
+DROPPED_BY_BRIDGE = "llamanemotron-bridge", "nemotronvl-bridge"
 
 
 def _show(old_fields):
@@ -56,7 +56,7 @@ def record(peer, folder, settings, old_fields):
 
     from recording import own_code
 
-    own_code.install()
+    own_code.install(folder / "expected")
     if old_fields:
         _show(old_fields)
     hf = folder / "expected"

@@ -147,6 +147,23 @@ _QWEN3_OMNI = _omni(
 )
 _INDEXER = {"index_head_dim": 8, "index_n_heads": 2, "indexer_rope_interleave": True}
 _MIMO = TEXT | _WINDOW | _ROUTED | _MTP | {"head_dim": 6, "v_head_dim": 4, "n_routed_experts": 4}
+_MAMBA = {name: value for name, value in TEXT.items() if name != "num_hidden_layers"} | {
+    "layers_block_type": ["mamba", "attention", "mlp"],
+    "head_dim": 4,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 4,
+    "ssm_state_size": 2,
+    "n_groups": 2,
+}
+_MAMBA_MOE = (
+    _MAMBA
+    | _ROUTED
+    | {
+        "layers_block_type": ["mamba", "attention", "moe"],
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 10,
+    }
+)
 
 
 class Case(NamedTuple):
@@ -213,6 +230,37 @@ CASES = {
         saved("mimo_v2_flash", _MIMO | {"mlp_layer_types": ["dense", "sparse"]} | own_code.MIMO),
         {"sliding_window_size": 5, "rope_theta": 5e6, "partial_rotary_factor": 0.334},
     ),
+    "mimov2-mtp-swift": _sparse(
+        own_code.mimo_v2(_MIMO | {"mlp_layer_types": ["dense", "sparse"]} | own_code.MIMO),
+        mtp_num_layers=1,
+    ),
+    "nemotronvl-bridge": Case(
+        own_code.nemotron(_MAMBA, "NemotronH_Nano_VL_V2", "NemotronH_Nano_VL_V2", 16, video=False),
+        settings={
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 4,
+            "mamba_state_dim": 2,
+            "mamba_num_groups": 2,
+            "kv_channels": 4,
+        },
+        old_fields={"hybrid_override_pattern": "M*-"},
+    ),
+    "nemotronomni-bridge": _sparse(
+        own_code.nemotron(_MAMBA_MOE, *["NemotronH_Nano_Omni_Reasoning_V3"] * 2)
+    ),
+    "nemotronsuperomni-mtp-bridge": _sparse(
+        own_code.nemotron(_MAMBA_MOE | _MTP, *["NemotronH_Super_Omni_Reasoning_V3"] * 2)
+    ),
+    "nemotronhomni-mtp-bridge": _sparse(
+        own_code.nemotron(
+            _MAMBA_MOE | _MTP,
+            "nemotron_h_omni",
+            "NemotronH_Omni_Reasoning_V3",
+            video_temporal_patch_size=2,
+        )
+    ),
+    "qwen3asr-bridge": Case(own_code.qwen3_asr(TEXT | _HEAD)),
+    "qwen3asr-swift": Case(own_code.qwen3_asr(TEXT | _HEAD)),
     "minicpmv46-swift": Case(
         _multimodal(
             "minicpmv4_6",
