@@ -172,6 +172,7 @@ _MISTRAL4_ROPE = _YARN | {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.1,
+    "partial_rotary_factor": 0.4,
 }
 _UNGATED = {"gated_linear_unit": False}
 BY_LOGITS = {
