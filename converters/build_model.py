@@ -22,6 +22,7 @@ from unshard.converters.hf_model import HfModel, Origin
 from unshard.converters.passes.cast import cast_all
 from unshard.converters.passes.choose_head import choose_head
 from unshard.converters.passes.completeness import check_counts
+from unshard.converters.passes.embedding_model import as_embedding_model
 from unshard.converters.passes.fix_config import described
 from unshard.converters.passes.norm_offsets import report_conventions
 from unshard.converters.passes.tying import tied, without_copies
@@ -116,7 +117,8 @@ def build_model(
     merging = adapters if request.lora == "merge" else []
     model = tied(model, checkpoint, {each.name for each in merging}, settings, equal)
     model = without_copies(model, checkpoint, equal)
-    findings.problems += gaps(model, checkpoint)
+    model = as_embedding_model(model, checkpoint, request.config)
+    findings.problems += gaps(model, checkpoint, request.syncs_weights)
     if not (model.spec or findings.problems):
         check_counts(model)
     findings.problems.refuse()

@@ -37,6 +37,8 @@ class Request:
     head: HeadKind | None = None
     any_head: bool = False
     """Whether the config describes a model to be filled, whose head need not be the source's."""
+    syncs_weights: bool = False
+    """Whether the other side has a whole model already, so a spec's `unsaved` need not be there."""
     is_critic: bool = False
     """Whether the run saved the model as its critic."""
     lora: LoraMode = "merge"

@@ -73,7 +73,8 @@ def names_of(spec: Spec) -> list[str]:
     """Return every name that a spec answers to."""
     if spec.shares_classes:
         return [spec.name]
-    return [*dict.fromkeys((spec.name, spec.hf_model_type)), *map(spec.hf_class, CLASS_ENDINGS)]
+    classes = *map(spec.hf_class, CLASS_ENDINGS), f"{spec.classes}Model"
+    return list(dict.fromkeys((spec.name, spec.hf_model_type, *classes)))
 
 
 def find_spec_for(config: Mapping[str, Any]) -> Spec | None:

@@ -145,6 +145,7 @@ KIMI_K3 = multimodal(
     ),
     module("vision tower", "vision_tower"),
     module("projector", "mm_projector"),
+    unsaved=("vision_tower.*", "mm_projector.*"),
 )
 
 FAMILIES = (KIMI_K3,)

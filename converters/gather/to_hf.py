@@ -209,13 +209,18 @@ def _stack_experts(tensors: Tensors, name: str, links: list[Link]) -> None:
         tensors[name] = stack([m.transposed() if links[0].transposed else m for m in matrices])
 
 
-def part_gaps(spec: Spec, config: Config, names: Collection[str]) -> Iterator[str]:
+def part_gaps(
+    spec: Spec, config: Config, names: Collection[str], spared: Collection[str] = ()
+) -> Iterator[str]:
     """Yield a message for each tower with no spec that is absent, or that lacks some layers.
 
-    Without a spec, nothing more about a tower can be proven.
+    Without a spec, nothing more about a tower can be proven. A tower whose glob is among `spared`
+    may be absent.
     """
     for part in linking.whole_parts(spec, config):
         own = _in_part(part, names)
+        if not own and f"{part.hf}.*" in spared:
+            continue
         if not own:
             yield (
                 f"the checkpoint lacks the model's {part.name} ({part.hf}). If the run froze it "

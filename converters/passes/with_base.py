@@ -218,7 +218,7 @@ def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str
     return {name: same[0] for name, same in found.items() if len(same) == 1 and same != [name]}
 
 
-def gaps(model: HfModel, own: Contents) -> Iterator[str]:
+def gaps(model: HfModel, own: Contents, syncs_weights: bool = False) -> Iterator[str]:
     """What keeps this from being a whole model."""
     if own.lacks_base:
         yield (
@@ -231,12 +231,14 @@ def gaps(model: HfModel, own: Contents) -> Iterator[str]:
             "that. Give the model that it started from with --base."
         )
     elif model.spec and model.link_table:
-        yield from part_gaps(model.spec, model.config, model.tensors)
-        tied = is_tied(model.config, model.spec)
+        spared = (*model.spec.unsaved, *model.spec.language.unsaved) if syncs_weights else ()
+        yield from part_gaps(model.spec, model.config, model.tensors, spared)
+        tied = is_tied(model.config, model.spec) or "lm_head" not in model.roles
         absent = [
             link
             for link in model.link_table.links
             if link.hf and link.hf not in model.tensors and not (tied and link.role == "lm_head")
+            if not any(fnmatchcase(link.hf, glob) for glob in spared)
             if link.hf not in own.present or _lacks_source(own, link.megatron)
         ]
         way_out = "Check the config, and that the checkpoint was copied whole."
@@ -244,6 +246,7 @@ def gaps(model: HfModel, own: Contents) -> Iterator[str]:
             way_out = "If the run froze that and left it out, give its first model with --base."
         elif [link.role for link in absent] == ["lm_head"]:
             way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
+            way_out += f" For an embedding model, set architectures to {model.spec.classes}Model."
         elif all(_group(model.spec, link.hf, [link]) for link in absent):
             way_out += " If the run froze that part and did not save it, give --base."
         yield from missing(absent, bool(own.producer_spec) and own.base is None, way_out)

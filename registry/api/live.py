@@ -173,7 +173,7 @@ def save_hf(
     """Writes the folder that `convert` would, and returns on every rank once it is whole."""
     from unshard.converters.live.export import save
 
-    model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize)
+    model = _open(models, config, arch, producer, dtype, head, lora, quantize=quantize, whole=True)
     group = model.group
     with ExitStack() as stack:
         with group.sync_errors():
@@ -238,6 +238,7 @@ def _open(
     tied: bool = False,
     quantize: Quantize | None = None,
     critic: bool = False,
+    whole: bool = False,
 ) -> "LiveModel":
     """With no `head`, neither the architecture's name nor the config has a say in it."""
     from unshard.converters.live.live_model import open_model
@@ -254,6 +255,7 @@ def _open(
             producer=producer_named(producer),
             any_head=head is None,
             is_critic=critic,
+            syncs_weights=not whole,
             lora_settings=LoraSettings(base_name=fields.get("_name_or_path") or None),
             dtype=target_dtype(dtype),
             quantize="keep" if quantize == "none" else quantize_asked(quantize),

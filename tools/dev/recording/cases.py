@@ -175,6 +175,14 @@ class Case(NamedTuple):
     """What the peer reads from a config, and transformers no longer has there."""
 
 
+def _without_head(model):
+    def headless():
+        config, shapes = model()
+        return config, {name: shape for name, shape in shapes.items() if name != "lm_head.weight"}
+
+    return headless
+
+
 def _sparse(model, old_fields=(), **settings):
     settings = {"sequence_parallel": True, "moe_token_dispatcher_type": "alltoall"} | settings
     return Case(model, {"tp": 2, "ep": 2}, settings, dict(old_fields))
@@ -258,6 +266,10 @@ CASES = {
             "NemotronH_Omni_Reasoning_V3",
             video_temporal_patch_size=2,
         )
+    ),
+    "qwen3embedding-swift": Case(
+        _without_head(saved("qwen3", TEXT | _HEAD, "Qwen3Model")),
+        settings={"task_type": "embedding"},
     ),
     "qwen3asr-bridge": Case(own_code.qwen3_asr(TEXT | _HEAD)),
     "qwen3asr-swift": Case(own_code.qwen3_asr(TEXT | _HEAD)),
