@@ -14,6 +14,8 @@ from unshard.arch.language.rules import Direct, Embedding, Head, Linear, Norm, R
 from unshard.arch.language.scope import Scope
 from unshard.arch.language.spec import Spec
 from unshard.arch.language.stack import Stack
+from unshard.arch.names.rewrites import Rewrite
+from unshard.arch.names.trainer_names import TrainerNames
 
 __all__ = [
     "Blocks",
@@ -33,11 +35,13 @@ __all__ = [
     "Naming",
     "Norm",
     "Part",
+    "Rewrite",
     "Rule",
     "Scope",
     "Spec",
     "Stack",
     "StackedExperts",
+    "TrainerNames",
     "UnknownArchitectureError",
     "UnshardError",
     "Unused",

@@ -63,7 +63,9 @@ def gather_sources(
 
     def gathered(catalogue: Catalogue) -> Contents:
         spec, config = request.spec, request.config
-        return gather(catalogue, spec, config, findings, request.producer, request.hub_names)
+        return gather(
+            catalogue, spec, config, findings, request.producer, request.hub_names, request.trainers
+        )
 
     contents = gathered(checkpoint)
     if base:

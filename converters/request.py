@@ -1,10 +1,11 @@
 """The user's options, resolved against the registry and the files around a checkpoint."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from unshard.arch import Spec
 from unshard.arch.language.spec import HeadKind
+from unshard.arch.names.trainer_names import TrainerNames
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.lora import LoraSettings
 from unshard.converters.options import LoraMode, Quantize
@@ -47,5 +48,7 @@ class Request:
     """How many ids the tokenizer has."""
     vocab_known: bool = True
     """False if the config was derived from a run that records only its padded vocabulary."""
+    trainers: Sequence[TrainerNames] = ()
+    """The trainers whose own names for a model's tensors are known."""
     hub_names: bool = True
     """False to repeat a conversion whose record has version 1, which kept the stored names."""

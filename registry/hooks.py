@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pluggy
 
-from unshard.arch import Spec
+from unshard.arch import Spec, TrainerNames
 from unshard.converters.sources import Checkpoint
 
 GROUP = "unshard"
@@ -15,10 +15,15 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 class Hooks:
     @hookspec
     def unshard_architectures(self) -> Iterable[Spec]:
-        """Returns the specs that this plugin provides."""
+        """Return the specs that this plugin provides."""
         raise NotImplementedError
 
     @hookspec
     def unshard_formats(self) -> Iterable[type[Checkpoint]]:
-        """Returns the source formats that this plugin reads."""
+        """Return the source formats that this plugin reads."""
+        raise NotImplementedError
+
+    @hookspec
+    def unshard_trainer_names(self) -> Iterable[TrainerNames]:
+        """Return the names that trainers with their own model code give to tensors."""
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 import warnings
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 import pluggy
 
-from unshard.arch import Spec
+from unshard.arch import Spec, TrainerNames
 from unshard.arch.language.rules import kinds_on_trial
+from unshard.arch.names.torchtitan import TORCHTITAN
 from unshard.converters.sources import FORMATS, Checkpoint
 from unshard.registry.hooks import GROUP, Hooks
 
@@ -31,6 +33,7 @@ class Registry:
     specs: list[Provided] = field(default_factory=list)
     """The plugins'. The built-in ones load when they are asked for."""
     formats: list[type[Checkpoint]] = field(default_factory=lambda: list(FORMATS))
+    trainers: list[TrainerNames] = field(default_factory=lambda: [TORCHTITAN])
 
     def add(self, plugin: object, provider: str) -> None:
         """Takes all that the plugin provides, or nothing."""
@@ -41,17 +44,21 @@ class Registry:
         manager.check_pending()
         if not manager.get_hookcallers(plugin):
             raise TypeError("it implements no hook; mark its functions with @hookimpl")
-        specs, formats = (
-            _all(manager.hook.unshard_architectures()),
-            _all(manager.hook.unshard_formats()),
-        )
+        specs = _all(manager.hook.unshard_architectures())
+        formats = _all(manager.hook.unshard_formats())
+        trainers = _all(manager.hook.unshard_trainer_names())
         if not all(isinstance(spec, Spec) for spec in specs):
             raise TypeError("unshard_architectures must return Spec objects")
         if not all(isinstance(f, type) and issubclass(f, Checkpoint) and f.format for f in formats):
             raise TypeError("unshard_formats must return subclasses of Checkpoint")
+        if not all(isinstance(names, TrainerNames) for names in trainers):
+            raise TypeError("unshard_trainer_names must return TrainerNames objects")
+        for names in trainers:
+            re.compile(names.marker)  # Every checkpoint meets this, so a bad one must fail here.
         self.specs += (Provided(spec, provider) for spec in specs)
         # A plugin's format may be a special case of a built-in one, so it is asked first.
         self.formats[:0] = formats
+        self.trainers[:0] = trainers
 
 
 _lock = threading.RLock()
@@ -86,5 +93,7 @@ def _load(found: Registry) -> None:
 
 def _all(results: list[Any]) -> list[Any]:
     return [
-        item for result in results for item in ([result] if isinstance(result, Spec) else result)
+        item
+        for result in results
+        for item in ([result] if isinstance(result, Spec | TrainerNames) else result)
     ]

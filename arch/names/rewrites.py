@@ -16,13 +16,20 @@ class Rewrite(NamedTuple):
     names: Sequence[str]
     """With none, the Hub's model has no place for the tensor."""
     steps: Sequence[Sequence[Any]] = ()
-    """What happens to the tensor, each step with its arguments:
+    """What happens to the tensor. Each step is a list of a word and its arguments:
 
-    `split AXIS` gives each name an equal share. `unstack` gives each index of the first axis to
-    the `*` in a name. `join AXIS INDEX COUNT` makes it one of several shares. `swap AXIS AXIS`
-    transposes, `pair AXIS` interleaves two halves, `unpair AXIS` undoes that, and `rotary` does
-    that in each attention head. `pad` appends rows of zeros up to the config's `vocab_size`.
-    `unknown` is something that unshard cannot do.
+    - `split AXIS` gives each name an equal share of an axis, and `unbind AXIS` one index of it.
+    - `unstack` gives each index of the first axis to the `*` in a name.
+    - `ungroup GROUPS SHARE...` cuts the rows into groups, and gives each name its share of each.
+    - `join AXIS INDEX COUNT` makes the tensor one of the shares that are joined under one name.
+    - `swap AXIS AXIS` transposes. `pair AXIS` interleaves two halves; `unpair AXIS` undoes that.
+    - `rotary` unpairs the rows of each attention head.
+    - `pad [LENGTH]` appends rows of zeros, by default up to the config's `vocab_size`.
+    - `flatten` makes a vector. `unflatten SIZE...` cuts a matrix's columns into further axes.
+    - `beside VALUE` keeps the tensor for the first name, and fills a second one with a constant.
+    - `unknown` is something that unshard cannot do.
+
+    Groups, shares, lengths and sizes are expressions over the config.
     """
     within: Sequence[str] = ("",)
     """It applies to what follows the first of these that the name starts with."""

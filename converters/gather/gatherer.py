@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from unshard.arch import Spec, UnshardError
@@ -10,9 +10,10 @@ from unshard.arch.errors import listing
 from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MTP
 from unshard.arch.megatron.settings import INTERLEAVED_IN_TRAINING, glu_block
-from unshard.arch.names import adapters, torchtitan, transformers
+from unshard.arch.names import adapters, transformers
+from unshard.arch.names.trainer_names import TrainerNames
 from unshard.converters.configs.hf_config import Config, class_of, language_config, with_language
-from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.findings import Findings
 from unshard.converters.gather.dist_keys import from_keys
 from unshard.converters.gather.find_heads import Heads, take_heads
 from unshard.converters.gather.hf_forms import HfForm
@@ -20,6 +21,7 @@ from unshard.converters.gather.hf_names import HfNames
 from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.producers import detect
 from unshard.converters.gather.ranks import join_ranks
+from unshard.converters.gather.trainer_names import from_trainer, trainer_of
 from unshard.converters.gather.unwrap import unwrap
 from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.tensors.lazy import Tensors
@@ -75,6 +77,7 @@ def gather(
     findings: Findings,
     producer: str | None = None,
     hub_names: bool = True,
+    trainers: Sequence[TrainerNames] = (),
 ) -> Contents:
     """Join a source's shards, and sort the whole tensors into body, heads and LoRA factors.
 
@@ -85,6 +88,7 @@ def gather(
         findings: Collects the problems that do not stop the gathering.
         producer: The producer that the user named, if any.
         hub_names: Whether to turn the names that transformers has in memory into the Hub's.
+        trainers: The trainers whose own names are known.
     """
     catalogue, producer_spec = stored, None
     if stored.naming == "megatron":
@@ -105,7 +109,7 @@ def gather(
         adapter_only=bare.adapter_only,
     )
     if not producer_spec and hub_names and not is_quantised(contents.body):
-        _give_hub_names(contents, spec, config, findings)
+        _give_hub_names(contents, spec, config, findings, trainers)
     known = _embedding_and_head_names(contents, spec, config)
     contents.heads = take_heads(contents.body, known, config, has_spec=bool(spec))
     return contents
@@ -160,27 +164,23 @@ def is_quantised(tensors: Tensors) -> bool:
 
 
 def _give_hub_names(
-    contents: Contents, spec: Spec | None, config: Config, findings: Findings
+    contents: Contents,
+    spec: Spec | None,
+    config: Config,
+    findings: Findings,
+    trainers: Sequence[TrainerNames],
 ) -> None:
-    """Rename the tensors of a model that transformers or torchtitan built."""
+    """Rename the tensors of a model that transformers, or a trainer's own code, built."""
+    if trainer := trainer_of(contents.body, trainers, spec, config):
+        contents.body, contents.left_out = from_trainer(
+            contents.body, trainer, spec, config, findings
+        )
     contents.hub = hub = HfNames.of(spec, config, list(contents.body))
-    if hub.foreign:
-        _check_torchtitan(config, findings)
     recent = not str(config.get("transformers_version")).startswith("4.")
-    in_memory = recent and not contents.catalogue.exported
+    in_memory = recent and not (contents.catalogue.exported or trainer)
     body = _with_base_prefix(contents.body, spec, config)
     contents.body = hub.tensors(body, in_memory, contents.left_out, findings.notes)
     contents.saved = set(map(hub.on_hub, contents.saved))
-
-
-def _check_torchtitan(config: Config, findings: Findings) -> None:
-    for name, value in torchtitan.CONFIG.items():
-        if config.get(name, value) != value:
-            text = f"torchtitan's model has {name} = {value}, but the config has {config[name]}"
-            findings.mismatches.append(Mismatch(text, moves_rows=True))
-    findings.unproven.append(
-        "That the config's RoPE and epsilon are the run's: torchtitan keeps them in its code."
-    )
 
 
 def _with_base_prefix(body: Tensors, spec: Spec | None, config: Config) -> Tensors:

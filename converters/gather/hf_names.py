@@ -1,29 +1,22 @@
 """From the names that an HF model has in a trainer's memory to those that the Hub has."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from re import escape
 from typing import Any
 
 from unshard.arch import Spec, UnshardError
-from unshard.arch.errors import listing
 from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MARKER_NAME
-from unshard.arch.names import torchtitan, transformers
+from unshard.arch.names import transformers
 from unshard.arch.names.rewrites import Rewrite, Rewrites, renamed
-from unshard.converters.configs.hf_config import Config, class_of, language_config
-from unshard.converters.findings import about
-from unshard.converters.gather.link_table import halves_order
+from unshard.converters.configs.hf_config import Config, class_of
+from unshard.converters.gather.rewrite_steps import Stepper
 from unshard.converters.tensors.lazy import (
     LazyTensor,
     Shape,
     Tensors,
-    concat,
-    rows,
-    scattered,
-    with_rows,
 )
 
 
@@ -34,8 +27,6 @@ class HfNames:
     """If not, the tensors keep their names."""
     spec: Spec | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
-    foreign: bool = False
-    """The names are another library's, not transformers'."""
     in_base: Mapping[str, str] = field(default_factory=dict)
     """For an unknown class: the checkpoint's names that the base model has in another form."""
 
@@ -44,14 +35,6 @@ class HfNames:
         """`names` are the stored ones, which may show that they are not transformers' at all."""
         name = spec.hf_class() if spec else class_of(config)
         found = transformers.rewrites(name, config)
-        if any(map(torchtitan.MARKER_NAME.fullmatch, names)) and not _is_hubs(name, config, names):
-            if not spec or spec.classes not in torchtitan.BY_CLASSES:
-                raise UnshardError(
-                    "the tensors have torchtitan's names, which unshard knows only for "
-                    f"{listing(torchtitan.BY_CLASSES)}. Check the config, or export the model "
-                    "with torchtitan's own convert_to_hf."
-                )
-            return cls(torchtitan.BY_CLASSES[spec.classes], True, spec, config, foreign=True)
         if odd := next(filter(MARKER_NAME.search, names), None):
             raise UnshardError(
                 f"{odd} is a tensor of a Megatron model, but this format does not record how "
@@ -115,7 +98,7 @@ class HfNames:
         if not (self.rewrites.reshapes or self.rewrites.renames):
             return stored
         made: Tensors = {}
-        shares: dict[str, dict[int, tuple[LazyTensor, Any]]] = defaultdict(dict)
+        stepper = Stepper(self.spec, self.config)
         for old, tensor in stored.items():
             name = self.in_memory(old)
             results = ((r, r.apply(name, once=True)) for r in self.rewrites.reshapes)
@@ -124,24 +107,18 @@ class HfNames:
                 left_out[old] = tensor
             elif not (rewrite and names and self._is_due(name, tensor, rewrite, in_memory, notes)):
                 _add(made, self.on_hub(old), tensor)
-            elif (first := (*rewrite.steps, [""])[0])[0] == "join":
-                shares[names[0]][first[2]] = tensor, rewrite.steps
             else:
-                self._reshape(made, old, names, tensor, rewrite.steps)
-        for name, parts in shares.items():
-            (_, axis, _, count), *steps = next(iter(parts.values()))[1]
-            with about(name):
-                if len(parts) != count:
-                    raise UnshardError(f"the checkpoint has {len(parts)} of its {count} parts.")
-                whole = concat([parts[index][0] for index in range(count)], axis)
-            self._reshape(made, name, [name], whole, steps)
+                for new, part in stepper.apply(old, names, tensor, rewrite.steps):
+                    _add(made, self._renamed(new), part)
+        for name, part in stepper.joined():
+            _add(made, self._renamed(name), part)
         return made
 
     def _is_due(
         self, name: str, tensor: LazyTensor, rewrite: Rewrite, in_memory: bool, notes: list[str]
     ) -> bool:
         """A tensor that changes under one name may have changed already."""
-        if self.foreign or rewrite.apply(name) != [name]:
+        if rewrite.apply(name) != [name]:
             return True
         wanted = self._shapes.get(self.on_hub(name))
         if wanted is None or [step[0] for step in rewrite.steps] != ["swap"]:
@@ -153,62 +130,6 @@ class HfNames:
                 "loaders as [in, out]."
             )
         return tensor.shape != wanted
-
-    def _reshape(
-        self, made: Tensors, old: str, names: list[str], tensor: LazyTensor, steps: Sequence[Any]
-    ) -> None:
-        with about(old):
-            for name, part in self._stepped(names, tensor, steps):
-                _add(made, self._renamed(name), part)
-
-    def _stepped(
-        self, names: list[str], tensor: LazyTensor, steps: Sequence[Any]
-    ) -> Iterator[tuple[str, LazyTensor]]:
-        if not steps:
-            yield names[0], tensor
-            return
-        (step, *axes), *rest = steps
-        if max(axes, default=0) >= len(tensor.shape) or not tensor.shape:
-            raise UnshardError(
-                f"it is {list(tensor.shape)}, unlike this class's. Check the config."
-            )
-        length = tensor.shape[axes[0] if axes else 0]
-        if step == "split" and not length % len(names):
-            size = length // len(names)
-            for index, name in enumerate(names):
-                part = tensor.take(axes[0], range(index * size, (index + 1) * size))
-                yield from self._stepped([name], part, rest)
-        elif step == "unstack" and length <= 1 << 16:
-            for index, part in enumerate(tensor.unstack()):
-                yield from self._stepped([names[0].replace("*", str(index))], part, rest)
-        else:
-            yield from self._stepped(names, self._reordered(tensor, step, axes, length), rest)
-
-    def _reordered(self, tensor: LazyTensor, step: str, axes: list[int], length: int) -> LazyTensor:
-        turns = range(0, length, 2), range(1, length, 2)
-        if step == "swap":
-            swapped = {axes[0]: axes[1], axes[1]: axes[0]}
-            return tensor.permuted([swapped.get(axis, axis) for axis in range(len(tensor.shape))])
-        if step == "pad":
-            return with_rows(
-                tensor,
-                max(length, language_config(dict(self.config), self.spec).get("vocab_size") or 0),
-            )
-        if step == "pair":
-            return scattered(tensor, turns, length, axes[0])
-        if step == "unpair":
-            return rows(tensor, turns, axes[0])
-        head = self.spec.scope(self.config).size("head_dim") if self.spec else 0
-        if step == "rotary" and head and not length % head:
-            return rows(tensor, halves_order(length, head, head))
-        raise UnshardError(f"it is {list(tensor.shape)}, unlike this class's. Check the config.")
-
-
-def _is_hubs(name: str, config: Config, names: Sequence[str]) -> bool:
-    """Whether the embedding has the name that the Hub gives this class's."""
-    facts = transformers.facts(name, config.get("model_type"))
-    renames = (transformers.rewrites(name, config) or Rewrites()).renames
-    return facts is not None and renamed(facts.embedding or "", renames) in names
 
 
 def _add(made: Tensors, name: str, tensor: LazyTensor) -> None:

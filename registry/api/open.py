@@ -147,6 +147,7 @@ def resolve(
     base_name = text_of(options.base) if options.base and hub.is_hub_id(options.base) else None
     return Request(
         spec=spec,
+        trainers=registry().trainers,
         config=_as_this_family(config, spec, findings),
         config_folder=folder,
         config_derived=derived,

@@ -8,10 +8,21 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from support.corpus import CORPUS, assert_converted, assert_same, expected, load_tensors, read_json
+from support.corpus import (
+    CORPUS,
+    assert_converted,
+    assert_same,
+    edit_json,
+    expected,
+    load_tensors,
+    read_json,
+)
 from support.families import TINY
+from support.folders import model_folder
 from unshard.arch import FusedQKV, Norm, UnshardError
 from unshard.registry import check_spec, get_spec, load_spec
 
@@ -174,6 +185,63 @@ def test_a_plugin_adds_the_source_format_that_the_manual_shows(site, tmp_path, o
     (tmp_path / "raw" / "model.norm.weight").write_bytes(b"short")
     assert "truncated" in unshard(site, "convert", tmp_path / "raw", out, status=2).stderr
     assert not out.exists()
+
+
+def test_a_plugins_format_answers_for_itself_as_a_built_in_one_does(site, tmp_path, out):
+    source = """
+    from unshard.converters import Catalogue, Checkpoint
+    from unshard.converters.sources.hf_folder import read_tensors
+
+    class Snapshots(Checkpoint):
+        format, needs_spec, last_resort, state_beside = "snapshot", False, True, "nothing"
+        name = "latest.snap.safetensors"
+
+        @classmethod
+        def detect(cls, folder, names):
+            return cls.name in names
+
+        @classmethod
+        def from_file(cls, file):
+            picked = cls(file.parent)
+            picked.name = file.name
+            return picked if ".snap." in file.name else None
+
+        def read(self, hints):
+            return Catalogue(naming="hf", tensors=read_tensors(self.path / self.name))
+
+        def files(self):
+            return [self.path / self.name]
+
+    @hookimpl
+    def unshard_formats(): return [Snapshots]
+    """
+    install(site, "snapshots", source)
+    run = shutil.copytree(CORPUS / CASE / "expected", tmp_path / "run")
+    save_file(expected(CASE), run / "best.snap.safetensors")
+    save_file({n: t * 2 for n, t in expected(CASE).items()}, run / "latest.snap.safetensors")
+    assert "(hf)" in unshard(site, "convert", run, tmp_path / "first", "--allow-lossy").stdout
+    assert "(snapshot)" in unshard(site, "convert", run / "best.snap.safetensors", out).stdout
+    assert_converted(out, CASE)
+    unshard(site, "prune", run / "best.snap.safetensors", "--converted", out, "--yes")
+    assert [path.name for path in run.glob("*.snap.*")] == ["latest.snap.safetensors"]
+
+
+def test_a_plugin_adds_the_trainers_names_that_the_manual_shows(site, tmp_path, out):
+    manual = (EXAMPLE.parent / "adding-an-architecture.md").read_text()
+    install(site, "mini", manual.partition("## A trainer's")[2].split("```")[1][len("python") :])
+    own = {
+        name.replace("model.layers", "blocks").replace("model.embed_tokens", "wte"): tensor
+        for name, tensor in expected(CASE).items()
+    }
+    for gate in [name for name in own if ".gate_proj." in name]:
+        halves = own.pop(gate), own.pop(gate.replace("gate_proj", "up_proj"))
+        own[gate.replace("gate_proj", "gate_up")] = np.concatenate(halves)
+    source = model_folder(tmp_path / "run", own, CASE)
+    unshard(site, "convert", source, out)
+    assert_converted(out, CASE)
+    edit_json(source / "config.json", model_type="llama", architectures=["LlamaForCausalLM"])
+    said = unshard(site, "convert", source, tmp_path / "other", status=2).stderr
+    assert "minitrain's names, which unshard knows only for Qwen2ForCausalLM" in said
 
 
 def test_the_example_plugin_installs_and_converts(site, tmp_path, out):
