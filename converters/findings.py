@@ -124,6 +124,15 @@ class Findings:
         self.notes.append(text)
         self.unproven.append(text)
 
+    def include(self, other: "Findings") -> None:
+        """Add the findings of a model that this one is made from."""
+        self.problems += other.problems
+        self.mismatches += other.mismatches
+        self.dropped += other.dropped
+        self.changes += other.changes
+        self.notes += other.notes
+        self.unproven += other.unproven
+
     @property
     def refusals(self) -> list[str]:
         """Every reason to stop, each with its way out."""

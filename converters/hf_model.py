@@ -6,7 +6,7 @@ starts from it, and knows nothing about shards, ranks or formats.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from unshard.arch import Link, Spec, UnshardError
 from unshard.arch.errors import listing
@@ -25,6 +25,15 @@ from unshard.converters.tensors.packed_pieces import files_of
 
 BESIDE = f"{hf_files.ADAPTER_FOLDER}/"
 """The prefix that `HfModel.all_tensors` gives the tensors of an adapter beside the model."""
+
+
+class Share(NamedTuple):
+    """One of the checkpoints that a model is the average of."""
+
+    format: str
+    iteration: int | None
+    weight: float
+    """Its weight, before the weights are normalised."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +57,8 @@ class Origin:
     """How many matrices the checkpoint has LoRA adapters for."""
     dequantised: tuple[str, ...] = ()
     """A sentence for each source whose quantised tensors were decoded."""
+    shares: tuple[Share, ...] = ()
+    """The sources of an average. The other fields then describe the last of them."""
     config_folder: StoragePath | None = None
     config_derived: bool = False
     """Whether the config was worked out from the run's settings."""

@@ -7,6 +7,7 @@ from unshard.arch import UnknownArchitectureError, UnshardError
 
 if TYPE_CHECKING:
     from unshard.converters.writers.report import Report
+    from unshard.registry.api.average import average
     from unshard.registry.api.check_spec import check_spec
     from unshard.registry.api.convert import convert
     from unshard.registry.api.inspect import inspect
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
         load_hf,
         save_hf,
     )
+    from unshard.registry.api.load_model import load_model, load_tokenizer
     from unshard.registry.api.open_checkpoint import open_checkpoint
     from unshard.registry.api.to_megatron import to_megatron
     from unshard.registry.api.verify import Verification, verify
@@ -29,6 +31,7 @@ __all__ = [
     "UnknownArchitectureError",
     "UnshardError",
     "Verification",
+    "average",
     "check_spec",
     "convert",
     "get_spec",
@@ -38,7 +41,9 @@ __all__ = [
     "inspect",
     "iter_hf_weights",
     "load_hf",
+    "load_model",
     "load_spec",
+    "load_tokenizer",
     "open_checkpoint",
     "save_hf",
     "to_megatron",
@@ -48,6 +53,7 @@ __all__ = [
 _HOMES = {
     "Report": "converters.writers.report",
     "Verification": "registry.api.verify",
+    "average": "registry.api.average",
     "check_spec": "registry.api.check_spec",
     "convert": "registry.api.convert",
     "get_spec": "registry.lookup",
@@ -57,7 +63,9 @@ _HOMES = {
     "inspect": "registry.api.inspect",
     "iter_hf_weights": "registry.api.live",
     "load_hf": "registry.api.live",
+    "load_model": "registry.api.load_model",
     "load_spec": "registry.spec_file",
+    "load_tokenizer": "registry.api.load_model",
     "open_checkpoint": "registry.api.open_checkpoint",
     "save_hf": "registry.api.live",
     "to_megatron": "registry.api.to_megatron",

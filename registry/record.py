@@ -1,20 +1,15 @@
-"""Reading `unshard.json`, to open a checkpoint again as it was opened for an output."""
+"""Reading `unshard.json`, which says how an output was made."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.converters.configs.hf_config import class_of, head_of_class, read_config
-from unshard.converters.hf_model import HfModel
-from unshard.converters.options import HeadChoice, LoraMode, ReadOptions, SourceOptions
+from unshard.converters.hf_model import Share
 from unshard.converters.runs.save import Save
-from unshard.converters.sources.hf_folder import PeftFolder
 from unshard.converters.storage import hf_files
-from unshard.converters.storage.inputs import names_in, read_json
+from unshard.converters.storage.inputs import read_json
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import RECORD_VERSION
-from unshard.registry.api.open import open_model
-from unshard.registry.lookup import find_spec
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,8 @@ class Record:
     config_sha256: str | None = None
     plan_sha256: str | None = None
     """A digest of the plan and of its sources' versions. Only `convert --all` records one."""
+    sources: tuple[Share, ...] = ()
+    """The checkpoints that the output is the average of, if it is one."""
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -53,8 +50,16 @@ def read_record(folder: StoragePath) -> Record:
         iteration=fields.get("iteration"),
         plan_sha256=fields.get("plan_sha256"),
         config_sha256=fields.get("config_sha256"),
+        sources=_shares(fields.get("sources") or [], path),
         options=options if isinstance(options, dict) else {},
     )
+
+
+def _shares(sources: Any, path: StoragePath) -> tuple[Share, ...]:
+    try:
+        return tuple(Share(s["format"], s["iteration"], float(s["weight"])) for s in sources)
+    except (KeyError, TypeError, ValueError):
+        raise UnshardError(f"the `sources` in {path} are damaged. Restore the file.") from None
 
 
 def holds_more_than(folder: StoragePath, save: Save) -> bool:
@@ -69,51 +74,3 @@ def holds_more_than(folder: StoragePath, save: Save) -> bool:
     if record.source_format == left.format:
         return left.is_pruned()
     return (left.exported or left.last_resort) and save.iteration is not None
-
-
-def open_as_recorded(
-    save: Save, folder: StoragePath, record: Record, given: SourceOptions
-) -> HfModel:
-    """Open a save with the options that the output in `folder` was made with.
-
-    What the user gives now wins over the record. Mismatches and drops are let pass, and stay in
-    the model's findings for the caller to judge.
-    """
-    made = record.options
-    config = read_config(folder)[1] if (folder / hf_files.CONFIG).exists() else {}
-    alpha = made.get("lora_alpha") if isinstance(made.get("lora_alpha"), int | float) else None
-    has_own_config = config and made.get("config") in ("given", "derived")
-    unregistered = bool(record.version) and record.architecture is None and not given.arch
-    options = ReadOptions(
-        arch=given.arch or find_spec(record.architecture),
-        hf_config=given.hf_config or (folder if has_own_config else None),
-        producer=given.producer or made.get("producer"),
-        base=given.base,
-        lora_alpha=given.lora_alpha or alpha,
-        allow_mismatch=True,
-        allow_lossy=True,
-        workers=given.workers,
-        dtype=made.get("dtype", "keep"),
-        quantize=made.get("quantize"),
-        head=made.get("head") or _head_of(folder, class_of(config)),
-        lora=_lora_mode(folder),
-    )
-    return open_model(
-        save,
-        options,
-        fallback_config=folder,
-        use_spec=not unregistered,
-        hub_names=not (unregistered and record.version == 1),
-    )
-
-
-def _head_of(folder: StoragePath, hf_class: str) -> HeadChoice:
-    has_both = (folder / hf_files.VALUE_HEAD).exists()
-    return "auto" if has_both else head_of_class(hf_class) or "auto"
-
-
-def _lora_mode(folder: StoragePath) -> LoraMode | None:
-    if PeftFolder.detect(folder, names_in(folder)):
-        return "adapter"
-    inner = folder / hf_files.ADAPTER_FOLDER
-    return "beside" if PeftFolder.detect(inner, names_in(inner)) else None

@@ -98,7 +98,7 @@ def prove(
     before = _versions(found.files)
     if not as_url(model):
         _put_on_disk(model, {real(path.parent) / path.name for path in found.files})
-    result, expected = against_source(model, checkpoint, options, Tolerance(), progress)
+    result, expected = against_source(model, [checkpoint], options, Tolerance(), progress)
     if expected.origin.path != found.checkpoint:
         raise UnshardError(
             f"{checkpoint} gained a newer save meanwhile. Name the save's own folder."

@@ -5,10 +5,11 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
+from unshard.converters.configs.differences import differences
 from unshard.converters.configs.hf_config import Config, finished, read_config
-from unshard.converters.configs.rope import scaling_of
 from unshard.converters.files.safetensors import read_metadata
-from unshard.converters.hf_model import BESIDE, HfModel
+from unshard.converters.gather.hf_names import HfNames
+from unshard.converters.hf_model import BESIDE, HfModel, Origin
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder, read_tensors
 from unshard.converters.storage import hf_files
@@ -35,6 +36,27 @@ def stored_tensors(folder: StoragePath) -> Tensors:
     if (folder / hf_files.VALUE_HEAD).exists():
         found |= read_tensors(folder / hf_files.VALUE_HEAD)
     return found
+
+
+def stored_model(folder: StoragePath) -> HfModel:
+    """Return a Hugging Face folder's model exactly as it is stored, with no spec applied to it."""
+    if not HfFolder.detect(folder, names_in(folder)):
+        stored_tensors(folder)  # This names the fault, unless the folder holds an adapter.
+        raise UnshardError(
+            f"{folder} is an adapter, and --logits needs a whole model. Convert with "
+            "`--lora merge`, and check that."
+        )
+    read_config(folder)  # This refuses a config that is absent or malformed.
+    return HfModel(
+        tensors=HfFolder(folder).read(Hints(None, {})).tensors,
+        config=read_json(folder / hf_files.CONFIG),
+        spec=None,
+        head="lm",
+        roles={},
+        names=HfNames(),
+        side_files=hf_files.side_files(folder),
+        origin=Origin(format=HfFolder.format, path=folder),
+    )
 
 
 def as_dtype(tensors: Tensors, dtype: DType) -> Tensors:
@@ -65,22 +87,8 @@ def config_differences(folder: StoragePath, model: HfModel, ours: bool) -> Itera
 def _unlike(
     name: str, actual: Config, wanted: Config, defaults: Mapping[str, Any], ours: bool
 ) -> Iterator[str]:
-    """Describe the differing fields. Another tool may omit one whose default we do not know."""
-    for key in sorted({*wanted, *defaults, "rope_scaling"} - {*FREE_FIELDS}):
-        got, value = (config.get(key, defaults.get(key)) for config in (actual, wanted))
-        unknown = not (key in actual and key in wanted) and None in (got, value)
-        if unknown and not ours and not key.startswith("rope"):
-            continue
-        if key == "rope_scaling":
-            got, value = scaling_of(got), scaling_of(value)
-        elif (
-            key == "rope_parameters" and wanted.get("rope_theta") and "rope_theta" in (value or ())
-        ):
-            continue  # Its contents are compared under their older names.
-        if isinstance(got, dict) and isinstance(value, dict) and key.endswith("_config"):
-            yield from _unlike(f"{name}'s {key}", got, value, {}, ours)
-        elif got != value and (got or value):
-            yield f"{name} has {key} = {got!r}, but the source implies {value!r}"
+    for key, got, value in differences(actual, wanted, defaults, FREE_FIELDS, ours):
+        yield f"{name} has {key} = {got!r}, but the source implies {value!r}"
 
 
 def file_faults(model: StoragePath, stored: Tensors) -> Iterator[str]:

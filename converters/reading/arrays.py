@@ -6,6 +6,7 @@ from math import inf
 
 import numpy as np
 
+from unshard.arch import UnshardError
 from unshard.converters.reading.checksums import Checksums
 from unshard.converters.reading.open_files import OpenFiles
 from unshard.converters.reading.reader import Reader, batches
@@ -23,6 +24,7 @@ class ArrayReader:
     def __init__(self, workers: int | None) -> None:
         self._workers, self._checksums = workers, Checksums()
         self._files = OpenFiles(self._checksums)
+        self.closed = False
 
     def read(self, tensor: LazyTensor) -> Array:
         """Read a tensor, and check the CRC of each stored tensor that it is made from.
@@ -31,7 +33,7 @@ class ArrayReader:
         that needs many more bytes is left until later reads have covered most of them.
         """
         (array,) = self._filled([tensor])
-        self._finish(max(tensor.nbytes, _AHEAD))
+        self.finish(max(tensor.nbytes, _AHEAD))
         return array
 
     def read_part(self, part: LazyTensor) -> Array:
@@ -45,15 +47,26 @@ class ArrayReader:
         for group in groups:
             arrays = self._filled(group)
             if group is groups[-1]:
-                self._finish(inf)
+                self.finish()
             while arrays:
                 yield arrays.pop(0)
 
+    def finish(self, most: float = inf) -> None:
+        """Check the CRC of each stored tensor that was read but for at most `most` bytes."""
+        finish_checksums(self._files, self._workers, most)
+        self._checksums.refuse()
+
     def close(self) -> None:
         """Close the source files."""
+        self.closed = True
         self._files.close()
 
+    def __del__(self) -> None:
+        self.close()
+
     def _filled(self, tensors: Sequence[LazyTensor]) -> list[Array]:
+        if self.closed:
+            raise UnshardError("the checkpoint is closed. Read it inside its `with` block.")
         # Each gets an identity of its own, since an untied head may be the embedding's very object.
         tensors = [copy(tensor) for tensor in tensors]
         arrays = {id(tensor): np.empty(tensor.shape, tensor.dtype.bits) for tensor in tensors}
@@ -68,10 +81,6 @@ class ArrayReader:
         run_queues([batches(tensors)], fill, self._workers, files=self._files)
         self._checksums.refuse()
         return list(arrays.values())
-
-    def _finish(self, most: float) -> None:
-        finish_checksums(self._files, self._workers, most)
-        self._checksums.refuse()
 
 
 def _groups(tensors: Iterable[LazyTensor]) -> Iterator[list[LazyTensor]]:

@@ -9,14 +9,14 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from math import prod
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from unshard.converters.reading.direct_reads import Rows, copies
 from unshard.converters.reading.open_files import MATRIX_ROOM, OpenFiles
 from unshard.converters.reading.range_cache import Fetched, joined, overlap, reach, spans_of
-from unshard.converters.tensors.computed import Computed, blocks_of, stored_pieces, window
+from unshard.converters.tensors.computed import Computed, Mean, blocks_of, stored_pieces, window
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, is_row_major
 from unshard.converters.tensors.numpy_math import Array, NumpyMath
@@ -213,11 +213,22 @@ class Reader:
         assert isinstance(piece.store, Computed)
         box, view = window(piece)
         main, *others = piece.store.inputs(box)
-        blocks = [self._assembled(main), *map(self._operand, others)]
+        blocks: Any
+        if isinstance(piece.store, Mean):
+            blocks = self._one_by_one([main, *others])
+        else:
+            blocks = [self._assembled(main), *map(self._operand, others)]
         with np.errstate(all="ignore"):
             made = np.ascontiguousarray(piece.store.compute(self.math, blocks, box, dtype))
         steps = [stride * made.itemsize for stride in view.strides]
         return np.ndarray(view.shape, made.dtype, made.data, view.offset * made.itemsize, steps)
+
+    def _one_by_one(self, tensors: Sequence[LazyTensor]) -> Iterator[Array]:
+        """Yield the blocks in turn, each in the buffers of the one before."""
+        in_use = self.math.in_use
+        for tensor in tensors:
+            self.math.release(in_use)
+            yield self._assembled(tensor)
 
     def _read_operand(self, tensor: LazyTensor) -> Array:
         return self._assembled(tensor).copy()

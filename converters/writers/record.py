@@ -6,13 +6,14 @@ from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
+from unshard.converters.configs.differences import BOOKKEEPING
 from unshard.converters.hf_model import HfModel
 from unshard.converters.options import ReadOptions, flags_of
 from unshard.converters.tensors.dtypes import target_dtype
 
 RECORD_VERSION = 3
 FREE_FIELDS = (
-    *("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype"),
+    *BOOKKEEPING,
     *("bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"),
     *("base_model_name_or_path", "inference_mode", "lora_dropout"),
 )
@@ -36,6 +37,7 @@ def record(model: HfModel, options: ReadOptions) -> dict[str, Any]:
         "architecture": origin.architecture,
         "source_format": origin.format,
         "iteration": origin.iteration,
+        **({"sources": [share._asdict() for share in origin.shares]} if origin.shares else {}),
         "options": given | resolved,
     }
 

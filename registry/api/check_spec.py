@@ -8,13 +8,13 @@ from typing import Any
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.language import linking
-from unshard.converters.checks.logits import model_class, quiet_transformers
 from unshard.converters.configs.hf_config import Config, finished, normalised, with_language
 from unshard.converters.findings import Problems
 from unshard.converters.gather.cuts import needs_a_cut
 from unshard.converters.gather.hf_names import HfNames
 from unshard.converters.gather.to_hf import link_table_for_hf
 from unshard.converters.live.hf_objects import config_dict
+from unshard.converters.loading.pretrained import model_class, quiet_transformers
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import LazyTensor, zeros
 from unshard.registry.api.live import iter_hf_weights

@@ -1,7 +1,7 @@
 """Opening a checkpoint as a model: from the paths and names that a user gives to an `HfModel`."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -47,6 +47,11 @@ log = logging.getLogger(__name__)
 def open_save(path: Location) -> Save:
     """Find the save that a user means by a run's folder, a save's folder or a file."""
     return locate(place(path), registry().formats)
+
+
+def as_list(given: Location | Sequence[Location]) -> list[Location]:
+    """Return an argument that may be one path or several as a list."""
+    return list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
 
 
 def open_model(save: Save, options: ReadOptions, **context: Any) -> HfModel:

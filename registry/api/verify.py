@@ -1,17 +1,18 @@
 """`verify`: comparing a converted model with its checkpoint, or with another model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import TIED
 from unshard.converters.checks import folders
 from unshard.converters.checks.compare import Comparison, Tolerance, compare
-from unshard.converters.checks.folders import stored_tensors
+from unshard.converters.checks.folders import stored_model, stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
-from unshard.converters.configs.hf_config import read_config
+from unshard.converters.configs.hf_config import levels, read_config
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import Update
@@ -28,8 +29,9 @@ from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of, cast, operations
 from unshard.converters.tensors.lazy import Tensors
 from unshard.converters.writers.record import config_digest
-from unshard.registry.api.open import open_model, open_save
-from unshard.registry.record import Record, open_as_recorded, read_record
+from unshard.registry.api.open import as_list, open_model, open_save
+from unshard.registry.as_recorded import open_as_recorded
+from unshard.registry.record import Record, read_record
 
 
 @dataclass
@@ -57,9 +59,10 @@ class Verification:
 def verify(
     model: Location,
     *,
-    source: Location | None = None,
+    source: Location | Sequence[Location] | None = None,
     against: Location | None = None,
     logits: bool = False,
+    text: str | None = None,
     atol: float = 0.0,
     rtol: float = 0.0,
     logits_atol: float = 1e-3,
@@ -69,10 +72,12 @@ def verify(
     """Compare a model with its checkpoint or with another model, and return what differs.
 
     Args:
-        model: The Hugging Face folder to check.
-        source: The checkpoint that the model was made from. Every byte is compared.
+        model: The Hugging Face folder to check. Without `source`, any checkpoint will do.
+        source: The checkpoint that the model was made from, or for an average all of them. Every
+            byte is compared.
         against: Another model or checkpoint to compare values with, in any dtype.
         logits: Whether to run the model in transformers as well.
+        text: The text to run it on (default: three lines of English).
         atol: The absolute tolerance for values.
         rtol: The relative tolerance for values.
         logits_atol: The tolerance for the logits, beside those of `against`.
@@ -87,34 +92,57 @@ def verify(
         )
     if source and against:
         raise UnshardError("give --source or --against, not both.")
-    given = SourceOptions(**options)
-    folder, reference, tolerance = (
-        place(model),
-        place(against) if against else None,
-        Tolerance(atol, rtol),
-    )
-    if logits and reference:
-        for side in (folder, reference):
-            if side.is_dir() and not _is_export(side):
-                raise UnshardError(
-                    f"--logits runs Hugging Face folders, and {side} is none. Convert it first, "
-                    "or leave out --logits."
-                )
+    if text is not None and not logits:
+        raise UnshardError("--text is for --logits. Give both, or neither.")
+    given, tolerance = SourceOptions(**options), Tolerance(atol, rtol)
+    folder, reference = place(model), place(against) if against else None
+    # These come first, since they refuse what cannot be run before any time is spent.
+    to_run = _to_run(folder, reference, given) if logits else None
+    other = _to_run(reference, folder, given) if logits and reference else None
     if source:
-        result, _ = against_source(folder, source, given, tolerance, progress)
+        result, _ = against_source(folder, as_list(source), given, tolerance, progress)
     elif reference:
         result = _against_model(folder, reference, given, tolerance, progress)
     else:
-        result = Verification(
-            unproven=[f"Its {len(stored_tensors(folder))} tensors were compared with nothing."]
+        count = len(to_run.tensors) if to_run else 0
+        result = Verification(unproven=[f"Its {count} tensors were compared with nothing."])
+    if to_run:
+        result.unproven += to_run.findings.unproven
+        result.logits = check_logits(
+            to_run,
+            other,
+            text=text,
+            atol=logits_atol,
+            allow_guessing=given.allow_mismatch,
+            workers=given.workers,
+            progress=progress,
         )
-    if logits:
-        result.logits = check_logits(folder, reference, logits_atol)
     elif source:
         result.unproven.append(
             "That transformers runs it as the trainer did: --logits shows its loss."
         )
     return result
+
+
+def _to_run(folder: StoragePath, other: StoragePath | None, options: SourceOptions) -> HfModel:
+    """Return a folder's model as it is stored, or the one that a checkpoint would convert to."""
+    if _is_export(folder) and not (options.base and PeftFolder.detect(folder, names_in(folder))):
+        model = stored_model(folder)
+    else:
+        model = open_model(open_save(folder), ReadOptions(**vars(options)), fallback_config=other)
+    stated = quantization_of(model.config)
+    # transformers decodes its own FP8 as it is used. With any other scheme, it holds every weight.
+    if not stated or stated.get("quant_method") == "fp8":
+        return model
+    try:
+        tensors, _ = decoded_tensors(model.tensors, stated)
+    except UnshardError:  # Only transformers may know this scheme.
+        return model
+    model.findings.unproven.append("That transformers decodes the weights as unshard did for it.")
+    config = deepcopy(model.config)
+    for level in levels(config):
+        level.pop("quantization_config", None)
+    return replace(model, tensors=tensors, config=config)
 
 
 def _against_model(
@@ -164,19 +192,23 @@ def _quantization(folder: StoragePath) -> Stated:
 
 def against_source(
     folder: StoragePath,
-    source: Location,
+    sources: Sequence[Location],
     options: SourceOptions,
     tolerance: Tolerance,
     progress: Progress | None,
 ) -> tuple[Verification, HfModel]:
     """Compare a folder with the model that its checkpoint gives, opened as its record says."""
-    stored, record, save = stored_tensors(folder), read_record(folder), open_save(source)
-    if save.checkpoint.exported and same_place(save.checkpoint.path, folder):
+    stored, record = stored_tensors(folder), read_record(folder)
+    model = open_as_recorded(sources, folder, record, options)
+    if (
+        model.origin.path
+        and _is_export(model.origin.path)
+        and same_place(model.origin.path, folder)
+    ):
         raise UnshardError(
-            f"{source} holds no weights but those of {folder} itself, so there is nothing to "
+            f"{sources[-1]} holds no weights but those of {folder} itself, so there is nothing to "
             "compare them with. Give a checkpoint that has its shards."
         )
-    model = open_as_recorded(save, folder, record, options)
     findings, expected = model.findings, model.all_tensors
     # Before version 3, a cast also rounded some tensors that transformers keeps in fp32.
     if not record.is_ours or (record.options["dtype"] != "keep" and (record.version or 0) < 3):

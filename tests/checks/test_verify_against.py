@@ -96,7 +96,7 @@ def test_a_large_tensor_is_compared_in_little_memory(compare):
 
 def test_verify_needs_something_to_go_by(cli, tmp_path):
     assert "--source, --against or --logits" in cli("verify", tmp_path, status=2).err
-    assert "holds no weights" in cli("verify", tmp_path, "--logits", status=2).err
+    assert "no checkpoint" in cli("verify", tmp_path, "--logits", status=2).err
 
 
 def test_logits_need_a_whole_model(cli, out):
@@ -144,7 +144,7 @@ def test_the_loss_is_the_one_that_transformers_computes(cli, out):
     words = TEXT.split()[: config["max_position_embeddings"]]
     ids = torch.tensor([[vocab.get(word, 0) for word in words]])
     loss = AutoModelForCausalLM.from_pretrained(out)(ids, labels=ids).loss.item()
-    found = logits(cli, out)
+    found = logits(cli, out, "--allow-mismatch")
     assert found["tokenized"] and found["loss"] == pytest.approx(loss, rel=1e-4)
     assert found["chance_loss"] == pytest.approx(np.log(config["vocab_size"]))
 

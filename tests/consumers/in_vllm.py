@@ -58,6 +58,14 @@ def logprobs(folder, ids, **options):
     return _logprobs(_engine(folder, **options), ids)
 
 
+def with_plugins(site, folder, ids, **options):
+    """With the packages in `site` installed. Also returns the modules of unshard that were used."""
+    sys.path.append(str(site))
+    vllm.plugins.plugins_loaded = False
+    found = logprobs(folder, ids, **options)
+    return found, sorted(name for name in sys.modules if name.partition(".")[0] == "unshard")
+
+
 def plain_logprobs(folder, ids, **options):
     plain_kernels.install()
     return logprobs(folder, ids, **options)

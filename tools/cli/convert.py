@@ -1,4 +1,4 @@
-"""`unshard convert` and `unshard to-megatron`."""
+"""The commands that write a model: `convert`, `average` and `to-megatron`."""
 
 import os
 import time
@@ -23,7 +23,18 @@ def convert(args: Namespace) -> int:
     start, options = time.monotonic(), keywords(args, ReadOptions, WriteOptions)
     with progress_bar("Converting") as progress:
         report = registry.convert(args.src, args.dst, **options, progress=progress)
-    if not args.distributed or os.environ.get("RANK") == "0":
+    if _is_first_rank(args):
+        summarise(report, start)
+    return 0
+
+
+def average(args: Namespace) -> int:
+    """Run `unshard average`."""
+    start, options = time.monotonic(), keywords(args, ReadOptions, WriteOptions)
+    choices = {name: getattr(args, name) for name in ("weights", "ema", "last", "steps")}
+    with progress_bar("Averaging") as progress:
+        report = registry.average(args.srcs, args.dst, **choices, **options, progress=progress)
+    if _is_first_rank(args):
         summarise(report, start)
     return 0
 
@@ -42,3 +53,7 @@ def to_megatron(args: Namespace) -> int:
         )
     summarise(report, start)
     return 0
+
+
+def _is_first_rank(args: Namespace) -> bool:
+    return not args.distributed or os.environ.get("RANK") == "0"

@@ -77,6 +77,23 @@ def _convert(parser: ArgumentParser) -> None:
     _choice_of_saves(parser)
 
 
+def _average(parser: ArgumentParser) -> None:
+    add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    about = "the checkpoints, oldest first; or one run's folder, with --last or --steps"
+    add("srcs", metavar="SRC", nargs="+", help=about)
+    add("dst", metavar="DST", help="a new or empty folder")
+    either(
+        "--weights",
+        type=_numbers,
+        metavar="W,W,...",
+        help="a weight for each checkpoint; they are normalised (default: equal weights)",
+    )
+    either("--ema", type=float, metavar="DECAY", help="take an exponential moving average")
+    _choice_of_saves(parser)
+    add_options(parser, ReadOptions)
+    add_options(parser, WriteOptions)
+
+
 def _inspect(parser: ArgumentParser) -> None:
     parser.add_argument("src", metavar="SRC", help=_SOURCE)
     add_options(parser, ReadOptions)
@@ -87,10 +104,16 @@ def _inspect(parser: ArgumentParser) -> None:
 
 def _verify(parser: ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("model", metavar="MODEL", help="the Hugging Face folder to check")
-    either("--source", metavar="CKPT", help="compare every byte with this checkpoint")
+    add("model", metavar="MODEL", help="the Hugging Face folder, or the checkpoint, to check")
+    either(
+        "--source",
+        metavar="CKPT",
+        action="append",
+        help="compare every byte with this checkpoint; for an average, give it once for each",
+    )
     either("--against", metavar="OTHER", help="compare values with this model or checkpoint")
     add("--logits", action="store_true", help="also run the model in transformers")
+    add("--text", metavar="FILE", help="run the model on this text (default: some English)")
     add("--atol", type=_tolerance, default=0.0, help="the absolute tolerance for values")
     add("--rtol", type=_tolerance, default=0.0, help="the relative tolerance for values")
     add(
@@ -182,6 +205,13 @@ def _json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError("give numbers with commas between them, such as 1,2,5") from None
+
+
 def _tolerance(text: str) -> float:
     if not isfinite(value := float(text)) or value < 0:
         raise ArgumentTypeError("a tolerance is a number from 0 up")
@@ -195,6 +225,13 @@ _COMMANDS = (
         _convert,
         "Write a checkpoint as a Hugging Face model.",
         "run/checkpoint-500 model --dtype bf16",
+    ),
+    _Command(
+        "average",
+        "convert",
+        _average,
+        "Write the average of several checkpoints as a Hugging Face model.",
+        "run model --last 5",
     ),
     _Command(
         "inspect",

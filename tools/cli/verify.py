@@ -2,8 +2,10 @@
 
 from argparse import Namespace
 from dataclasses import asdict
+from pathlib import Path
 
 from unshard import registry
+from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.checks.compare import Comparison, Difference
 from unshard.converters.checks.logits import LogitCheck
@@ -20,14 +22,22 @@ _MOVED = 1000
 def verify(args: Namespace) -> int:
     """Run `unshard verify`."""
     names = "source", "against", "logits", "atol", "rtol", "logits_atol"
+    text = _read_text(args.text) if args.text else None
     with progress_bar("Verifying") as progress:
         flags = {name: getattr(args, name) for name in names} | keywords(args, SourceOptions)
-        result = registry.verify(args.model, **flags, progress=progress)
+        result = registry.verify(args.model, **flags, text=text, progress=progress)
     if args.json:
         say_json({"ok": result.ok, **asdict(result)})
     else:
         show(result, _MOVED if args.against else _WORST)
     return 0 if result.ok else 1
+
+
+def _read_text(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UnshardError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def show(result: Verification, most: int = _WORST) -> None:
@@ -72,11 +82,12 @@ def _show_logits(logits: LogitCheck) -> None:
     if not logits.problems:
         say("transformers loads and runs it, with no missing or unexpected key.")
     if logits.loss is not None:
-        say(
-            f"Loss on a short English text: {logits.loss:.3f} (guessing: {logits.chance_loss:.3f})."
-        )
+        measured = f"{logits.loss:.3f} (guessing: {logits.chance_loss:.3f})"
+        say(f"Loss on {logits.tokens} tokens of text: {measured}.")
         if not logits.tokenized:
             say("With no usable tokenizer, bytes stood in for tokens: that loss says little.")
     if logits.max_abs_diff is not None:
         say(f"Largest difference from the reference's logits: {logits.max_abs_diff:.3g}.")
+    if logits.first_differing_layer:
+        say(f"The first output that differs is that of {logits.first_differing_layer}.")
     say(*(f"Problem: {problem}." for problem in logits.problems))

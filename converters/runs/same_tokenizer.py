@@ -1,0 +1,53 @@
+"""Telling whether two saves have the same tokenizer and chat template."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from unshard.converters.storage import hf_files
+from unshard.converters.storage.hf_files import SideFile
+
+_SETTINGS = "tokenizer_config.json"
+_DECISIVE = {
+    "tokenizer.json": ("normalizer", "pre_tokenizer", "added_tokens", "model"),
+    _SETTINGS: ("bos_token", "eos_token"),
+}
+"""The fields that decide the ids. The others hold state, such as the last batch's padding."""
+
+
+def tokenizer_difference(
+    first: Mapping[str, SideFile], second: Mapping[str, SideFile]
+) -> str | None:
+    """Name something in which the tokenizers among two sets of side files differ, if anything."""
+    both = sorted(name for name in first.keys() & second.keys() if _is_vocabulary(name))
+    if not both and any(map(_is_vocabulary, first)) and any(map(_is_vocabulary, second)):
+        return "the kinds of file that they have"
+    for name in [*both, *({_SETTINGS} & first.keys() & second.keys())]:
+        a, b = hf_files.contents_of(first[name]), hf_files.contents_of(second[name])
+        if a != b and _meaning(name, a) != _meaning(name, b):
+            return name
+    return "their chat templates" if _template(first) != _template(second) else None
+
+
+def _is_vocabulary(name: str) -> bool:
+    is_list = name in ("merges.txt", "added_tokens.json")
+    return is_list or (hf_files.is_tokenizer(name) and name != _SETTINGS)
+
+
+def _meaning(name: str, contents: bytes) -> Any:
+    if not name.endswith(".json"):
+        return contents
+    fields = json.loads(contents)
+    if name not in _DECISIVE:
+        return fields
+    # Older tokenizers store a special token as an object that has its text under `content`.
+    values = (fields.get(key) for key in _DECISIVE[name])
+    return [value.get("content", value) if isinstance(value, dict) else value for value in values]
+
+
+def _template(files: Mapping[str, SideFile]) -> object:
+    if "chat_template.jinja" in files:
+        return hf_files.contents_of(files["chat_template.jinja"]).decode()
+    if _SETTINGS in files:
+        return json.loads(hf_files.contents_of(files[_SETTINGS])).get("chat_template")
+    return None
