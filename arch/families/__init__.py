@@ -1,4 +1,4 @@
-"""The built-in families. Each file holds a lineage, and lists its specs in `FAMILIES`."""
+"""The built-in families. Each file holds one lineage, and lists its specs in `FAMILIES`."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ from unshard.arch.language.spec import Spec
 
 
 def built_in(likely: str = "") -> Iterator[Spec]:
-    """A file loads only when it is reached, and those whose names start like `likely` are first."""
+    """Yield the built-in specs, importing each file only when it is reached.
+
+    Files whose names start like `likely` come first, so a look-up rarely imports them all.
+    """
 
     def unlikeness(file: str) -> int:
         stem = file.replace("_", "")
@@ -22,4 +25,5 @@ def built_in(likely: str = "") -> Iterator[Spec]:
 
 @cache
 def _lineage(file: str) -> list[Spec]:
+    """Return the specs of one file."""
     return list(getattr(import_module(f"{__name__}.{file}"), "FAMILIES", ()))

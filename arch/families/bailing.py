@@ -1,4 +1,4 @@
-"""Ant Group's Ling 2, which transformers runs only with its own code."""
+"""Ant Group's Ling 2, which transformers runs only with the repository's own code."""
 
 from unshard.arch import Embedding, FusedQKV, Linear
 from unshard.arch.families.blocks import head_norms

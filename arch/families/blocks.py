@@ -1,4 +1,4 @@
-"""Pieces of a layer that several lineages have."""
+"""Rules and expressions that several lineages share."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from unshard.arch.language.variants import named
 from unshard.arch.names.megatron import hybrid_naming
 
 FULL_LAYERS = "window and [layer for layer in range(num_hidden_layers) if not sliding]"
-"""For `expects`, in a family whose value `sliding` says whether a layer has the window."""
+"""The layers without a window, for `expects`. The family defines the value `sliding`."""
 TYPES_FROM_RUN = (
     "['full_attention' if not window_size or layer in full_attention_layers "
     "else 'sliding_attention' for layer in range(num_layers)]"
@@ -19,7 +19,7 @@ MLP_TYPES_FROM_RUN = (
 )
 ROTATES = "no_rope_layers[layer] if no_rope_layers else (layer + 1) % no_rope_layer_interval"
 NO_ROPE = "[int(not rotates) for layer in range(num_hidden_layers)]"
-"""For `expects`, in a family whose value `rotates` says whether a layer has rotary."""
+"""A mark for each layer without rotary, for `expects`. The family defines the value `rotates`."""
 
 JOINED_GATE_UP = GateUp(megatron="mlp.linear_fc1", gate="mlp.gate_up_proj", up="mlp.gate_up_proj")
 FINAL_LAYER_NORM = Norm(megatron="decoder.final_layernorm", hf="model.norm", bias=True)
@@ -30,11 +30,12 @@ LAYER_NORMS = (
 
 
 def same_names(*names: str) -> dict[str, str]:
+    """Return a table that maps each name to itself."""
     return {name: name for name in names}
 
 
 def replicated(name: str, *shape: str, hf: str = "", when: Expr = True) -> Rule:
-    """A tensor that every TP rank holds whole, by default under HF's name."""
+    """Return the rule of a tensor that each TP rank holds whole. `hf` defaults to `name`."""
     return Direct(megatron=name, hf=hf or name, shape=shape, cut="replicated", when=when)
 
 
@@ -83,7 +84,10 @@ def two_layers(spec: Spec, **changes: Any) -> Spec:
 
 
 def layer_is(kind: str, otherwise: str, field: str = "layer_types") -> str:
-    """transformers 5 lists each layer's kind; older configs give a rule."""
+    """Return the condition that the config's list `field` gives this layer the type `kind`.
+
+    transformers 5 writes such lists. For an older config, the condition is `otherwise`.
+    """
     return f"{field}[layer] == '{kind}' if {field} else {otherwise}"
 
 
@@ -91,7 +95,7 @@ DENSE_BY_TYPE = layer_is("dense", "layer < first_k_dense_replace", "mlp_layer_ty
 
 
 def attention(hf: str, when: Expr = True, **qkv: Expr) -> tuple[Rule, ...]:
-    """Llama's attention, under another HF module or only in some layers."""
+    """Return the rules of Llama's attention, under the HF module `hf`. `qkv` goes to `FusedQKV`."""
     names = {part: f"{hf}.{part}_proj" for part in "qkv"}
     fields = {"megatron": "self_attention.linear_qkv", "bias": "qkv_bias", "when": when}
     shape = "hidden_size", f"num_attention_heads * {qkv.get('value_dim', 'head_dim')}"
@@ -110,6 +114,7 @@ def attention(hf: str, when: Expr = True, **qkv: Expr) -> tuple[Rule, ...]:
 def head_norms(
     q: str = "self_attn.q_norm", k: str = "self_attn.k_norm", when: Expr = "qk_norm"
 ) -> tuple[Rule, ...]:
+    """Return the rules of the norms that act on each head of Q and of K."""
     return tuple(
         Norm(
             megatron=f"self_attention.{part}_layernorm",
@@ -123,7 +128,7 @@ def head_norms(
 
 
 def all_head_norms() -> tuple[Rule, ...]:
-    """Norms over all of Q and all of K, which some producers cut over TP ranks and some copy."""
+    """Return the rules of norms over all of Q and of K. Some producers cut these over TP ranks."""
     return tuple(
         Norm(
             megatron=f"self_attention.{part}_layernorm",
@@ -136,7 +141,7 @@ def all_head_norms() -> tuple[Rule, ...]:
 
 
 def norms_after(attention: str, mlp: str) -> tuple[Rule, ...]:
-    """Norms on the outputs of attention and MLP, where Megatron-Bridge has them."""
+    """Return the rules of norms on the outputs of attention and MLP, under Bridge's names."""
     return (
         Norm(megatron="self_attention.linear_proj.post_layernorm", hf=attention),
         Norm(megatron="mlp.linear_fc2.post_layernorm", hf=mlp),
@@ -144,7 +149,7 @@ def norms_after(attention: str, mlp: str) -> tuple[Rule, ...]:
 
 
 def norms_after_as(attention: str, mlp: str) -> dict[str, str]:
-    """The `renames` of a producer that has them elsewhere."""
+    """Return the `renames` of a producer that has other names for the `norms_after`."""
     return {
         "self_attention.linear_proj.post_layernorm": attention,
         "mlp.linear_fc2.post_layernorm": mlp,
@@ -154,7 +159,7 @@ def norms_after_as(attention: str, mlp: str) -> dict[str, str]:
 def gated_mlp(
     megatron: str, hf: str, width: str = "intermediate_size", bias: Expr = False, when: Expr = True
 ) -> tuple[Rule, ...]:
-    """Llama's MLP, under other modules or only in some layers."""
+    """Return the rules of Llama's MLP, under the given Megatron and HF modules."""
     gate, up, down = (f"{hf}.{part}_proj" for part in ("gate", "up", "down"))
     shape = "hidden_size", width
     return (
@@ -168,7 +173,7 @@ def gated_mlp(
 def plain_mlp(
     megatron: str, up: str, down: str, width: str, bias: Expr = False, when: Expr = True
 ) -> tuple[Rule, ...]:
-    """An MLP with no gate."""
+    """Return the rules of an MLP with no gate."""
     return (
         Linear(
             megatron=f"{megatron}.linear_fc1",
@@ -190,7 +195,7 @@ def plain_mlp(
 def prediction(
     enorm: str, hnorm: str, projection: str, last: str, swapped: Expr = False
 ) -> tuple[Rule, ...]:
-    """What a multi-token-prediction layer adds to an ordinary one."""
+    """Return the rules of what an MTP layer adds to an ordinary layer, given HF's names."""
     shape = "hidden_size", "2 * hidden_size"
     return (
         Norm(megatron="enorm", hf=enorm),
@@ -201,7 +206,10 @@ def prediction(
 
 
 def mamba(megatron: str, hf: str, when: Expr = True, norm: Expr = True) -> tuple[Rule, ...]:
-    """Mamba-2, sized by the values `ssm_heads`, `ssm_width`, `ssm_state` and `ssm_kernel`."""
+    """Return the rules of a Mamba-2 mixer.
+
+    The family defines the values `ssm_heads`, `ssm_width`, `ssm_state` and `ssm_kernel`.
+    """
     mixed = {"x": "ssm_width", "B": "ssm_state", "C": "ssm_state"}
     inputs = {"z": "ssm_width", **mixed, "dt": "ssm_heads"}
 

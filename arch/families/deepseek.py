@@ -49,7 +49,7 @@ DEEPSEEK_V3 = SIGMOID_MOE.derive(
         Q: Q,
         KV: KV,
         "num_key_value_heads": "num_attention_heads",
-        # vLLM and SGLang read these, though transformers does not.
+        # vLLM and SGLang read these fields, though transformers does not.
         "topk_method": "'noaux_tc'",
         "scoring_func": "'sigmoid'",
         "moe_layer_freq": 1,
@@ -87,7 +87,7 @@ DEEPSEEK_V2 = DEEPSEEK_V3.derive(
 
 
 def indexer(when: str = "True") -> tuple[Rule, ...]:
-    """It picks the positions that sparse attention looks at."""
+    """Return the rules of the indexer, which picks the positions that sparse attention reads."""
     megatron, hf = "self_attention.core_attention.indexer.", "self_attn.indexer."
     shapes = {
         "wq_b": ("index_n_heads * index_head_dim", Q),
@@ -116,7 +116,8 @@ def indexer(when: str = "True") -> tuple[Rule, ...]:
 
 
 def slime_indexer(when: str = "True") -> Naming:
-    """slime has its modules directly in the attention, with the halves of each head swapped."""
+    """Return slime's naming: its indexer is part of the attention, with each head's halves
+    swapped."""
 
     def swapped(name: str, heads: str, columns: tuple[str, ...], bias: bool = False) -> Rule:
         half = f"{heads} * index_head_dim // 2"
@@ -170,7 +171,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     from_run={"mlp_layer_types": MLP_TYPES_FROM_RUN},
 )
 
-# DeepSeekMoE, the first of them, which has Llama's attention.
+# DeepSeekMoE, the first of these models, has Llama's attention.
 DEEPSEEK = SOFTMAX_MOE.derive(
     "deepseek",
     classes="Deepseek",

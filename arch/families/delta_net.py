@@ -1,4 +1,4 @@
-"""Qwen's gated delta net, in the layers for which the value `linear` holds."""
+"""Rules for Qwen's gated delta net. They apply in the layers where the value `linear` is true."""
 
 from typing import Any
 
@@ -28,17 +28,18 @@ BY_KEY_HEAD = (
     _module("in_proj_qkvz", "query", "key", "value", "z", groups="linear_num_key_heads"),
     _module("in_proj_ba", "beta", "alpha", groups="linear_num_key_heads"),
 )
-"""Qwen3-Next's input projections."""
+"""Qwen3-Next's input projections, whose rows are grouped by key head."""
 APART = (
     _module("in_proj_qkv", "query", "key", "value"),
     *(_module(f"in_proj_{section[0]}", section) for section in ("z", "beta", "alpha")),
 )
-"""Qwen3.5's."""
+"""Qwen3.5's input projections, whose rows are not grouped."""
 PLAIN_NORM = replicated(f"{NORM}.weight", _HEAD, hf="linear_attn.norm.weight", when="linear")
-"""For a producer that does not centre this norm with the others."""
+"""The output norm of a producer that stores it as HF does, even in a zero-centred run."""
 
 
 def _sectioned(megatron: str, *modules: Module, **fields: Any) -> Rule:
+    """Return the rule of a Megatron module that holds the sections of these HF modules."""
     held = {section for module in modules for section in module.sections}
     return Fused(
         megatron=megatron,
@@ -52,7 +53,8 @@ def _sectioned(megatron: str, *modules: Module, **fields: Any) -> Rule:
 
 
 def built(inputs: tuple[Module, ...]) -> tuple[Rule, ...]:
-    """As megatron-core builds it."""
+    """Return the rules of the net as megatron-core builds it. `inputs` are HF's input
+    projections."""
     return (
         _sectioned(INPUT, *inputs),
         _sectioned("self_attention.conv1d", _CONVOLUTION, columns=_KERNEL),
@@ -78,14 +80,14 @@ def built(inputs: tuple[Module, ...]) -> tuple[Rule, ...]:
 
 
 def in_two(inputs: tuple[Module, ...]) -> tuple[Rule, ...]:
-    """The input projection as two modules, of which one makes a number for each head."""
+    """Return the rules of an input projection that is split in two: wide, and one row a head."""
     narrow = [module for module in inputs if _ROWS[module.sections[0]] == _HEADS]
     wide = [module for module in inputs if module not in narrow]
     return _sectioned(f"{INPUT}_qkvz", *wide), _sectioned(f"{INPUT}_ba", *narrow)
 
 
 def as_in_hf(inputs: tuple[Module, ...], megatron: str) -> tuple[Rule, ...]:
-    """HF's own module, whole on every rank."""
+    """Return the rules of HF's own module, which each TP rank holds whole under `megatron`."""
 
     def rows(module: Module) -> str:
         return " + ".join(_ROWS[section] for section in module.sections)

@@ -1,4 +1,4 @@
-"""LG's EXAONE. With a window, its full-attention layers have no rotary."""
+"""LG's EXAONE. In a model with a window, the full-attention layers have no rotary embedding."""
 
 from typing import Any
 

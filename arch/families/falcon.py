@@ -14,7 +14,7 @@ _MULTIPLIERS = {
 FALCON_H1 = LLAMA.derive(
     "falcon_h1",
     classes="FalconH1",
-    # Its runs record no RoPE scaling, as Megatron's hybrid model has none.
+    # Runs record no RoPE scaling, because Megatron's hybrid model has none.
     without=("rope_scaling",),
     defaults={
         "rope_scaling": None,

@@ -17,7 +17,7 @@ from unshard.arch.families.towers import VIT, kept_whole, language_model, multim
 GEMMA = LLAMA.derive(
     "gemma",
     classes="Gemma",
-    # The first configs say `gelu`, and mean its tanh form.
+    # The first published configs say `gelu`, but the model uses the tanh form.
     without=("hidden_act", "mlp_bias"),
     defaults={
         "num_key_value_heads": 16,
@@ -53,7 +53,7 @@ GEMMA2 = GEMMA.derive(
     namings=(Naming(producers=("mbridge",), renames=norms_after_as(*_AFTER)),),
     expects={
         "softmax_scale": "query_pre_attn_scalar ** -0.5",
-        # Megatron-Bridge chooses the layers in code, and then records none.
+        # Megatron-Bridge chooses the sliding layers in code, so its runs record no list.
         "full_attention_layers": f"run and {FULL_LAYERS}",
         **_SCALES,
     },
@@ -71,7 +71,7 @@ GEMMA3_TEXT = GEMMA2.derive(
     class_names={"lm": "Gemma3ForCausalLM"},
     without=("rope_theta", "rope_scaling", "attn_logit_softcapping", "final_logit_softcapping"),
     defaults={
-        # The Hub's multimodal configs leave out whatever has its default.
+        # Published configs leave out every field that has its default value.
         "vocab_size": 262208,
         "hidden_size": 2304,
         "intermediate_size": 9216,
@@ -172,7 +172,7 @@ GEMMA3 = multimodal(
     ),
     producers=("bridge", "megatron-lm"),
     namings=(
-        # SigLIP has this level more under transformers 4.
+        # Under transformers 4, SigLIP's names have this extra level.
         Naming(producers=("bridge",), parts=_whole_tower("vision_tower.vision_model")),
         Naming(
             producers=("mbridge",),

@@ -1,4 +1,4 @@
-"""Gemma 4. Its global layers have wider heads, and its last layers may borrow K and V."""
+"""Gemma 4, whose global layers have wider heads, and whose last layers may borrow K and V."""
 
 from unshard.arch import (
     Direct,
@@ -35,6 +35,7 @@ _ROWS = {
 
 
 def _qkv(sections: str, when: str = "True", spare: dict[str, str] | None = None) -> Rule:
+    """Return the rule of a QKV matrix that has these `sections`, some of which HF may lack."""
     has = {"q": "True", "k": "has_kv", "v": "has_kv and not k_is_v"}
     return Fused(
         megatron="self_attention.linear_qkv",
@@ -54,6 +55,7 @@ def _norms(when: str, names: dict[str, str]) -> tuple[Rule, ...]:
 
 
 def _experts(megatron: str, scales: str) -> tuple[Rule, ...]:
+    """Return the rules of the routed experts under the Megatron module `megatron`."""
     stack = "experts.gate_up_proj"
     return (
         replicated(
@@ -79,6 +81,7 @@ def _experts(megatron: str, scales: str) -> tuple[Rule, ...]:
 
 
 def _per_layer_inputs(cut: bool) -> tuple[Rule, ...]:
+    """Return the rules of the embeddings that feed each layer directly."""
     return tuple(
         Linear(
             megatron=name,
@@ -166,7 +169,7 @@ GEMMA4_TEXT = GEMMA2.derive(
     derivable=False,
     producers=("bridge", "megatron-lm"),
     namings=(_SWIFT,),
-    # E2B and E4B are published with K and V in the layers that borrow theirs. Nothing reads those.
+    # E2B and E4B are published with K and V in the layers that borrow theirs. They are never read.
     hf_forms={"keeps_unused_kv": False},
     defaults={
         **dict.fromkeys(("attention_k_eq_v", _MOE, "use_double_wide_mlp"), False),
@@ -241,7 +244,7 @@ GEMMA4_TEXT = GEMMA2.derive(
         **same_names("num_kv_shared_layers", "attention_k_eq_v"),
         "sliding_window_rope_base": "local_base",
         "full_attention_rope_base": "global_base",
-        # Only Megatron-Bridge's MoE has its bases here. The others leave a single one unused.
+        # Only Bridge's MoE records both rotary bases. Other runs record one that is unused.
         "rotary_base": f"run if dense or run in {_BASES} else {_BASES}",
     },
 )

@@ -36,7 +36,7 @@ GLM = LLAMA.derive(
     from_run={
         "attention_bias": "add_qkv_bias",
         "partial_rotary_factor": "rotary_percent",
-        # Its class would take token 151329 for padding, even beyond the vocabulary.
+        # The HF class defaults to padding token 151329, which may lie beyond the vocabulary.
         "pad_token_id": "None",
     },
 )

@@ -14,7 +14,7 @@ _YARN = {
 GPT_OSS = SOFTMAX_MOE.derive(
     "gpt_oss",
     classes="GptOss",
-    # Its activation is fixed, whatever the config says.
+    # The activation is fixed, whatever the config says.
     without=("hidden_act", "rope_scaling", "position_embedding_type"),
     defaults={
         "num_key_value_heads": 8,

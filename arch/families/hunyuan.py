@@ -45,7 +45,7 @@ HY_V3 = SIGMOID_MOE.derive(
         "mlp_layer_types": MLP_TYPES_FROM_RUN,
         "num_shared_experts": SIGMOID_MOE.from_run["n_shared_experts"],
         "router_scaling_factor": "moe_router_topk_scaling_factor",
-        # transformers takes these for granted, and servers read them.
+        # Inference servers read these fields, though transformers does not.
         "expert_hidden_dim": "moe_ffn_hidden_size",
         "route_norm": True,
         "qk_norm": True,

@@ -1,4 +1,4 @@
-"""Llama, spelled out. Every other family is a difference from it."""
+"""Llama, written out in full. Every other family is derived from it."""
 
 from unshard.arch import Embedding, FusedQKV, GateUp, Head, Linear, Norm, Spec
 

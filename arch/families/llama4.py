@@ -12,7 +12,7 @@ LLAMA4_TEXT = LLAMA.derive(
     "llama4_text",
     classes="Llama4Text",
     class_names={"lm": "Llama4ForCausalLM"},
-    # No setting of a run records its chunked attention, or its temperature at long range.
+    # No run records the model's chunked attention, or its temperature at long range.
     derivable=False,
     defaults={
         "num_key_value_heads": 8,

@@ -137,7 +137,7 @@ _V2_TEXT = MIMO_V2_FLASH.derive(
         "full_attention_layers": FULL_LAYERS,
     },
 )
-# MiMo-V2.5 and later. ms-swift builds the vision tower, and none of what hears.
+# MiMo-V2.5 and later. ms-swift builds the vision tower, but not the audio modules.
 MIMO_V2 = multimodal(
     "mimo_v2",
     "MiMoV2",

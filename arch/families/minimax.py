@@ -38,12 +38,12 @@ MINIMAX_M2 = MIXTRAL.derive(
             producers=("swift", "slime"), renames={"q_layernorm": "q_norm", "k_layernorm": "k_norm"}
         ),
     ),
-    # Producers add these norms in their own way, and set Megatron's switch either way.
+    # Producers add the Q and K norms themselves, so `qk_layernorm` may be on or off.
     expects={"moe_router_score_function": "'sigmoid'", "qk_layernorm": "run"},
     from_run={
         "partial_rotary_factor": "rotary_percent",
         "rotary_dim": "int(kv_channels * rotary_percent)",
-        # transformers takes these for granted, and servers read them.
+        # Inference servers read these fields, though transformers does not.
         "scoring_func": "'sigmoid'",
         "use_routing_bias": True,
         "use_qk_norm": True,

@@ -1,4 +1,4 @@
-"""Parts that mixture-of-experts families have in common."""
+"""Rules and base specs that mixture-of-experts families share."""
 
 from unshard.arch import Direct, Experts, Linear, Rule, StackedExperts
 from unshard.arch.families.blocks import exact, gated_mlp, linear, prediction
@@ -7,6 +7,7 @@ from unshard.arch.language.expr import Expr
 
 
 def router(hf: str, bias: bool = False) -> Rule:
+    """Return the rule of the router, whose HF module is `hf`."""
     shape = "num_experts", "hidden_size"
     return Linear(megatron="mlp.router", hf=hf, shape=shape, bias=bias, when="not dense")
 
@@ -53,12 +54,14 @@ def stacked_experts(hidden: str = "hidden_size") -> Rule:
 
 
 def router_bias(hf: str, when: Expr = "not dense") -> Rule:
+    """Return the rule of the bias that balances the experts' load. It is never cast."""
     return Direct(
         megatron="mlp.router.expert_bias", hf=hf, shape=("num_experts",), keep_dtype=True, when=when
     )
 
 
 def shared_expert(hf: str, width: str, when: Expr = "not dense") -> tuple[Rule, ...]:
+    """Return the rules of the expert that every token passes through."""
     return gated_mlp("mlp.shared_experts", hf, width, when=when)
 
 
@@ -96,7 +99,7 @@ SOFTMAX_MOE = LLAMA.derive(
         "norm_topk_prob": "not moe_router_pre_softmax",
     },
 )
-"""Routed experts under a softmax router."""
+"""The base of families whose routed experts have a softmax router."""
 
 SIGMOID_MOE = SOFTMAX_MOE.derive(
     "sigmoid_moe",
@@ -126,7 +129,7 @@ SIGMOID_MOE = SOFTMAX_MOE.derive(
         "norm_topk_prob or num_experts_per_tok == 1": "Megatron's sigmoid router normalises",
     },
 )
-"""A biased sigmoid router, shared experts, dense first layers and multi-token prediction."""
+"""The base of DeepSeek-V3's kin: a biased sigmoid router, shared experts, and MTP layers."""
 
 BIASED_MOE = SOFTMAX_MOE.derive(
     "biased_moe",
@@ -139,4 +142,4 @@ BIASED_MOE = SOFTMAX_MOE.derive(
         "moe_router_topk_scaling_factor": "routed_scaling_factor",
     },
 )
-"""A biased sigmoid router and nothing more, for the families that only Bridge builds."""
+"""The base of families that only Bridge builds: a biased sigmoid router, and nothing more."""

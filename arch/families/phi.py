@@ -17,7 +17,7 @@ PHI3 = MISTRAL.derive(
     },
     values={"rotary_share": "partial_rotary_factor"},
     layer=(FusedQKV(megatron="self_attention.linear_qkv", q=_QKV, k=_QKV, v=_QKV), JOINED_GATE_UP),
-    # Its class would take token 32000 for padding, even beyond the vocabulary.
+    # The HF class defaults to padding token 32000, which may lie beyond the vocabulary.
     from_run={"partial_rotary_factor": "rotary_percent", "pad_token_id": "None"},
 )
 

@@ -82,15 +82,16 @@ _BRIDGE_NAMES = {
     "ple": "per_layer_embedding",
 }
 # As in its Qwen3.5, ms-swift keeps HF's order of queries and gates, and groups by key head.
-_SWIFT = Naming(
-    producers=("swift",),
-    values={"stored_groups": "linear_num_key_heads"},
-    layer=(
-        attention("self_attn", "not linear", query_dim="2 * head_dim")[0],
-        net.PLAIN_NORM,
-        *net.in_two(net.APART),
-    ),
-    without=(net.NORM, net.INPUT, *_BRIDGE_NAMES),
+_SWIFT_RULES = attention("self_attn", "not linear", query_dim="2 * head_dim")[0], net.PLAIN_NORM
+_SWIFT = tuple(
+    Naming(
+        producers=("swift",),
+        values={"stored_groups": "linear_num_key_heads"},
+        layer=(*_SWIFT_RULES, *inputs),
+        without=(net.NORM, *_BRIDGE_NAMES, *replaced),
+    )
+    # The input projection is in two modules, unless `linear_decoupled_in_proj` is switched off.
+    for inputs, replaced in ((net.in_two(net.APART), (net.INPUT,)), ((), ()))
 )
 
 QWEN4_EXP_TEXT = QWEN3_5_MOE_TEXT.derive(
@@ -158,7 +159,7 @@ QWEN4_EXP_TEXT = QWEN3_5_MOE_TEXT.derive(
     ),
     producers=("bridge",),
     renames=_BRIDGE_NAMES,
-    namings=(_SWIFT,),
+    namings=_SWIFT,
 )
 
 

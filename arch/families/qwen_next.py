@@ -46,6 +46,7 @@ _TYPE = "'full_attention' if layer in softmax_attention_layers else 'linear_atte
 
 
 def _namings(inputs: tuple[Module, ...], swapped_prediction: bool) -> tuple[Naming, ...]:
+    """Return the forms in which ms-swift and slime build a model with these `inputs`."""
     # ms-swift keeps HF's order of queries and gates, and groups the net's rows by key head.
     hf_order = attention("self_attn", "not linear", query_dim="2 * head_dim")[0]
     by_key_head: dict[str, Any] = {"stored_groups": "linear_num_key_heads"}
@@ -82,7 +83,8 @@ def _namings(inputs: tuple[Module, ...], swapped_prediction: bool) -> tuple[Nami
 
 
 def _hybrid(plain: Spec, inputs: tuple[Module, ...], swapped_prediction: bool = False) -> Spec:
-    """`inputs` are HF's projections into the delta net."""
+    """Return `plain` with a delta net in most layers. `inputs` are HF's projections into the
+    net."""
     return plain.derive(
         "hybrid",
         without=("qkv_bias",),

@@ -1,4 +1,4 @@
-"""Qwen's models that hear. Trainers hold an Omni model's thinker, and none of what speaks."""
+"""Qwen's audio models. Trainers hold only an Omni model's thinker, not the parts that speak."""
 
 from unshard.arch import Naming, Spec
 from unshard.arch.families.qwen import QWEN2, QWEN3, QWEN3_MOE
@@ -15,7 +15,7 @@ from unshard.arch.families.towers import (
 QWEN2_AUDIO = multimodal(
     "qwen2_audio",
     "Qwen2Audio",
-    # The Hub's config leaves out whatever has its default.
+    # Published configs leave out every field that has its default value.
     language_model(
         QWEN2.derive(
             "qwen2_audio_text",
@@ -29,6 +29,7 @@ QWEN2_AUDIO = multimodal(
 
 
 def _omni(name: str, classes: str, text: Spec, depth: int, voice: str) -> Spec:
+    """Return an Omni family. `depth` is its vision tower's default, and `voice` its vocoder."""
     sees = module(
         "vision tower", "thinker.visual", blocks=f"thinker_config.vision_config.depth or {depth}"
     )

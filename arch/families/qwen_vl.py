@@ -18,6 +18,7 @@ _PATCH = "hidden_size", "in_channels", "temporal_patch_size", "patch_size", "pat
 
 
 def merger(megatron: str, first: str, second: str) -> tuple[Rule, ...]:
+    """Return the rules of the MLP that merges patches. `first` and `second` are HF's modules."""
     return (
         Linear(megatron=f"{megatron}linear_fc1", hf=first, shape=("merged", "merged"), bias=True),
         Linear(
@@ -49,7 +50,7 @@ _QWEN2_MERGER = (
 _QWEN2_TOWER = _TOWER.derive(
     "qwen2_vl_vision",
     defaults={"embed_dim": 1280, "mlp_ratio": 4},
-    # Its config's `hidden_size` is the width of its output.
+    # In this tower's config, `hidden_size` is the width of the output.
     values={"hidden_size": "embed_dim", "out_hidden_size": "vision_config.hidden_size or 3584"},
     model=_QWEN2_MERGER,
     layer=plain_mlp("mlp", "mlp.fc1", "mlp.fc2", "int(embed_dim * mlp_ratio)", bias=True),
@@ -96,13 +97,14 @@ _QWEN3_TOWER = QWEN3_5_TOWER.derive(
 
 
 def tower(spec: Spec, hf: str) -> Part:
-    """As Megatron's layers build it."""
+    """Return the part for a vision tower that is built from Megatron's layers."""
     return Part(
         name="vision tower", spec=spec, config="vision_config", megatron="vision_model", hf=hf
     )
 
 
 def _qwen2(name: str, classes: str, vision: Spec) -> Spec:
+    """Return a family whose tower Bridge keeps whole, and mbridge builds from Megatron's layers."""
     built = tower(vision, "visual")
     namings = (
         Naming(producers=("mbridge", "megatron-lm"), parts=(built,)),
@@ -113,6 +115,7 @@ def _qwen2(name: str, classes: str, vision: Spec) -> Spec:
 
 
 def _qwen3(name: str, classes: str, text: Spec, vision: Spec, **whole: str) -> Spec:
+    """Return a family whose tower Bridge builds from Megatron's layers, and `whole` keep whole."""
     built = tower(vision, "model.visual")
     namings = towers_at(built, swift="visual.visual", **whole)
     return multimodal(name, classes, language_model(text, moved=IN_MODEL), built, namings=namings)

@@ -22,7 +22,7 @@ SMOLLM3 = LLAMA.derive(
     expects={"no_rope_freq": NO_ROPE, "full_attention_layers": FULL_LAYERS},
     from_run={
         "no_rope_layers": "[int(not no_rope_freq[layer]) for layer in range(num_layers)]",
-        # Its class would take token 128004 for padding, even beyond the vocabulary.
+        # The HF class defaults to padding token 128004, which may lie beyond the vocabulary.
         "pad_token_id": "None",
     },
 )

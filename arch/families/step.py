@@ -77,6 +77,10 @@ STEP3P5 = BIASED_MOE.derive(
     ),
     stacked=False,
     mtp=prediction("enorm", "hnorm", "eh_proj", "transformer.shared_head.norm"),
+    mtp_lists=(
+        *("layer_types", "mlp_layer_types", "rope_theta", "partial_rotary_factors"),
+        *("swiglu_limits", "swiglu_limits_shared"),
+    ),
     mtp_copies={"transformer.shared_head.output.weight": "lm_head"},
     expects={
         "attention_output_gate": True,

@@ -1,4 +1,4 @@
-"""What multimodal families have in common."""
+"""Helpers for writing multimodal families."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ from unshard.arch import FusedQKV, Linear, Naming, Norm, Part, Spec
 from unshard.arch.language.parts import Producer
 
 IN_MODEL = {"model.": "model.language_model."}
-"""`moved`, for a Hub that has the language model beside `model.visual`."""
+"""The `moved` of a model that is published with `model.language_model` beside `model.visual`."""
 MROPE = {"mrope_section": "rope_scaling.mrope_section or run"}
-"""For `expects`. A config that gives no sections leaves them to its class."""
+"""The `expects` of multimodal RoPE. If the config gives no sections, the run's are accepted."""
 IN_SWIFT = "visual.{}"
-"""ms-swift has one module around all that is not the language model."""
+"""The place of a tower in ms-swift, which puts all towers inside one module, `visual`."""
 
 VIT = Spec(
     name="vit",
@@ -42,29 +42,35 @@ VIT = Spec(
         Norm(megatron="pre_mlp_layernorm", hf="norm2", bias="norm_bias"),
     ),
 )
-"""A vision transformer's attention, built from Megatron's layers."""
+"""The attention and norms of a vision transformer that is built from Megatron's layers."""
 
 
 def language_model(spec: Spec, config: str = "text_config", **fields: Any) -> Part:
+    """Return the part for a language model that Megatron holds under `language_model`."""
     return Part(name="text", spec=spec, config=config, megatron="language_model", **fields)
 
 
 def multimodal(name: str, classes: str, text: Part, *parts: Part, **fields: Any) -> Spec:
+    """Return a family that has a language model and towers. `fields` are fields of `Spec`."""
     fields.setdefault("class_names", {"lm": f"{classes}ForConditionalGeneration"})
     return Spec(name=name, classes=classes, text=text, parts=parts, derivable=False, **fields)
 
 
 def module(name: str, hf: str, when: str | bool = True, **depth: str) -> Part:
-    """An HF module that Megatron's model holds as it is, under the last piece of its name."""
+    """Return the part for an HF module that Megatron holds unchanged, under its last name.
+
+    Each of `depth` names a list of layers in the module, and gives the length of the list.
+    """
     return Part(name=name, megatron=hf.rpartition(".")[2], hf=hf, depth=dict(depth), when=when)
 
 
 def kept_whole(part: Part, megatron: str) -> Part:
+    """Return the part as HF's own module, which Megatron holds under the name `megatron`."""
     return part.model_copy(update={"megatron": megatron, "whole": True})
 
 
 def towers_at(*parts: Part, **places: str) -> tuple[Naming, ...]:
-    """For each producer, the module that keeps these parts whole; `{}` is a part's own."""
+    """Return a naming for each producer in `places`, which keeps the parts whole at that place."""
     producers: dict[Any, str] = dict(places)
     return tuple(_naming(parts, producer, place) for producer, place in producers.items())
 
@@ -74,4 +80,6 @@ def _naming(parts: tuple[Part, ...], producer: Producer, place: str) -> Naming:
 
 
 def placed(parts: tuple[Part, ...], place: str) -> tuple[Part, ...]:
+    """Return the parts as whole modules at `place`, in which `{}` stands for a part's usual
+    name."""
     return tuple(kept_whole(part, place.format(part.megatron)) for part in parts)

@@ -161,6 +161,7 @@ def _repeats(link: Link, times: int) -> Iterator[Link]:
     if times == 1:
         yield link
         return
+    link = link._replace(trained_apart=True)
     rows, *rest = link.hf_shape
     put = range(link.put.start // times, link.put.stop // times)
     for copy in range(times):

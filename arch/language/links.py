@@ -105,6 +105,8 @@ class Link(NamedTuple):
     """The columns of the HF matrix that the rows fill, if they do not fill all."""
     padded: bool = False
     """The HF tensor has any number of further rows after `put`, which are zeros."""
+    trained_apart: bool = False
+    """For `repeats`: Megatron uses each copy, so HF cannot hold the model if they differ."""
     model_dtype: bool = False
     """Megatron keeps the tensor in fp32, and HF stores it in the dtype of the embedding."""
 

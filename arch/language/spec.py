@@ -120,6 +120,8 @@ class Spec(BaseModel):
     """The Hugging Face module of the `mtp` rules. By default it is a layer after the last."""
     mtp_layer_prefix: str | None = None
     """The module of the MTP layer's ordinary layer: `mtp_prefix` by default, "" if it has none."""
+    mtp_lists: tuple[str, ...] = ()
+    """The config's lists by layer that go on for the MTP layers, and shrink when those are gone."""
     mtp_copies: Table[Literal["embedding", "lm_head"]] = {}
     """The tensors that Hugging Face repeats inside each MTP layer, each with its original."""
 

@@ -140,7 +140,8 @@ class LinkTable:
             if link.repeats and link.megatron in tensors:
                 original = next(other for other in self.by_hf[link.hf] if other.put == link.put)
                 kept, copy = (_taken(each, tensors[each.megatron]) for each in (original, link))
-                found.append(Replica(link.megatron, kept, copy, statistic=True))
+                name = f"the repeated rows in {link.megatron}"
+                found.append(Replica(name, kept, copy, statistic=not link.trained_apart))
         return found
 
     def to_megatron(self, tensors: Tensors, dtype: DType) -> Tensors:

@@ -23,6 +23,16 @@ def megatron_adapters(module: str, factors: Factors, model: HfModel) -> Iterator
         )
     if not links or len(links[0].megatron_shape) < 2 or links[0].role == "embedding":
         raise UnshardError("the spec has no such linear layer, so it would not be applied.")
+    if any(link.put_columns for link in links):
+        raise UnshardError(
+            f"Hugging Face joins {module} with another matrix, so its adapter cannot be converted. "
+            "Merge the adapter in the trainer, or leave this module out of its targets."
+        )
+    if any(link.trained_apart for link in links):
+        model.findings.drop(
+            f"The adapter on {module} trains rows apart that Hugging Face's model stores once, so "
+            "only the first of each is kept."
+        )
     parts = {key.rpartition(".")[0] for key in factors}
     if parts != {""} and not parts <= {link.part for link in links if link.part}:
         raise UnshardError(f"its parts ({listing(sorted(factors))}) are not this layer's.")

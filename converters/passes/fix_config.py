@@ -56,6 +56,10 @@ def _correct_mtp(
     if spec and spec.language.mtp:
         held = max(_mtp_layers(spec, config, source) for source in sources)
         counts = {spec.language.mtp_count: language_config(config, spec)} | counts
+        text, layers = language_config(config, spec), spec.scope(config)["num_hidden_layers"]
+        for name in spec.language.mtp_lists:
+            if isinstance(text.get(name), list):
+                text[name] = text[name][: layers + held]
     elif any(map(MTP_NAME.search, names)):
         return
     else:

@@ -1,7 +1,6 @@
 """Each family as its producers store it: their checkpoints, and ours for them."""
 
 import json
-import pickle
 from functools import cache
 from itertools import chain
 
@@ -15,6 +14,7 @@ from support.corpus import (
     assert_same,
     case_args,
     copy_case,
+    dist_tensors,
     edit_json,
     expected,
     folder_of,
@@ -59,22 +59,6 @@ def test_to_megatron_and_back_is_bit_for_bit_for_each_producer(name, tmp_path):
         to_megatron(folder_of(case) / "expected", tmp_path / producer, producer=producer)
         convert(tmp_path / producer, tmp_path / f"{producer}-back")
         assert_same(load_tensors(tmp_path / f"{producer}-back"), expected(case))
-
-
-def dist_tensors(folder):
-    """As torch's own reader gives them."""
-    import torch
-    from torch.distributed import checkpoint
-
-    metadata = min(folder.rglob(".metadata"))
-    entries = pickle.loads(metadata.read_bytes()).state_dict_metadata
-    state = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in entries.items()
-        if hasattr(entry, "size") and "_extra_state" not in key and not key.startswith("optimizer.")
-    }
-    checkpoint.load(state, checkpoint_id=metadata.parent, no_dist=True)
-    return state
 
 
 # `--producer` writes the form that the producer has by default.

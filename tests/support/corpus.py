@@ -6,6 +6,7 @@ to keep the repository small.
 
 import functools
 import json
+import pickle
 import shutil
 import tarfile
 import tempfile
@@ -75,6 +76,22 @@ def load_tensors(folder):
         tensors |= found
     assert tensors, f"no weights in {folder}"
     return tensors
+
+
+def dist_tensors(folder):
+    """Return a distributed checkpoint's tensors as torch's own reader gives them."""
+    import torch
+    from torch.distributed import checkpoint
+
+    metadata = min(folder.rglob(".metadata"))
+    entries = pickle.loads(metadata.read_bytes()).state_dict_metadata
+    state = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for key, entry in entries.items()
+        if hasattr(entry, "size") and "_extra_state" not in key and not key.startswith("optimizer.")
+    }
+    checkpoint.load(state, checkpoint_id=metadata.parent, no_dist=True)
+    return state
 
 
 def expected(case):

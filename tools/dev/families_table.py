@@ -25,7 +25,33 @@ _WRITERS = {
 REMARKS = {
     "bailing_moe_v2": "own code",
     "deepseek": "own code",
+    "deepseek_v4": (
+        "ms-swift on megatron-core 0.21 does not save `hc_head_*`, so those come from `--base`, "
+        "as they were before training"
+    ),
     "deepseek_v32": "slime's indexer follows its source, and was not run",
+    "ernie4_5_vl_moe": "not with `use_mg_vit`; the flat config follows Bridge's source",
+    "glm5_next": (
+        "Bridge's MTP layer has hyper-connections that HF's lacks, which are left out; for ms- "
+        "swift, `hc_*_fn` and the pooling bias are rounded to the model's dtype, as its own "
+        "export does"
+    ),
+    "granite": (
+        "only with `residual_multiplier` 1; the embedding's and logits' factors were not run"
+    ),
+    "granitemoe": "as `granite`",
+    "kimi_k3": "own code; `--base` supplies the towers",
+    "mimo_v2": "own code; `--base` supplies the audio modules",
+    "mistral4": "only for runs within `original_max_position_embeddings`",
+    "nemotron_h_omni": "not ms-swift's form; no audio tower was run",
+    "nemotron_omni": "own code; no audio tower was run",
+    "nemotron_super_omni": "own code; no audio tower was run",
+    "nemotron_vl": "own code; Bridge 0.8 has dropped the dense model",
+    "qwen3_asr": "own code",
+    "qwen4_exp": "`--base` supplies the n-gram table if ms-swift kept it on the host",
+    "qwen4_moe": "as `qwen4_exp`",
+    "step3p5": "own code; see [below](#the-gates-of-step)",
+    "step3p7": "see [below](#the-gates-of-step); `--base` supplies the MTP layers",
     "glm4": "slime's and mbridge's norms follow slime's source, and were not run",
     "glm_moe_dsa": "slime's indexer follows its source, and was not run",
     "gpt_oss": "Megatron builds it only at ETP=1",
