@@ -29,7 +29,9 @@ from unshard.converters.passes.tying import tied, without_copies
 from unshard.converters.passes.with_base import assemble, gaps
 from unshard.converters.quant.dequantise import decoded, holds_codes, quantization_of
 from unshard.converters.request import Request
+from unshard.converters.runs.local_paths import without_local_paths
 from unshard.converters.sources.catalogue import Catalogue
+from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG
 from unshard.converters.tensors.lazy import Equal, main_dtype, zeros
 
 log = logging.getLogger(__name__)
@@ -131,8 +133,10 @@ def build_model(
 
 def in_output_form(model: HfModel, request: Request) -> HfModel:
     """Cast and quantise a model as the request asks, and make its config say so."""
+    config_file = ADAPTER_CONFIG if model.is_adapter else CONFIG
     cast = replace(
         model,
+        config=without_local_paths(model.config, config_file, model.findings),
         tensors=cast_all(model.tensors, model, request.dtype),
         value_head=cast_all(model.value_head, model, request.dtype),
         adapter=model.adapter and in_output_form(model.adapter, replace(request, quantize="keep")),
@@ -141,7 +145,7 @@ def in_output_form(model: HfModel, request: Request) -> HfModel:
         if request.quantize not in ("keep", "none"):
             raise UnshardError("an adapter is not quantised. Leave out --quantize, or merge it.")
         return cast
-    cast = replace(cast, config=finished(model.config, model.spec, main_dtype(cast.tensors)))
+    cast = replace(cast, config=finished(cast.config, model.spec, main_dtype(cast.tensors)))
     if request.quantize in ("keep", "none"):
         return cast
     from unshard.converters.quant.quantise import quantised  # Most conversions need none of it.

@@ -60,6 +60,7 @@ def _catalogue(save: Save, request: Request, findings: Findings) -> Catalogue:
     """List a save's tensors, with what the files around them say about the run."""
     catalogue = save.read(Hints(request.spec, request.config))
     findings.problems += catalogue.problems
+    catalogue.others = [name for name in catalogue.others if name not in request.side_files]
     for text in catalogue.mismatches:
         findings.mismatch(text)
     # Only a save's own config can say how the save is quantised, unless it has no config.

@@ -9,6 +9,7 @@ from unshard.arch.names.trainer_names import TrainerNames
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.lora import LoraSettings
 from unshard.converters.options import LoraMode, Quantize
+from unshard.converters.runs.roles import Role
 from unshard.converters.runs.save import Save
 from unshard.converters.storage.hf_files import SideFile
 from unshard.converters.storage.protocol import StoragePath
@@ -40,12 +41,16 @@ class Request:
     """Whether the config describes a model to be filled, whose head need not be the source's."""
     syncs_weights: bool = False
     """Whether the other side has a whole model already, so a spec's `unsaved` need not be there."""
-    is_critic: bool = False
-    """Whether the run saved the model as its critic."""
+    role: Role | None = None
+    """What the run trained the model to be, should the model have a value head."""
+    trainers_pad: int | None = None
+    """The id that the trainer will have padded a classifier's texts with, if no file has one."""
     lora: LoraMode = "merge"
     lora_settings: LoraSettings = field(default_factory=LoraSettings)
     tokens: int | None = None
     """How many ids the tokenizer has."""
+    added_tokens: bool = False
+    """Whether the tokenizer has more ids than both the config and the config's own tokenizer."""
     vocab_known: bool = True
     """False if the config was derived from a run that records only its padded vocabulary."""
     trainers: Sequence[TrainerNames] = ()

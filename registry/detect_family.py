@@ -13,6 +13,7 @@ from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import mtp_in, whole_tensors
 from unshard.converters.gather.producer_spec import kind_of
 from unshard.converters.gather.producers import detect
+from unshard.converters.runs.local_paths import hub_id_of
 from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.registry.lookup import all_specs
@@ -64,7 +65,12 @@ def _distance(spec: Spec) -> int:
 
 def suggestion(source: Save) -> str:
     """Tell the user how to give a config for a save that has none."""
-    named = f" (the run names {source.base_model} as its base)" if source.base_model else ""
+    base = source.base_model
+    if source.lora_records and not source.settings:
+        named = f"The run names {base} as its base, which is not at hand. " if base else ""
+        flag = f"--base {hub_id_of(base) or 'DIR'}"
+        return f"{named}Give the base model with {flag}, or only its config with --hf-config."
+    named = f" (the run names {base} as its base)" if base else ""
     text = f"Give the model's config with --hf-config{named}"
     if not source.settings:
         return f"{text}. For a LoRA adapter, --base also has it."

@@ -47,7 +47,8 @@ def _describe(args: Any) -> None:
     """
     from unshard.converters.loading.description import description_of
     from unshard.converters.options import ReadOptions
-    from unshard.registry.api.open import one_of, open_save, plan_model
+    from unshard.registry.api.open import open_save, plan_model
+    from unshard.registry.api.resolve import one_of
 
     options = dict(args.model_loader_extra_config)
     one_of("lora", options.get("lora"), (None, "merge"))

@@ -10,6 +10,8 @@ from unshard.converters.configs.hf_config import Config, finished, read_config
 from unshard.converters.files.safetensors import read_metadata
 from unshard.converters.gather.hf_names import HfNames
 from unshard.converters.hf_model import BESIDE, HfModel, Origin
+from unshard.converters.runs.local_paths import without_local_paths
+from unshard.converters.runs.model_files import files_in
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder, read_tensors
 from unshard.converters.storage import hf_files
@@ -54,7 +56,7 @@ def stored_model(folder: StoragePath) -> HfModel:
         head="lm",
         roles={},
         names=HfNames(),
-        side_files=hf_files.side_files(folder),
+        side_files=files_in(folder).files,
         origin=Origin(format=HfFolder.format, path=folder),
     )
 
@@ -71,7 +73,8 @@ def config_differences(folder: StoragePath, model: HfModel, ours: bool) -> Itera
     folder, so that the fields are spelt as the model's are.
     """
     if not model.is_adapter:
-        spec, actual = model.spec, read_config(folder)[1]
+        spec = model.spec
+        actual = without_local_paths(read_config(folder)[1], hf_files.CONFIG)
         if not ours:
             actual = finished(actual, spec, None)  # Another tool writes a field under one name.
         defaults = spec.defaults if spec else {}

@@ -181,7 +181,7 @@ def _config(targets: Sequence[_Target], settings: LoraSettings, model: HfModel) 
     return {
         "peft_type": "LORA",
         "task_type": task if model.head == "lm" and isinstance(task, str) else _TASKS[model.head],
-        "base_model_name_or_path": settings.base_name or fields.get("base_model_name_or_path"),
+        "base_model_name_or_path": settings.base_name,
         "inference_mode": True,
         "r": rank,
         "lora_alpha": alpha,

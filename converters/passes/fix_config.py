@@ -1,4 +1,4 @@
-"""Making the config describe the weights that are there: vocabulary, MTP layers, quantisation."""
+"""Correct the config's vocabulary, MTP layers and quantisation to those of the stored weights."""
 
 import fnmatch
 from copy import deepcopy
@@ -13,6 +13,7 @@ from unshard.converters.configs.hf_config import Config, language_config, levels
 from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.gather.gatherer import Contents, is_quantised
 from unshard.converters.request import Request
+from unshard.converters.runs.token_ids import stated_ids
 
 _MOST_PADDING = 8192  # Megatron pads to a multiple of 128 x TP.
 
@@ -37,7 +38,7 @@ def described(config: Config, checkpoint: Contents, request: Request, findings: 
 def _switch_off_absent_parts(
     config: Config, spec: Spec, sources: list[Contents], findings: Findings
 ) -> None:
-    """transformers would give random weights to a part that only its model has."""
+    """Switch off a part that was not saved, to which transformers would give random weights."""
     switch, names = spec.hf_only_switch, [name for source in sources for name in source.body]
     held = any(fnmatch.filter(names, glob) for glob in spec.hf_only)
     if switch and not held and spec.own_scope(config)[switch]:
@@ -51,6 +52,7 @@ def _switch_off_absent_parts(
 def _correct_mtp(
     config: Config, spec: Spec | None, sources: list[Contents], findings: Findings
 ) -> None:
+    """Set the config's count of multi-token-prediction layers to the number that is stored."""
     counts = {name: level for level in levels(config) for name in MTP_COUNTS if level.get(name)}
     names = {name for source in sources for name in source.body}
     if spec and spec.language.mtp:
@@ -75,6 +77,7 @@ def _correct_mtp(
 
 
 def _mtp_layers(spec: Spec, config: Config, source: Contents) -> int:
+    """Count a source's multi-token-prediction layers."""
     if source.producer_spec:
         return source.producer_spec.spec.mtp_layers(source.producer_spec.config)
     seen: set[str] = set()
@@ -99,6 +102,7 @@ def _mtp_layers(spec: Spec, config: Config, source: Contents) -> int:
 def _with_vocabulary(
     config: Config, sources: list[Contents], request: Request, findings: Findings
 ) -> Config:
+    """Return the config with a vocab_size that fits the embedding and the tokenizer."""
     kept = language_config(config, request.spec).get("vocab_size")
     for source in sources:
         embedding = source.body.get(source.heads.names.get("embedding", ""))
@@ -115,30 +119,49 @@ def _with_vocabulary(
             kept = rows
         elif rows < kept and head.shape[:1] == (rows,):
             kept = _shrunk(rows, kept, source, request, findings)
-        if (request.tokens or 0) > max(kept, rows) and request.tokens != kept + 1:
-            findings.notes.append(
-                f"The tokenizer has {request.tokens} ids, but the model's vocabulary only {kept}."
-            )
+        if (request.tokens or 0) > max(kept, rows):
+            _report_surplus_tokens(kept, request, findings)
+            if any(pad >= kept for pad in stated_ids(config, "pad_token_id")):
+                # transformers cannot build an embedding whose pad token has no row.
+                config = with_language(config, request.spec, pad_token_id=None)
         return with_language(config, request.spec, vocab_size=kept)
     return config
 
 
+def _report_surplus_tokens(rows: int, request: Request, findings: Findings) -> None:
+    """Record ids that have no row. Some models were published with a few such ids, never used."""
+    if request.added_tokens:
+        findings.mismatch(
+            f"the run added tokens, so that its tokenizer has {request.tokens} ids, but the "
+            f"embedding has only {rows} rows (the run may not have saved the embedding, or the "
+            "base may be another)",
+            "vocab_size",
+        )
+    elif request.tokens != rows + 1:
+        findings.notes.append(
+            f"The tokenizer has {request.tokens} ids, but the model's vocabulary only {rows}."
+        )
+
+
 def _shrunk(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:
-    """Resizing to a tokenizer's length drops the padding that some models are published with."""
+    """Return the vocab_size for an embedding that has fewer rows than the config says.
+
+    Resizing an embedding to its tokenizer drops the padding that some models are published with.
+    """
     if rows >= request.tokens if request.tokens else source.adapter_only:
         findings.notes.append(
             f"The config's vocab_size was {kept}, but the embedding has {rows} rows, as after "
             f"resizing it to the tokenizer: vocab_size is now {rows}."
         )
         return rows
-    if not request.spec and source.hub.known:  # A spec refuses it by its shape.
+    if not request.spec and source.hub.known:  # A spec refuses the embedding by its shape.
         text = f"the config's vocab_size is {kept}, but the embedding has only {rows} rows"
         findings.mismatches.append(Mismatch(text, "vocab_size", moves_rows=True))
     return kept
 
 
 def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings: Findings) -> int:
-    """How many of a Megatron embedding's rows are tokens."""
+    """Return how many of a Megatron embedding's rows are tokens, and not padding."""
     tokens, run = request.tokens or 0, source.catalogue.settings
     if not request.vocab_known:
         known = f" Its tokenizer has {tokens} ids." if tokens else ""
@@ -166,6 +189,7 @@ def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings
 
 
 def _pads_to(tokens: int, rows: int, source: Contents) -> bool:
+    """Return whether Megatron would pad this many tokens to this many rows."""
     tp = source.catalogue.settings.get("tensor_model_parallel_size") or source.catalogue.layout.get(
         "tp", 1
     )

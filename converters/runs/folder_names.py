@@ -10,7 +10,8 @@ RELEASE = "release"
 """The save that a Megatron run starts from, in place of a numbered step."""
 POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt", "last-checkpoint"
 """Files, or links, that name a run's latest save."""
-SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", "trainer_state.json"
+TRAINER_STATE, TRAINER_ARGUMENTS = "trainer_state.json", "training_args.bin"
+SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", TRAINER_STATE
 """Files that a user may name for the folder that they are in."""
 
 SAVE = re.compile(

@@ -1,12 +1,12 @@
-"""Finding the checkpoint in the folder that the user named."""
+"""Find the checkpoint in the folder that the user named."""
 
+import logging
 import re
 import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from unshard.arch import UnshardError
-from unshard.arch.errors import listing
 from unshard.converters.runs.folder_names import (
     EXPORTS,
     NO_WEIGHTS,
@@ -19,8 +19,10 @@ from unshard.converters.runs.folder_names import (
     in_step_order,
     unread_format,
 )
+from unshard.converters.runs.offers import ChoiceError
 from unshard.converters.runs.pointers import latest_save
 from unshard.converters.runs.save import Save
+from unshard.converters.runs.trainer_folder import is_outdated, last_of_finished_run, steps_in
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.rank_files import AdapterFiles
@@ -32,20 +34,30 @@ from unshard.converters.storage.protocol import StoragePath
 Formats = Sequence[type[Checkpoint]]
 DEPTH = 4
 MOST_FOLDERS = 5000
+_MOST_OFFERS = 10
+_FROZEN_COPIES = "ref", "reference"
+"""TRL keeps the adapter that a run started from in such a folder, to compare the policy with."""
+log = logging.getLogger(__name__)
 
 
 def locate(given: StoragePath, formats: Formats) -> Save:
+    """Return the one save that a run's folder, a save's folder or a file stands for."""
     root = _folder_of(given, formats)
     if root == given.parent != given and (picked := _picked_by(given, formats)):
         return Save(picked, root)
     search = _searched(root, formats)
     found = search.candidates()
-    if len(paths := search.choices()) > 1 and (found or len(search.refused) > 2):
-        raise UnshardError(_several(given, paths))
+    paths = search.choices()
+    if len(paths) > 2 or (len(paths) == 2 and len(search.refused) < 2):
+        raise _choice(f"{given} holds several checkpoints.", paths, formats, given)
+    for error in search.refused.values():
+        if isinstance(error, ChoiceError):
+            raise _choice(error.reason, error.paths, formats, given)
     if search.refused:
         raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
     if not found:
         raise UnshardError(search.unread or _nothing(given, search.empty))
+    log.debug("%s stands for the checkpoint in %s.", given, found[0].path)
     main = found[0].reader()
     around = absolute(main.path).parent
     if _is_sharded_adapter(main):
@@ -59,7 +71,7 @@ def locate(given: StoragePath, formats: Formats) -> Save:
 
 
 def choices(folder: StoragePath, formats: Formats) -> list[StoragePath]:
-    """The checkpoints in a folder, sound or not, that a user would have to choose among."""
+    """Return the checkpoints in a folder, sound or not, that a user would have to choose among."""
     return _searched(folder, formats).choices()
 
 
@@ -83,16 +95,43 @@ def _is_sharded_adapter(checkpoint: Checkpoint) -> bool:
     return checkpoint.adapter and not checkpoint.exported
 
 
-def _several(given: StoragePath, paths: list[StoragePath]) -> str:
-    """Of a long run, the latest saves are the ones that are wanted."""
-    shown = ("... " if len(paths) > 20 else "") + listing(paths[-20:], 20)
+def _choice(
+    reason: str, paths: Sequence[StoragePath], formats: Formats, given: StoragePath
+) -> UnshardError:
+    """Return the refusal that offers the latest of these paths which do lead to a checkpoint."""
+    offers: list[StoragePath] = []
+    faults: list[str] = []
+    for path in paths[-2 * _MOST_OFFERS :][::-1]:
+        if len(offers) == _MOST_OFFERS:
+            break
+        try:
+            offer = _file_that_picks(path, formats) if absolute(path) == absolute(given) else path
+            locate(offer, formats)
+            offers.insert(0, offer)
+        except ChoiceError as error:
+            offers[:0] = error.paths
+        except UnshardError as error:
+            faults += error.problems
+    if not offers:
+        return UnshardError(reason, *faults[:2])
+    if len(paths) > len(offers) + len(faults):
+        reason += f" These are the latest of {len(paths)}."
     steps = {next(filter(SAVE.fullmatch, reversed(path.parts)), None) for path in paths}
-    every = ", or convert them all with `convert --all`" if len(steps) > 1 else ""
-    return f"{given} holds several checkpoints. Name one{every}: {shown}"
+    choice = ChoiceError.among(" ".join([reason, *faults[:1]]), offers, len(steps - {None}) > 1)
+    choice.given = given
+    return choice
+
+
+def _file_that_picks(folder: StoragePath, formats: Formats) -> StoragePath:
+    """Return the file to name for a folder's own model, where the folder also holds saves."""
+    files = (folder / name for name in names_in(folder))
+    if file := next((file for file in files if _picked_by(file, formats)), None):
+        return file
+    raise UnshardError(f"{folder} has no file that stands for its own model.")
 
 
 def _folder_of(given: StoragePath, formats: Formats) -> StoragePath:
-    """Where the search starts. One file or rank folder stands for the checkpoint it is part of."""
+    """Return the folder to search. A file or a rank's folder stands for its whole checkpoint."""
     try:
         is_file = not stat.S_ISDIR(given.stat().st_mode)
     except (FileNotFoundError, NotADirectoryError):
@@ -114,6 +153,7 @@ def _folder_of(given: StoragePath, formats: Formats) -> StoragePath:
 
 
 def format_of(folder: StoragePath, formats: Formats) -> type[Checkpoint] | None:
+    """Return the first of the formats that a folder is in."""
     names = names_in(folder)
     if {TRACKER, RELEASE, ".metadata"} <= set(names):
         return None  # `to-megatron` wrote it, and the tracker may name a later step by now.
@@ -121,29 +161,32 @@ def format_of(folder: StoragePath, formats: Formats) -> type[Checkpoint] | None:
 
 
 def is_stub(save: StoragePath) -> bool:
-    """Where Megatron-SWIFT saves the weights as an HF model, its iteration has only arguments."""
+    """Return whether a save has only arguments, since Megatron-SWIFT exported its weights."""
     if names_in(save) != ["common.pt"]:
         return False
     return format_of(save.parent, (HfFolder, PeftFolder)) is not None
 
 
 def _save_of(path: StoragePath) -> StoragePath:
-    """The folder of the save, such as `actor`, that `path` is a part of."""
+    """Return the folder of the save, such as `actor`, that a path is a part of."""
     path = absolute(path)
     return next(folder for folder in (path, *path.parents) if folder.name not in WEIGHT_PARTS)
 
 
 @dataclass
 class _Search:
+    """A walk through a run's folders, and the checkpoints that it has met."""
+
     formats: Formats
     found: list[Checkpoint] = field(default_factory=list)
     empty: list[StoragePath] = field(default_factory=list)
     refused: dict[StoragePath, UnshardError] = field(default_factory=dict)
     seen: set[StoragePath] = field(default_factory=set)
     unread: str = ""
-    """What to say of the first file that is in a format with no reader."""
+    """The refusal for the first file that is in a format with no reader."""
 
     def visit(self, folder: StoragePath, depth: int) -> None:
+        """Look for checkpoints in a folder, and up to `depth` levels below."""
         if real(folder) in self.seen:
             return
         self.seen.add(real(folder))
@@ -158,6 +201,8 @@ class _Search:
                     f"{folder} is marked {UNFINISHED}: the save never finished. Use an earlier one."
                 )
             kind = format_of(folder, self.formats)
+            if kind and kind.adapter and folder.name in _FROZEN_COPIES and len(self.seen) > 1:
+                return
             if kind and self._note(kind(folder)):
                 return
             latest = latest_save(folder, names)
@@ -168,8 +213,34 @@ class _Search:
             if not is_stub(latest):
                 self.visit(latest, DEPTH)
             return
+        steps = steps_in(folder, names)
+        if kind and kind.exported:
+            self._visit_beside_export(folder, names, steps, depth)
+            return
+        if last := last_of_finished_run(steps):
+            self.visit(last, DEPTH)
+            return
         if not self.unread and (odd := next(filter(unread_format, names), None)):
             self.unread = _unread(folder / odd)
+        self._visit_inside(folder, names, depth)
+
+    def _visit_beside_export(
+        self, folder: StoragePath, names: list[str], steps: list[StoragePath], depth: int
+    ) -> None:
+        """Look for the shards that a folder's own model was exported from.
+
+        The model wins over the earlier saves of its run, and over every other export inside.
+        """
+        if steps and is_outdated(folder, steps):
+            reason = f"the model in {folder} is older than the save {steps[-1].name}."
+            self.refused[folder] = ChoiceError.among(reason, [*steps, folder], is_series=True)
+            return
+        count = len(self.found)
+        earlier = {step.name for step in steps}
+        self._visit_inside(folder, [name for name in names if name not in earlier], depth)
+        self.found[count:] = [each for each in self.found[count:] if not each.exported]
+
+    def _visit_inside(self, folder: StoragePath, names: list[str], depth: int) -> None:
         for name in names:
             wanted = name in WEIGHT_PARTS or (
                 depth > 0 and name[0] != "." and not NO_WEIGHTS.fullmatch(name)
@@ -178,7 +249,7 @@ class _Search:
                 self.visit(folder / name, depth - 1)
 
     def _note(self, checkpoint: Checkpoint) -> bool:
-        """Whether the search ends in this folder."""
+        """Record a checkpoint, and return whether the search ends in its folder."""
         # Once the user has to choose, reading each further save's metadata only makes them wait.
         several = len(self._shards()) > 1
         if not several and not checkpoint.holds_weights():
@@ -191,7 +262,7 @@ class _Search:
         return [c for c in self.found if not c.exported and not c.adapter]
 
     def candidates(self) -> list[Checkpoint]:
-        """Shards before what was exported from them; adapters go with the base beside them."""
+        """Return the checkpoints to choose among. Shards win over what was exported from them."""
         shards = self._shards()
         homes = {path.parent for path in (*(c.path for c in shards), *self.refused)}
         shards += (c for c in self.found if _is_sharded_adapter(c) and c.path.parent not in homes)
@@ -202,13 +273,14 @@ class _Search:
         return models if models and self.found[0] is models[0] else adapters or models
 
     def choices(self) -> list[StoragePath]:
+        """Return the paths of the candidates, of the refused saves and of their rivals."""
         paths = {*(c.path for c in self.candidates()), *self.refused}
         known = set(map(absolute, paths))
         rivals = (path for path in self._rivals() if path not in known)
         return in_step_order({*paths, *rivals} if paths else ())
 
     def _rivals(self) -> set[StoragePath]:
-        """Saves without shards. An actor or a step that was only exported yields to no other."""
+        """Return the saves without shards, so that no other role or step takes their place."""
         chosen = [absolute(p) for p in (*(c.path for c in self.candidates()), *self.refused)]
         others = (*self.empty, *(c.path for c in self.found if c.exported))
         saves = {_save_of(path) for path in others if path.name in WEIGHT_PARTS}
@@ -226,6 +298,7 @@ def _unread(path: StoragePath) -> str:
 
 
 def _nothing(given: StoragePath, empty: list[StoragePath]) -> str:
+    """Say that a folder has no weights, and where a save without weights may have put them."""
     if not empty:
         return (
             f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from unshard.arch import UnshardError
-from unshard.arch.errors import listing
 from unshard.converters.runs.folder_names import POINTERS, SAVE, TRACKER, in_step_order
+from unshard.converters.runs.offers import ChoiceError
 from unshard.converters.storage.paths import on_disk
 from unshard.converters.storage.protocol import StoragePath
 
 
 def latest_save(folder: StoragePath, names: Sequence[str]) -> StoragePath | None:
-    """`None` if there is no pointer, or no save is left for it to name."""
+    """Return the save that a run's pointer names, or `None` if there is no pointer or no save."""
     pointer = next((folder / name for name in POINTERS if name in names), None)
     if pointer is None:
         return None
@@ -23,7 +22,7 @@ def latest_save(folder: StoragePath, names: Sequence[str]) -> StoragePath | None
         by_step = {_number(save[1] or save[0]): save[0] for save in saves}
         name, said = by_step.get(_number(word)), f"iteration {word!r}"
     elif pointer.is_dir() and not pointer.is_symlink():
-        return None  # A save of its own, whatever it is called.
+        return None  # This is a save of its own, which happens to have a pointer's name.
     else:
         # A run that was moved may still name its save by the old path.
         linked = pointer.is_symlink() and not pointer.is_file()
@@ -31,9 +30,8 @@ def latest_save(folder: StoragePath, names: Sequence[str]) -> StoragePath | None
         name, said = word if word in names and word != pointer.name else None, repr(word)
     if name is None and saves:
         paths = in_step_order(folder / save[0] for save in saves)
-        raise UnshardError(
-            f"{pointer} names {said}, which is not there. Name one of: {listing(paths[-20:], 20)}"
-        )
+        reason = f"{pointer} names {said}, which is not there."
+        raise ChoiceError.among(reason, paths, is_series=False)
     return folder / name if name else None
 
 

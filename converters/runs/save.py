@@ -1,6 +1,6 @@
-"""A checkpoint with what trainers keep around it: config, settings, LoRA metadata, optimizer."""
+"""A checkpoint with the files that a trainer keeps around it, such as its config and settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,16 +11,17 @@ from unshard.arch.names.adapters import (
     factor_of,
 )
 from unshard.converters.configs import run_args
-from unshard.converters.runs import folder_names
+from unshard.converters.runs import folder_names, swift
 from unshard.converters.runs.folder_names import INNER, SAVE
+from unshard.converters.runs.roles import Role, role_of
 from unshard.converters.runs.state_files import state_files
+from unshard.converters.runs.swift import SwiftRun
 from unshard.converters.runs.weights_beside import add_weights_beside
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import HfFolder
 from unshard.converters.sources.trainer_state import holds_weights, other_files
-from unshard.converters.storage.hf_files import ADAPTER_CONFIG
-from unshard.converters.storage.inputs import names_in, read_json
+from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG
+from unshard.converters.storage.inputs import names_in, read_bytes, read_json
 from unshard.converters.storage.paths import absolute, path_of
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.computed import blobs_of
@@ -32,8 +33,11 @@ _SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", ASKED_RSLORA: "use_
 
 @dataclass(frozen=True)
 class Save:
+    """One model of one step of a run."""
+
     checkpoint: Checkpoint
     given: StoragePath
+    """The folder in which the search for the checkpoint began."""
     adapters: Checkpoint | None = None
     """LoRA adapters that were saved beside the checkpoint."""
 
@@ -56,29 +60,48 @@ class Save:
 
     @property
     def iteration(self) -> int | None:
+        """The step, as the name of the save's folder gives it."""
         steps = map(folder_names.step_of, reversed(self.homes[0].parts[-4:]))
         return next((step for step in steps if step is not None), None)
 
     @property
-    def is_critic(self) -> bool:
-        """Whether the run saved this model as its critic, as verl's folders show."""
-        return any(home.name in ("critic", "_critic") for home in self.homes)
+    def role(self) -> Role | None:
+        """What the run trained the model to be, should the model have a value head."""
+        return role_of(self.homes, self.checkpoint.adapter)
+
+    @property
+    def is_of_trainer(self) -> bool:
+        """Whether transformers' Trainer, or a trainer built on it, seems to have made the save."""
+        signs = self._existing(folder_names.TRAINER_STATE, folder_names.TRAINER_ARGUMENTS)
+        return (self.checkpoint.adapter and self.checkpoint.exported) or any(signs)
 
     @property
     def config_folder(self) -> StoragePath | None:
-        configs = self._existing(
-            *(f"{folder}/config.json" for folder in folder_names.CONFIG_FOLDERS)
-        )
+        """The nearest folder of the save that has a `config.json`."""
+        configs = self._existing(*(f"{folder}/{CONFIG}" for folder in folder_names.CONFIG_FOLDERS))
         return next((config.parent for config in configs), None)
 
-    @property
-    def tokenizer_folders(self) -> list[StoragePath]:
-        """Where the run may have saved its tokenizer, the nearest first."""
-        folders = list(dict.fromkeys(self._existing(*folder_names.TOKENIZER_FOLDERS)))
-        if self.checkpoint.adapter and not any(map(_has_tokenizer, folders)):
-            # PEFT puts an adapter that has a name in a folder of that name.
-            folders += filter(_has_tokenizer, [self.homes[-1].parent])
+    @cached_property
+    def side_folders(self) -> dict[StoragePath, StoragePath]:
+        """The folders that may hold the run's side files, the nearest first, each with its home."""
+        folders: dict[StoragePath, StoragePath] = {}
+        for home in self.homes:
+            for name in folder_names.TOKENIZER_FOLDERS:
+                if (home / name).exists():
+                    folders.setdefault(home / name, home)
+        outer = self.homes[-1].parent
+        is_bare = self.checkpoint.adapter and not any(map(_has_tokenizer, folders))
+        if is_bare and _has_tokenizer(outer):
+            folders[outer] = outer  # PEFT puts an adapter that has a name in a folder of that name.
         return folders
+
+    @cached_property
+    def swift(self) -> SwiftRun:
+        """The run's arguments, if ms-swift made the save."""
+        for path in self._existing(swift.ARGUMENTS):
+            if read_bytes(path).lstrip().startswith(b"{"):
+                return SwiftRun.of(read_json(path))
+        return SwiftRun()
 
     @cached_property
     def _run_config(self) -> dict[str, Any]:
@@ -118,15 +141,45 @@ class Save:
     @property
     def base_model(self) -> str | None:
         """The model that the run says it started from."""
+        return next(iter(self.base_names), None)
+
+    @property
+    def base_names(self) -> list[str]:
+        """The paths and Hub ids that the run records for the model that it started from."""
         said = [fields.get("base_model_name_or_path") for _, fields in self.lora_records]
+        said += (self.swift.arguments.get(name) for name in ("model_dir", "model"))
         said += (self._recorded.get(name) for name in _BASE_MODEL)
-        return next((name for name in said if isinstance(name, str) and name), None)
+        return _names_among(said)
+
+    @property
+    def frozen_weights_names(self) -> list[str]:
+        """The paths and Hub ids that the run records for the weights that it did not train.
+
+        A Megatron run may take only its config from the Hub's model, and load other weights.
+        """
+        saving = self._run_config.get("checkpoint")
+        if isinstance(saving, dict):
+            return _names_among([saving.get("pretrained_checkpoint")])
+        arguments = {**self._recorded, **self.swift.arguments}
+        loaded = (arguments.get(name) for name in ("mcore_model", "pretrained_checkpoint", "load"))
+        return _names_among(loaded)[:1] or self.base_names
+
+    @property
+    def tokenizer_names(self) -> list[str]:
+        """The paths and Hub ids that the run records for its tokenizer or its config."""
+        said = [self._recorded.get("tokenizer_model")]
+        if folder := self.config_folder:
+            said.append(read_json(folder / CONFIG).get("_name_or_path"))
+        return _names_among(said)
 
     def revision_of(self, base: str) -> str | None:
-        """The revision of this Hub model that the adapters were trained on, if PEFT recorded it."""
+        """Return the revision of a Hub model that the run started from, if that is recorded."""
         for _, fields in self.lora_records:
             if fields.get("base_model_name_or_path") == base and fields.get("revision"):
                 return str(fields["revision"])
+        arguments = self.swift.arguments
+        if arguments.get("model") == base and arguments.get("model_revision"):
+            return str(arguments["model_revision"])
         return None
 
     @cached_property
@@ -147,6 +200,7 @@ class Save:
         return list(dict(records).items())
 
     def read(self, hints: Hints) -> Catalogue:
+        """List the save's tensors, with what the files around them say about the run."""
         catalogue = self.checkpoint.read(hints)
         catalogue.settings, catalogue.producer = self.settings, self.producer
         catalogue.exported = self.checkpoint.exported
@@ -158,7 +212,6 @@ class Save:
             add_weights_beside(catalogue, self.checkpoint, self.homes)
         if not self.checkpoint.last_resort and (others := other_files(names)):
             catalogue.others += self._unread(others, catalogue)
-        catalogue.notes += self._passed_over()
         for name in GLU_INTERLEAVING:
             if self._recorded.get(name) and name not in self.settings:
                 catalogue.notes.append(
@@ -175,24 +228,18 @@ class Save:
             if name not in used and (plain or holds_weights(self.checkpoint.path / name)):
                 yield name
 
-    def _passed_over(self) -> Iterator[str]:
-        """HF's Trainer leaves its final model in the folder that holds its saves."""
-        run = absolute(self.given)
-        saves = [home for home in self.homes if home.parent == run and "checkpoint-" in home.name]
-        if saves and (final := [n for n in names_in(run) if HfFolder.detect(run, [n])]):
-            yield (
-                f"{self.given} also holds a model, which may be later than {saves[0].name}. To "
-                f"convert that one, name {self.given / final[0]}."
-            )
-
     def files(self) -> list[StoragePath]:
-        """This save's shard, optimizer and RNG files."""
+        """Return this save's shard, optimizer and RNG files."""
         files = self.checkpoint.files() + (self.adapters.files() if self.adapters else [])
         # `homes` may be misled by a `..` after a link.
         if self.homes[0].resolve() == self.checkpoint.path.resolve():
             files += state_files(self.checkpoint, self.homes)
         by_place = {file.parent.resolve() / file.name: file.absolute() for file in files}
         return list(by_place.values())
+
+
+def _names_among(values: Iterable[object]) -> list[str]:
+    return list(dict.fromkeys(name for name in values if isinstance(name, str) and name))
 
 
 def _has_tokenizer(folder: StoragePath) -> bool:

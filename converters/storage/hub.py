@@ -11,7 +11,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.storage import hf_files
-from unshard.converters.storage.inputs import names_in, read_json
+from unshard.converters.storage.inputs import names_in, read_bytes, read_json
 from unshard.converters.storage.paths import Location, place, text_of
 from unshard.converters.storage.protocol import StoragePath
 
@@ -19,6 +19,7 @@ REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 PATIENCE = 10
 """Seconds to wait for a first answer. Many clusters drop outgoing connections without one."""
 _SAFETENSORS = "model.safetensors", "model*-of-*.safetensors", hf_files.INDEX
+_OF_THE_RUN = hf_files.ADAPTER_CONFIG, "value_head.*", "args.json", "trainer_state.json"
 _PICKLES = "pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"
 
 log = logging.getLogger(__name__)
@@ -59,13 +60,8 @@ def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> Stora
 
     def snapshot(weight_files: Collection[str], **options: Any) -> StoragePath:
         wanted = [hf_files.CONFIG, *hf_files.SIDE_FILES, *(weight_files if weights else ())]
-        # The patterns of side files could also match weights, and other formats' folders.
-        unwanted = [
-            "*/*/*",
-            "original/*",
-            "onnx/*",
-            *(() if weights else ("*.safetensors", "*.bin")),
-        ]
+        # A pattern for side files could also match a file in another format's folder.
+        unwanted = ["original/*", "onnx/*", "openvino/*", "checkpoint-*/*"]
         options = {"allow_patterns": wanted, "ignore_patterns": unwanted, **options}
         return Path(hub.snapshot_download(repo, revision=revision, **options))
 
@@ -77,13 +73,26 @@ def _download(hub: Any, repo: str, weights: bool, revision: str | None) -> Stora
         raise
     held = {file.rfilename for file in info.siblings or ()}
     usual = _PICKLES if held & {*_PICKLES} and not held & {*_SAFETENSORS} else _SAFETENSORS
-    folder = snapshot(usual)
+    more = [name for name in held if _goes_with_model(name, hf_files.ADAPTER_CONFIG in held)]
+    folder = snapshot([*usual, *map(glob.escape, more)])
+    # The model's own code may read any further file, by a name that the code has.
+    code = b"".join(read_bytes(folder / n) for n in names_in(folder) if n.endswith(".py"))
+    unread = (name for name in held if not hf_files.goes_with_weights(name))
+    if named := [n for n in unread if n.encode() in code and not (folder / n).exists()]:
+        folder = snapshot((), allow_patterns=list(map(glob.escape, named)))
     if weights and (index := folder / usual[-1]).exists():
         listed = read_json(index).get("weight_map")
         names = {str(name) for name in listed.values()} if isinstance(listed, dict) else set()
         if others := [name for name in names & held if not (folder / name).exists()]:
             folder = snapshot([*usual, *map(glob.escape, others)], ignore_patterns=None)
     return folder
+
+
+def _goes_with_model(name: str, is_adapter: bool) -> bool:
+    """Return whether a file records a part of what a run trained, apart from the usual weights."""
+    if name.startswith(f"{hf_files.ADAPTER_FOLDER}/") or hf_files.matches(name, *_OF_THE_RUN):
+        return True
+    return is_adapter and "/" not in name and hf_files.matches(name, "*.safetensors", "*.bin")
 
 
 @contextmanager

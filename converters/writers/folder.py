@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, cast
 
 from unshard.arch import UnshardError
@@ -152,7 +151,9 @@ def staging(
     The first member writes all other files. `extra` is the size of any weights that are not
     among the folder's shards.
     """
-    destination = replace(destination, copies=tuple(Path(name).name for name in folder.copies))
+    destination = replace(
+        destination, copies=tuple(step for name in folder.copies for step in name.split("/"))
+    )
     names = [] if extra else [shard.name for shard in folder.shards]
     with ExitStack() as stack:
         stage = None
@@ -192,7 +193,8 @@ def check_shared(stage: StoragePath) -> None:
 def _write_small_files(folder: Folder, stage: Stage, destination: Destination) -> None:
     staying = set(destination.entries()) - set(destination.to_replace())
     for name, source in folder.copies.items():
-        if name.partition("/")[0] not in staying:
+        # A file that is there already is compared and kept aside, but a folder is left as it is.
+        if "/" not in name or name.partition("/")[0] not in staying:
             copy_file(source, stage.folder / name, destination.fsync)
     for name, value in folder.texts.items():
         text = (

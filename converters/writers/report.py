@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from unshard.converters.hf_model import HfModel
-from unshard.converters.runs.remote_code import missing_code
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.folder import Folder
@@ -40,17 +39,12 @@ class Report:
 def report_of(model: HfModel, folder: Folder, destination: Destination) -> Report:
     """Describe a model that has been written, and what it still needs to be loaded."""
     written = (*(shard.name for shard in folder.shards), *folder.texts)
-    beside = hf_files.side_files(destination.path)
-    files = sorted({*written, *folder.copies, *beside})
+    files = sorted({*written, *folder.copies})
     notes, tensors = model.findings.remarks, model.all_tensors
     if not (model.is_adapter or any(map(hf_files.is_tokenizer, files))):
         notes.append(
-            "There is no tokenizer: copy the base model's tokenizer files into the output."
-        )
-    if absent := missing_code(model.config, folder.copies | beside):
-        notes.append(
-            f"The config's auto_map needs {', '.join(absent)}, which was not beside it: copy the "
-            "base model's remote code into the output."
+            "There is no tokenizer. Give the base model with --base or --hf-config, or copy its "
+            "tokenizer files into the output."
         )
     if worst := model.findings.rounding.worst():
         notes.append(f"The worst relative error of quantising is {worst[0]:.2%}, in {worst[1]}.")

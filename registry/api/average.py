@@ -23,7 +23,8 @@ from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report
 from unshard.registry.api.convert import check_writing, group_for, write
-from unshard.registry.api.open import as_list, findings_for, one_of, open_model, open_save, resolve
+from unshard.registry.api.open import as_list, findings_for, open_model, open_save
+from unshard.registry.api.resolve import one_of, resolve
 from unshard.registry.plugins import registry
 
 log = logging.getLogger(__name__)

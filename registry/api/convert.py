@@ -22,7 +22,8 @@ from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report, report_of
-from unshard.registry.api.open import one_of, open_model, open_save
+from unshard.registry.api.open import open_model, open_save
+from unshard.registry.api.resolve import one_of
 from unshard.registry.record import holds_more_than
 
 

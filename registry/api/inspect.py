@@ -21,6 +21,7 @@ from unshard.converters.tensors.computed import Computed, window
 from unshard.converters.tensors.lazy import Blob, LazyTensor, unread
 from unshard.converters.writers.new_files import size_of
 from unshard.registry.api import open as opening
+from unshard.registry.api.resolve import resolve
 from unshard.registry.detect_family import fitting_families
 
 Facts = dict[str, Any]
@@ -55,7 +56,7 @@ def inspect(src: Location, *, pieces: str | None = None, **options: Any) -> Fact
         request = model = None
         with problems.noted():
             save, reading = opening.with_inner_adapter(save, _with_family(save, given, facts))
-            request = opening.resolve(save, reading, findings)
+            request = resolve(save, reading, findings)
             spec = request.spec
             facts["architecture"] = spec.name if spec else request.config.get("model_type")
             _check_readable(request, findings)

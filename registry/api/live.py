@@ -18,7 +18,7 @@ from unshard.converters.lora import LoraSettings
 from unshard.converters.options import HeadChoice, Quantize, ReadOptions
 from unshard.converters.read_model import read_model
 from unshard.converters.request import Request
-from unshard.converters.storage import hf_files
+from unshard.converters.runs.describe import files_for_job
 from unshard.converters.storage.paths import Location, place
 from unshard.converters.tensors.dtypes import target_dtype
 from unshard.converters.tensors.lazy import Tensors
@@ -27,14 +27,8 @@ from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report, report_of
-from unshard.registry.api.open import (
-    example_in,
-    head_asked,
-    one_of,
-    open_save,
-    quantize_asked,
-    resolve,
-)
+from unshard.registry.api.open import open_save
+from unshard.registry.api.resolve import example_in, head_asked, one_of, quantize_asked, resolve
 from unshard.registry.lookup import get_spec, spec_for
 
 if TYPE_CHECKING:
@@ -178,11 +172,13 @@ def save_hf(
     with ExitStack() as stack:
         with group.sync_errors():
             origin = config_folder(config)
-            copies = hf_files.side_files(origin)
+            saved = None
             if tokenizer is not None and group.rank == 0:
                 saved = Path(stack.enter_context(TemporaryDirectory()))
                 save_tokenizer(tokenizer, saved)
-                copies = hf_files.without_tokenizer(copies) | hf_files.side_files(saved)
+            findings = model.hf.findings
+            copies = files_for_job([saved, origin], model.hf.config, findings)
+            findings.refuse()
             options = ReadOptions(
                 producer=producer, dtype=dtype, quantize=quantize, head=head, lora=lora
             )
@@ -254,8 +250,8 @@ def _open(
             config=fields,
             producer=producer_named(producer),
             any_head=head is None,
-            is_critic=critic,
             syncs_weights=not whole,
+            role="critic" if critic else None,
             lora_settings=LoraSettings(base_name=fields.get("_name_or_path") or None),
             dtype=target_dtype(dtype),
             quantize="keep" if quantize == "none" else quantize_asked(quantize),

@@ -12,7 +12,8 @@ from unshard.converters.reading.arrays import ArrayReader
 from unshard.converters.reading.tensor_slice import TensorSlice, as_torch
 from unshard.converters.storage.hf_files import is_tokenizer
 from unshard.converters.storage.paths import Location, text_of
-from unshard.registry.api.open import one_of, open_model, open_save, plan_model
+from unshard.registry.api.open import open_model, open_save, plan_model
+from unshard.registry.api.resolve import one_of
 
 _AS_IN_TRANSFORMERS = {"keep": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 """transformers' spelling of the values that `convert` takes for `dtype`."""

@@ -14,7 +14,8 @@ from unshard.converters.reading.tensor_slice import Tensor, TensorSlice, Wrap, a
 from unshard.converters.storage.hf_files import contents_of
 from unshard.converters.storage.paths import Location
 from unshard.converters.tensors.lazy import LazyTensor
-from unshard.registry.api.open import one_of, open_model, open_save
+from unshard.registry.api.open import open_model, open_save
+from unshard.registry.api.resolve import one_of
 
 
 class UnknownTensorError(UnshardError, KeyError):

@@ -15,7 +15,8 @@ from unshard.converters.storage.paths import Location, place
 from unshard.converters.writers.megatron_folder import FolderLayout, write_megatron
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.report import Report
-from unshard.registry.api.open import one_of, open_model, open_save
+from unshard.registry.api.open import open_model, open_save
+from unshard.registry.api.resolve import one_of
 from unshard.registry.lookup import spec_for
 
 

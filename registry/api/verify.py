@@ -12,6 +12,7 @@ from unshard.converters.checks import folders
 from unshard.converters.checks.compare import Comparison, Tolerance, compare
 from unshard.converters.checks.folders import stored_model, stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
+from unshard.converters.checks.side_files import side_file_faults
 from unshard.converters.configs.hf_config import levels, read_config
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
@@ -106,6 +107,8 @@ def verify(
     else:
         count = len(to_run.tensors) if to_run else 0
         result = Verification(unproven=[f"Its {count} tensors were compared with nothing."])
+    if not source:
+        result.problems += side_file_faults(folder, None)
     if to_run:
         result.unproven += to_run.findings.unproven
         result.logits = check_logits(
@@ -232,6 +235,7 @@ def against_source(
         result.problems += (found.text for found in findings.mismatches if found.setting != TIED)
     _check_config(folder, record, model, options, result)
     result.problems += folders.file_faults(folder, stored)
+    result.problems += side_file_faults(folder, model)
     result.unproven += _unproven_by_source(model)
     differing = (expected[found.name] for found in result.tensors.findings if found.differing)
     if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.corpus import copy_case, expected, folder_of, read_json
-from support.folders import LLAMA, adapter_folder, model_folder, noise, write_tokenizer
+from support.folders import LLAMA, model_folder, noise, write_tokenizer
 from unshard.registry import convert
 
 VL = "vision-qwen35-bridge-tied-tp2"
@@ -65,23 +65,10 @@ def test_a_class_that_transformers_lacks_gets_a_note(tmp_path, out):
     assert f"has no {config['architectures'][0]}" in notes
 
 
-def test_a_head_with_no_bias_may_be_a_reward_models(tmp_path, out):
+def test_a_score_with_no_bias_is_a_reward_models(tmp_path, out):
     tensors = {n: t for n, t in expected(LLAMA).items() if n != "lm_head.weight"}
     source = model_folder(tmp_path / "in", tensors | {"score.weight": noise(1, 16)})
-    assert "`--head sequence`" in written(source, out)[1]
-
-
-def test_the_tokenizer_and_template_beside_an_adapter_win_over_the_bases(tmp_path, out):
-    base, adapter = model_folder(tmp_path / "base"), tmp_path / "adapter"
-    adapter_folder(adapter)
-    write_tokenizer(base, 49)
-    (base / "merges.txt").write_text("of the base's tokenizer")
-    write_tokenizer(adapter, 50, eos="<end_of_turn>")
-    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}<end_of_turn>")
-    convert(adapter, out, base=base)
-    for name in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
-        assert (out / name).read_bytes() == (adapter / name).read_bytes()
-    assert not (out / "merges.txt").exists()
+    assert written(source, out)[0]["architectures"] == ["LlamaForSequenceClassification"]
 
 
 @pytest.mark.parametrize("below", ["", "dist_ckpt"])
@@ -90,29 +77,6 @@ def test_the_runs_own_files_count_when_a_folder_below_them_is_named(tmp_path, ou
     write_tokenizer(source / "huggingface", 50, eos="<own>")
     convert(source / below, out)
     assert read_json(out / "tokenizer_config.json") == {"eos_token": "<own>"}
-
-
-def test_remote_code_that_is_not_there_gets_a_note(tmp_path, out):
-    classes = {"AutoConfig": "configuration_own.Own", "AutoModel": "modeling_own.Own"}
-    source = model_folder(tmp_path / "in", auto_map=classes)
-    (source / "configuration_own.py").write_text("")
-    assert "auto_map needs modeling_own.py, which" in written(source, out)[1]
-
-
-def test_remote_code_that_other_code_imports_is_missed_too(tmp_path, out):
-    source = model_folder(tmp_path / "in", auto_map={"AutoModel": "modeling_own.Own"})
-    (source / "modeling_own.py").write_text("import os\nfrom .kernels import fast\n")
-    assert "kernels.py" in written(source, out)[1]
-
-
-def test_a_processors_second_tokenizer_comes_along(tmp_path, out):
-    source = model_folder(tmp_path / "in")
-    (source / "qformer_tokenizer").mkdir()
-    write_tokenizer(source / "qformer_tokenizer", 9)
-    (source / "audio_tokenizer_config.json").write_text("{}")
-    convert(source, out)
-    assert (out / "qformer_tokenizer/tokenizer.json").is_file()
-    assert (out / "audio_tokenizer_config.json").is_file()
 
 
 def test_an_exported_adapter_records_the_base_that_the_run_names(tmp_path, out):

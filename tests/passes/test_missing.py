@@ -157,7 +157,9 @@ def test_a_value_head_is_found_where_trainers_keep_it(tmp_path, out, file):
     adapter_folder(tmp_path / "save/adapter")
     save_file({"v_head.summary.weight": noise(1, 16)}, tmp_path / "save" / file)
     convert(tmp_path / "save/adapter", out, base=model_folder(tmp_path / "base"))
-    np.testing.assert_array_equal(load_tensors(out)["score.weight"], noise(1, 16))
+    # TRL's file is a policy's, and LLaMA-Factory's a reward model's.
+    name = "v_head.summary.weight" if file.startswith("adapter") else "score.weight"
+    np.testing.assert_array_equal(load_tensors(out)[name], noise(1, 16))
 
 
 @pytest.mark.parametrize("quantised", [False, True])

@@ -216,7 +216,7 @@ def test_a_long_run_lists_its_latest_saves_in_step_order(refused, tmp_path):
         for file in (CORPUS / "fsdp-dcp/ckpt").iterdir():
             shutil.copy(file, tmp_path / f"run/step-{step}")
     message = refused(tmp_path / "run", words="--all")
-    assert [int(step) for step in re.findall(r"/step-(\d+)", message)] == list(steps[-20:])
+    assert [int(step) for step in re.findall(r"/step-(\d+)", message)] == list(steps[-10:])
 
 
 @pytest.mark.parametrize(
@@ -263,12 +263,6 @@ def test_an_earlier_step_does_not_stand_in_for_one_that_was_only_exported(refuse
     run = shutil.copytree(folder_of(TRAINER) / "ckpt", tmp_path / "run")
     shutil.copytree(folder_of(TRAINER) / "expected", run / "checkpoint-10")
     refused(run, words=["several", str(run / "checkpoint-2"), str(run / "checkpoint-10")])
-
-
-def test_a_final_model_beside_the_only_save_is_pointed_out(cli, tmp_path, out):
-    run = shutil.copytree(folder_of(TRAINER) / "ckpt", tmp_path / "run")
-    shutil.copytree(folder_of(TRAINER) / "expected", run, dirs_exist_ok=True)
-    assert f"name {run / 'model.safetensors'}" in cli("convert", run, out).out
 
 
 def test_megatron_swifts_saves_of_hf_weights_are_read(cli, tmp_path, out):

@@ -324,7 +324,8 @@ def test_quantised_frozen_weights_are_refused_by_name(refused, copied):
 
 
 def test_a_zero_adapter_needs_its_base_or_goes_alone(cli, refused, tmp_path):
-    ckpt, base = folder_of(LORA) / "ckpt", folder_of(LORA) / "base"
+    ckpt = shutil.copytree(folder_of(LORA) / "ckpt", tmp_path / "ckpt")
+    base = folder_of(LORA) / "base"
     refused(ckpt, "--hf-config", base, words="--base")
     cli("convert", ckpt, tmp_path / "adapter", "--lora", "adapter", "--hf-config", base)
     cli("convert", tmp_path / "adapter", tmp_path / "merged", "--base", base)

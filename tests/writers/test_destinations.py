@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.corpus import CORPUS, assert_converted, copy_case, read_json, snapshot
+from support.corpus import CORPUS, assert_converted, copy_case, edit_json, read_json, snapshot
 
 CASE = "fsdp-v2-qwen2-tied"
 SOURCE = CORPUS / CASE / "ckpt"
@@ -137,6 +137,7 @@ def test_another_checkpoint_is_never_a_destination(cli, out, other):
 
 def test_an_output_with_copied_code_can_be_overwritten(cli, tmp_path, out):
     ckpt = copy_case(CASE, tmp_path) / "ckpt"
+    edit_json(ckpt / "huggingface" / "config.json", auto_map={"AutoModel": "helpers.Model"})
     for text in ("one", "two"):
         (ckpt / "huggingface" / "helpers.py").write_text(text)
         cli("convert", ckpt, out, "--overwrite")

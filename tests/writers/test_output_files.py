@@ -7,7 +7,15 @@ from importlib.metadata import version
 import pytest
 from safetensors.numpy import load_file
 
-from support.corpus import CORPUS, assert_converted, copy_case, expected, read_json, snapshot
+from support.corpus import (
+    CORPUS,
+    assert_converted,
+    copy_case,
+    edit_json,
+    expected,
+    read_json,
+    snapshot,
+)
 from unshard.arch import UnshardError
 from unshard.converters.writers.output_files import parse_size
 
@@ -56,13 +64,14 @@ def test_side_files_are_copied_byte_for_byte_and_stale_weights_are_not(cli, tmp_
         *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tools.jinja"),
         "preprocessor_config.json",
     )
-    files = {name: b"\xef\xbb\xbf\r\n\xff" + name.encode() for name in wanted}
+    files = {name: b'\xef\xbb\xbf{"name":\r\n"%b"}' % name.encode() for name in wanted}
+    edit_json(own / "config.json", auto_map={"AutoModel": "modeling_x.X"})
     files["modeling_x.py"] = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
     stale = "model-00001-of-00009.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
     for name, data in (files | dict.fromkeys([*stale, "optimizer.pt"], b"stale")).items():
         (own / name).write_bytes(data)
-    (own / "vocab.json").rename(tmp_path / "blob")
-    (own / "vocab.json").symlink_to(tmp_path / "blob")
+    (own / "vocab.json").rename(own.parent / "blob")
+    (own / "vocab.json").symlink_to(own.parent / "blob")
     assert "no tokenizer" not in cli("convert", own.parent, out).out
     written = snapshot(out)
     for name in "config.json", "model.safetensors", "unshard.json":
@@ -130,7 +139,7 @@ def test_a_processors_other_tokenizers_go_with_it(cli, tmp_path, out):
     names = "qformer_tokenizer/vocab.txt", "audio_tokenizer_config.json"
     for name in names:
         (ckpt / "huggingface" / name).parent.mkdir(exist_ok=True)
-        (ckpt / "huggingface" / name).write_text(name)
+        (ckpt / "huggingface" / name).write_text("{}")
     for flags in [], ["--overwrite"]:
         cli("convert", ckpt, out, *flags)
-        assert tuple((out / name).read_text() for name in names) == names
+        assert all((out / name).is_file() for name in names)

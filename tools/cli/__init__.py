@@ -3,19 +3,24 @@
 import gc
 import logging
 import os
+import shlex
 import signal
 import sys
 import threading
 import warnings
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unshard.tools.cli.parser import make_parser
 from unshard.tools.cli.terminal import complain, say
+
+if TYPE_CHECKING:
+    from unshard.converters.runs.offers import ChoiceError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _as_a_command() as finish, _logging(args.verbose):
             with _loading():
                 from unshard.arch import UnshardError
+                from unshard.converters.runs.offers import ChoiceError
                 from unshard.converters.writers.publish.stage import finish_regardless
 
                 command = getattr(import_module(f"{__name__}.{module}"), function)
@@ -43,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 status: int = context.run(command, args)
                 sys.stdout.flush()
                 return status
+            except ChoiceError as error:
+                _offer(error, args, list(sys.argv[1:] if argv is None else argv))
             except UnshardError as error:
                 complain("error", *error.problems)
     except KeyboardInterrupt:
@@ -55,6 +63,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         unexpected = f"unexpected {type(error).__name__}: {error}. UNSHARD_TRACEBACK=1 shows where."
         complain("error", str(error) if isinstance(error, OSError) else unexpected)
     return 2
+
+
+def _offer(error: "ChoiceError", args: Namespace, words: list[str]) -> None:
+    """Print the user's command once for each path that could take the ambiguous one's place."""
+    at = next((n for n, word in enumerate(words) if n and error.is_about(word)), None)
+    if at is None:
+        complain("error", *error.problems)
+        return
+    commands = [[*words[:at], str(path), *words[at + 1 :]] for path in error.paths]
+    if error.is_series and words[0] == "convert" and words[at] == args.src and not args.all:
+        commands.append([*words, "--all"])
+    complain("error", f"{error.reason} Run one of these:")
+    say(*(f"  {shlex.join(['unshard', *command])}" for command in commands), file=sys.stderr)
 
 
 class _ToTerminal(logging.Handler):

@@ -13,6 +13,7 @@ from unshard.arch.names.adapters import factor_of
 from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import adapter_alpha
+from unshard.converters.runs.local_paths import hub_id_of
 from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.failures import jointly, warn
 
@@ -41,7 +42,7 @@ def settings(group: Group, job: ManagerConfig, chunks: Sequence[Any]) -> dict[st
     return {
         "lora_alpha": None if len(alphas) > 1 else next(iter(alphas), stated),
         "r": getattr(job.peft, "dim", None),
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": hub_id_of(base),
     }
 
 

@@ -3,14 +3,19 @@
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from unshard.arch import UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.configs.hf_config import class_of, language_config
+from unshard.converters.findings import Findings
 from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
-from unshard.converters.storage.hf_files import CONFIG, side_files, without_tokenizer
+from unshard.converters.runs.describe import files_for_job
+from unshard.converters.runs.local_paths import without_local_paths
+from unshard.converters.storage.hf_files import CONFIG
 from unshard.converters.writers.new_files import copy_file
 from unshard.registry import get_spec, save_hf
 from unshard.tools.manager.config import ManagerConfig
@@ -43,16 +48,18 @@ def write(group: Group, folder: Path, job: ManagerConfig, manifest: Manifest, do
 
 def _describe(folder: Path, job: ManagerConfig, head: HeadKind | None) -> None:
     """Write the config, the tokenizer and the other side files."""
-    config = dict(config_dict(job.hf_config))
+    config = without_local_paths(config_dict(job.hf_config), CONFIG)
     folder.mkdir()
-    copies = side_files(config_folder(job.hf_config))
-    if job.tokenizer is not None:
-        copies = without_tokenizer(copies)
-    for name, path in copies.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        copy_file(path, folder / name, fsync=False)
-    if job.tokenizer is not None:
-        save_tokenizer(job.tokenizer, folder)
+    findings = Findings()
+    with TemporaryDirectory() as saved:
+        if job.tokenizer is not None:
+            save_tokenizer(job.tokenizer, Path(saved))
+        files = files_for_job([Path(saved), config_folder(job.hf_config)], config, findings)
+        for name, file in files.items():
+            copy_file(file, folder / name, fsync=False)
+    # A checkpoint is worth more than a side file, so a link that is not followed stops no save.
+    for text in findings.dropped:
+        warnings.warn(text, stacklevel=2)
     if head:
         # Shapes cannot tell a critic from a reward model, so the config says which.
         named = re.match(r"(\w+)For[A-Z]", class_of(config))

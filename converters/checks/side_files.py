@@ -1,0 +1,45 @@
+"""Check a folder's tokenizer and generation config, which no comparison of tensors shows."""
+
+from collections.abc import Iterator
+
+from unshard.arch import UnshardError
+from unshard.arch.errors import listing
+from unshard.converters.configs.hf_config import read_config
+from unshard.converters.hf_model import HfModel
+from unshard.converters.runs.file_set import FileSet
+from unshard.converters.runs.model_files import files_in
+from unshard.converters.runs.token_ids import disagreements, stop_tokens
+from unshard.converters.runs.tokenizer import Tokenizer
+from unshard.converters.storage.hf_files import CONFIG
+from unshard.converters.storage.protocol import StoragePath
+
+
+def side_file_faults(folder: StoragePath, model: HfModel | None) -> Iterator[str]:
+    """Describe how a folder's side files contradict its config, or the model of its checkpoint."""
+    if not (folder / CONFIG).is_file():
+        return
+    try:
+        files = files_in(folder)
+        for name in files.matching("*.json"):
+            files.value(name)
+        config = read_config(folder)[1]
+        yield from disagreements(config, files)
+        if model and Tokenizer(files).exists:
+            wanted = FileSet(dict(model.side_files))
+            yield from _tokenizer_differences(Tokenizer(files), Tokenizer(wanted))
+            stops = stop_tokens(config, files)
+            if lacking := [n for n in stop_tokens(model.config, wanted) if n not in stops]:
+                yield f"generation does not stop at {listing(lacking)}, as the run's model did"
+    except UnshardError as error:
+        yield from (problem.rstrip(".") for problem in error.problems)
+
+
+def _tokenizer_differences(got: Tokenizer, wanted: Tokenizer) -> Iterator[str]:
+    if lacking := [token for token, n in wanted.added.items() if got.id_of(token) != n]:
+        yield f"the tokenizer lacks the run's {listing(lacking, 4)}, or has other ids for them"
+    ids = got.special_ids()
+    for field, number in wanted.special_ids().items():
+        if ids.get(field) != number:
+            yield f"the tokenizer's {field} is {ids.get(field)}, but the run's is {number}"
+    if wanted.templates and got.templates != wanted.templates:
+        yield "the chat template is not the run's"

@@ -1,0 +1,60 @@
+"""Find, without downloading anything, a model that a run's files name."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from unshard.arch import UnshardError
+from unshard.converters.runs.local_paths import hub_id_of, revision_in
+from unshard.converters.runs.save import Save
+from unshard.converters.storage.hf_files import CONFIG
+from unshard.converters.storage.inputs import names_in
+from unshard.converters.storage.paths import as_url, real
+from unshard.converters.storage.protocol import StoragePath
+
+log = logging.getLogger(__name__)
+
+
+def find_named(names: Iterable[str], save: Save) -> StoragePath | None:
+    """Return the folder of the first name that is on this disk or in the Hub's cache."""
+    for name in names:
+        with suppress(UnshardError, OSError, ValueError):
+            if folder := _on_disk(name, save) or _in_cache(name, save.revision_of(name)):
+                log.debug("The run names %s, which is at %s.", name, folder)
+                return folder
+    return None
+
+
+def public_name(names: Iterable[str], save: Save) -> str | None:
+    """Return the first name that is a Hub id. A relative path can look like one."""
+    ids = (hub_id_of(name) for name in names if name.startswith("/") or not _places(name, save))
+    return next(filter(None, ids), None)
+
+
+def _places(name: str, save: Save) -> set[StoragePath]:
+    """Return the folders that a recorded path may mean.
+
+    A relative path starts where the trainer ran, which is usually here or above the save.
+    """
+    starts = [Path(), *([] if as_url(save.homes[0]) else save.homes[0].parents)]
+    with suppress(UnshardError, ValueError):
+        return {real(start / name) for start in starts if names_in(start / name)}
+    return set()
+
+
+def _on_disk(name: str, save: Save) -> StoragePath | None:
+    places = _places(name, save) - {real(save.checkpoint.path)}
+    return places.pop() if len(places) == 1 else None
+
+
+def _in_cache(name: str, revision: str | None) -> StoragePath | None:
+    repository = hub_id_of(name)
+    if repository is None:
+        return None
+    try:
+        from huggingface_hub import try_to_load_from_cache
+    except ImportError:
+        return None
+    config = try_to_load_from_cache(repository, CONFIG, revision=revision or revision_in(name))
+    return Path(config).parent if isinstance(config, str) else None
