@@ -4,7 +4,7 @@ import fsspec
 import pytest
 
 from support.corpus import CASES, CORPUS, case_args, snapshot
-from unshard.converters.storage.paths import place
+from unshard.converters.storage.paths import files_under, place
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -14,6 +14,7 @@ def test_a_url_gives_the_same_bytes_as_a_folder(cli, out, case):
     flags = [flag.replace(str(CORPUS / case), there) for flag in case_args(case)]
     cli("convert", f"{there}/ckpt", f"{there}/written", *flags)
     cli("convert", CORPUS / case / "ckpt", out, *case_args(case))
-    written = {path.name: path.read_bytes() for path in place(f"{there}/written").iterdir()}
+    model = place(f"{there}/written")
+    written = {str(path.relative_to(model)): path.read_bytes() for path in files_under(model)}
     store.rm(there, recursive=True)
     assert written == snapshot(out)

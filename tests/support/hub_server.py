@@ -31,6 +31,7 @@ class HubServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.requests, self.downloads = {}, [], []
         self.accepts_commits, self.role, self.commits = True, "write", 0
+        self.large_files = {}
         self.during_upload = lambda: None
 
 
@@ -59,6 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self._create(json.loads(body))
         if path == "/api/whoami-v2":
             return self._answer({"name": "me", "auth": {"accessToken": {"role": self.server.role}}})
+        if path.endswith("/info/lfs/objects/batch"):
+            return self._batch(json.loads(body)["objects"])
+        if path.startswith("/lfs/"):
+            self.server.large_files[path.removeprefix("/lfs/")] = body
+            return self._answer({})
         found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not found or found[1] not in self.server.repos:
             return self._answer({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
@@ -66,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         action = getattr(self, f"_{action or 'revision'}")
         return action(name, self.server.repos[name].at(revision or "main"), rest or body)
 
-    do_GET = do_HEAD = do_POST = _serve
+    do_GET = do_HEAD = do_POST = do_PUT = _serve
 
     def _create(self, asked):
         name = f"{asked['organization']}/{asked['name']}"
@@ -93,8 +99,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _preupload(self, name, repo, body):
         self.server.during_upload()
-        plain = {"uploadMode": "regular", "shouldIgnore": False}
-        self._answer({"files": [file | plain for file in json.loads(body)["files"]]})
+        files = json.loads(body)["files"]
+        for file in files:
+            mode = "lfs" if file["path"].endswith(".safetensors") else "regular"
+            file.update(uploadMode=mode, shouldIgnore=False)
+        self._answer({"files": files})
+
+    def _batch(self, objects):
+        for each in objects:
+            each["actions"] = {"upload": {"href": f"{self.server.url}/lfs/{each['oid']}"}}
+        self._answer({"transfer": "basic", "objects": objects})
 
     def _commit(self, name, repo, body):
         if not self.server.accepts_commits:
@@ -103,6 +117,8 @@ class _Handler(BaseHTTPRequestHandler):
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 repo.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "lfsFile":
+                repo.files[line["value"]["path"]] = self.server.large_files[line["value"]["oid"]]
             elif line["key"] == "deletedFile":
                 del repo.files[line["value"]["path"]]
         address = f"{self.server.url}/{name}/commit/{repo.commit}"

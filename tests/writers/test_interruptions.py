@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import stat
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -207,6 +208,7 @@ def test_a_second_run_is_refused_while_the_first_writes(cli, out):
     assert os.listdir(out.parent) == ["out"]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its pathlib does not see a patched os.stat")
 @pytest.mark.parametrize("looks", [1, 1000], ids=["for a moment", "for longer"])
 def test_a_second_run_is_refused_whenever_the_first_has_the_folder_away(out, monkeypatch, looks):
     """A switch is two renames, and a run looks at the folder before it asks for the lock."""
