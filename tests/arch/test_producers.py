@@ -165,7 +165,7 @@ def only_attention(folder, producer):
     save_file(kept, hf / "model.safetensors")
     edit_json(hf / "config.json", num_hidden_layers=1, layer_types=["full_attention"])
     to_megatron(hf, ckpt := folder / producer / "megatron", producer=producer)
-    edit_json(ckpt / "transformer_config.json", drop=["producer"])
+    edit_json(ckpt / "release/transformer_config.json", drop=["producer"])
     (ckpt / "unshard.json").unlink()
     return ckpt, kept
 

@@ -48,7 +48,7 @@ def _check(job):
 
 
 def _command(job):
-    return [UNSHARD, "to-megatron", job.source, job.output]
+    return [UNSHARD, "to-megatron", job.source, job.output, "--no-fsync"]
 
 
 HF = Generated("hf", "1.5b", write_hf)

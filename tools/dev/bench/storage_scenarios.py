@@ -41,7 +41,7 @@ def watched(name, milliseconds=0, command="convert", check=check_weights):
     launch = [sys.executable, _HERE / "watched.py", str(milliseconds)]
     return Contender(
         name,
-        lambda job: [*launch, job.source, command, job.source, job.output],
+        lambda job: [*launch, job.source, command, job.source, job.output, "--no-fsync"],
         check,
         figures=figures,
     )
@@ -143,7 +143,8 @@ def _bridge_figures(job):
 
 
 def _from_bridge(job):
-    return [UNSHARD, "convert", job.source, job.output, "--hf-config", job.source.with_name("hf")]
+    flags = "--hf-config", job.source.with_name("hf"), "--no-fsync"
+    return [UNSHARD, "convert", job.source, job.output, *flags]
 
 
 FSDP_32 = Generated("fsdp-32", "1.5b", partial(write_fsdp, world=32))
