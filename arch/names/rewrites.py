@@ -24,6 +24,7 @@ class Rewrite(NamedTuple):
     - `join AXIS INDEX COUNT` makes the tensor one of the shares that are joined under one name.
     - `swap AXIS AXIS` transposes. `pair AXIS` interleaves two halves; `unpair AXIS` undoes that.
     - `rotary` unpairs the rows of each attention head.
+    - `pair_qk` interleaves the halves of each head of Q and K, in a vision tower's QKV matrix.
     - `pad [LENGTH]` appends rows of zeros, by default up to the config's `vocab_size`.
     - `flatten` makes a vector. `unflatten SIZE...` cuts a matrix's columns into further axes.
     - `beside VALUE` keeps the tensor for the first name, and fills a second one with a constant.

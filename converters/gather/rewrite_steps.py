@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from unshard.arch import Scope, Spec, UnshardError
-from unshard.converters.configs.hf_config import language_config
+from unshard.converters.configs.hf_config import Config, language_config
 from unshard.converters.findings import about
 from unshard.converters.gather.link_table import halves_order
 from unshard.converters.tensors.computed import shifted
@@ -105,6 +105,11 @@ class Stepper:
             case ["rotary"]:
                 head = self.scope.size("head_dim")
                 return rows(tensor, halves_order(_share(tensor, 0, head) * head, head, head))
+            case ["pair_qk"]:
+                vision, width = self._config.get("vision_config") or {}, _share(tensor, 0, 3)
+                head = width // _tower_heads(vision)
+                order = [*halves_order(2 * width, head, head), range(2 * width, 3 * width)]
+                return scattered(tensor, order, 3 * width)
             case ["pad"]:
                 vocabulary = language_config(self._config, self._spec).get("vocab_size") or 0
                 return with_rows(tensor, max(_share(tensor, 0, 1), vocabulary))
@@ -137,3 +142,9 @@ def _share(tensor: LazyTensor, axis: int, count: int) -> int:
 
 def _misfit(tensor: LazyTensor) -> UnshardError:
     return UnshardError(f"it is {list(tensor.shape)}, unlike this class's. Check the config.")
+
+
+def _tower_heads(config: Config) -> int:
+    """Return the number of attention heads in a vision tower's config."""
+    fields = {"heads": None, "num_attention_heads": None, **config}
+    return Scope(fields, {}, "vision_config").size("heads or num_attention_heads or 16")

@@ -27,7 +27,7 @@ def _bits(tensors):
 def _hubs_form(model, saved):
     """What is on the Hub, where a model that was not loaded from there saves something else."""
     held = {name: t.numpy() for name, t in model.state_dict().items() if _STACKED.fullmatch(name)}
-    if model.config.model_type.startswith("qwen3_5_moe"):
+    if model.config.model_type.startswith(("qwen3_5_moe", "qwen4_exp", "qwen4_moe")):
         return {name: t for name, t in saved.items() if not _ONE_BY_ONE.fullmatch(name)} | held
     if model.config.model_type == "qwen3_vl_moe":
         return saved | {name: tensor.swapaxes(1, 2) for name, tensor in held.items()}

@@ -24,8 +24,8 @@ from unshard.arch.names.rewrites import renamed
 from unshard.arch.names.transformers import from_tables
 
 DATA = Path(__file__).parents[2] / "arch" / "names" / "transformers.json"
-STAY_STACKED = "qwen3_5_moe_text"
-"""The Hub has its experts stacked, though a fresh model saves them one by one."""
+STAY_STACKED = "qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text"
+"""The Hub has their experts stacked, though a fresh model saves them one by one."""
 
 
 class Unsupported(Exception):
@@ -58,6 +58,12 @@ def _step(operation):
             return ["pair" if inverse else "unpair", axis]
         case "Inkling2UnpadVocab", {"inverse": True}:
             return ["pad"]
+        case "PermuteForRope", {
+            "subconfig_key": "vision_config",
+            "inverse": True,
+            "permute_layer_names": ["q_proj", "k_proj"],
+        }:
+            return ["pair_qk"]
     return ["unknown"]
 
 
@@ -66,8 +72,11 @@ def _table(key, transforms):
     for transform in transforms:
         kind, back = type(transform).__name__, transform.reverse_transform()
         if kind == "WeightConverter":
-            if key != STAY_STACKED:
-                table["reshapes"][:0] = _rows(back, [_step(op) for op in back.operations])
+            steps = [_step(op) for op in back.operations]
+            # unshard joins Q, K and V first, and then reorders the rows of Q and K.
+            steps.sort(key=lambda step: step[0] == "pair_qk")
+            if key not in STAY_STACKED or ["unstack"] not in steps:
+                table["reshapes"][:0] = _rows(back, steps)
         elif kind in ("WeightRenaming", "Inkling2IndexOffsetWeightRename", "PrefixChange"):
             table["loads"] += _rows(transform)
             # Prefixes are put back only if the loaded files had them, as the Hub's towers do.
