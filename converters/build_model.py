@@ -44,7 +44,7 @@ def keeping_codes(catalogue: Catalogue, request: Request, findings: Findings) ->
     """
     if not holds_codes(catalogue) or request.quantize not in ("keep", "config"):
         return None
-    if quantization_of(request.config) == catalogue.quantization:
+    if quantization_of(request.config, request.config_folder) == catalogue.quantization:
         findings.assume(
             "The model stays quantised, so its tensors are copied by name, and nothing proves "
             "that all are there. `--quantize none` dequantises it."
@@ -71,7 +71,7 @@ def gather_sources(
 
     contents = gathered(checkpoint)
     if base:
-        contents.base = gathered(decoded(base))
+        contents.base = gathered(decoded(base, request))
         if contents.base.factors:
             raise UnshardError(
                 "the base has LoRA adapters of its own, which would not be applied. Convert it "

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 HeadChoice = Literal["auto", "lm", "token", "sequence"]
-Quantize = Literal["keep", "none", "fp8", "mxfp4", "int4", "config"]
+Quantize = str
+"""`keep`, `none`, `config`, or the name of a scheme, which a plugin may provide."""
 LoraMode = Literal["merge", "adapter", "base", "beside"]
 """Adapters are folded in, given alone, left out, or given beside the weights that they adapt."""
 
@@ -99,9 +100,10 @@ class ReadOptions(SourceOptions):
     )
     quantize: Quantize | None = option(
         None,
-        "quantise the weights with this scheme; `config` follows the config's "
-        "quantization_config, and `none` dequantises (default: leave the weights as they are)",
-        choices=("fp8", "mxfp4", "int4", "config", "none"),
+        "quantise the weights as `fp8`, `fp8-rows`, `mxfp8`, `nvfp4`, `int4`, `mxfp4` or a "
+        "plugin's scheme; `config` follows the config's quantization_config, and `none` "
+        "dequantises (default: leave the weights as they are)",
+        metavar="SCHEME",
         recorded=True,
     )
     head: HeadChoice = option(

@@ -65,7 +65,7 @@ def _catalogue(save: Save, request: Request, findings: Findings) -> Catalogue:
         findings.mismatch(text)
     # Only a save's own config can say how the save is quantised, unless it has no config.
     config = read_config(save.config_folder)[1] if save.config_folder else request.config
-    catalogue.quantization = quantization_of(config)
+    catalogue.quantization = quantization_of(config, save.config_folder)
     log.debug(
         "%s is in the %s format, with the parallel sizes %s.",
         save.checkpoint.path,
@@ -82,7 +82,7 @@ def _built(
     if as_stored := keeping_codes(checkpoint, request, findings):
         request = as_stored
     else:
-        checkpoint = decoded(checkpoint)
+        checkpoint = decoded(checkpoint, request)
     contents = gather_sources(checkpoint, base[0] if base else None, request, findings)
     model = build_model(contents, request, equal, findings)
     _note_unused_base(model, contents)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from unshard.arch import Spec
 from unshard.arch.language.spec import HeadKind
@@ -15,6 +16,9 @@ from unshard.converters.storage.hf_files import SideFile
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Tensors
+
+if TYPE_CHECKING:
+    from unshard.converters.quant.scheme import Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,8 @@ class Request:
     producer: str | None = None
     dtype: DType | None = None
     quantize: Quantize = "keep"
+    schemes: "tuple[type[Scheme], ...]" = ()
+    """The quantisation schemes that plugins provide."""
     example: Tensors = field(default_factory=dict)
     """For `quantize="config"`: the tensors of the model that the config belongs to, if at hand."""
     head: HeadKind | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import pluggy
 
 from unshard.arch import Spec, TrainerNames
+from unshard.converters.quant.scheme import Scheme
 from unshard.converters.sources import Checkpoint
 
 GROUP = "unshard"
@@ -26,4 +27,9 @@ class Hooks:
     @hookspec
     def unshard_trainer_names(self) -> Iterable[TrainerNames]:
         """Return the names that trainers with their own model code give to tensors."""
+        raise NotImplementedError
+
+    @hookspec
+    def unshard_schemes(self) -> Iterable[type[Scheme]]:
+        """Return the quantisation schemes that this plugin reads or writes."""
         raise NotImplementedError

@@ -14,6 +14,7 @@ import pluggy
 from unshard.arch import Spec, TrainerNames
 from unshard.arch.language.rules import kinds_on_trial
 from unshard.arch.names.torchtitan import TORCHTITAN
+from unshard.converters.quant.scheme import Scheme
 from unshard.converters.sources import FORMATS, Checkpoint
 from unshard.registry.hooks import GROUP, Hooks
 
@@ -34,6 +35,8 @@ class Registry:
     """The plugins'. The built-in ones load when they are asked for."""
     formats: list[type[Checkpoint]] = field(default_factory=lambda: list(FORMATS))
     trainers: list[TrainerNames] = field(default_factory=lambda: [TORCHTITAN])
+    schemes: tuple[type[Scheme], ...] = ()
+    """The plugins' quantisation schemes. The built-in ones load when a model needs one."""
 
     def add(self, plugin: object, provider: str) -> None:
         """Takes all that the plugin provides, or nothing."""
@@ -47,6 +50,7 @@ class Registry:
         specs = _all(manager.hook.unshard_architectures())
         formats = _all(manager.hook.unshard_formats())
         trainers = _all(manager.hook.unshard_trainer_names())
+        schemes = _all(manager.hook.unshard_schemes())
         if not all(isinstance(spec, Spec) for spec in specs):
             raise TypeError("unshard_architectures must return Spec objects")
         if not all(isinstance(f, type) and issubclass(f, Checkpoint) and f.format for f in formats):
@@ -55,6 +59,9 @@ class Registry:
             raise TypeError("unshard_trainer_names must return TrainerNames objects")
         for names in trainers:
             re.compile(names.marker)  # Every checkpoint meets this, so a bad one must fail here.
+        if not all(isinstance(s, type) and issubclass(s, Scheme) and s.title for s in schemes):
+            raise TypeError("unshard_schemes must return subclasses of Scheme")
+        self.schemes += tuple(schemes)
         self.specs += (Provided(spec, provider) for spec in specs)
         # A plugin's format may be a special case of a built-in one, so it is asked first.
         self.formats[:0] = formats

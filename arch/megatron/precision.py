@@ -17,9 +17,16 @@ def is_projection(link: Link) -> bool:
         return False
     if link.layer.stack.endswith(MTP) and f".{MTP_LAYER}." not in link.megatron:
         return False
+    if "embedding" in link.megatron:  # A lookup table within a layer.
+        return False
     if link.transposed and link.expert is None:  # A Conv1D, which no loader quantises.
         return False
     return not link.cut or (link.cut.axis is not None and _section(link) not in _ONE_ROW_A_HEAD)
+
+
+def is_interleaved(link: Link) -> bool:
+    """Return whether gate and up columns alternate in a stack of experts, as in GPT-OSS."""
+    return link.slot is not None and link.transposed and link.put.step == 2
 
 
 def _section(link: Link) -> str:

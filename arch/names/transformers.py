@@ -31,6 +31,8 @@ ROUTER_BIASES = "e_score_correction_bias", "expert_bias"
 """For a config that does not count its experts in any of those fields."""
 ATTENTION_SCALES = "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"
 """The scales of a quantised attention or cache, which lie beside no quantised weight."""
+TOKEN_TABLES = (".tid2eid",)
+"""Matrices of integers that are no quantised codes: a hash router's experts for each token."""
 STATISTICS = (
     *("running_mean", "running_var", "num_batches_tracked", "tokens_per_expert"),
     *ROUTER_BIASES,

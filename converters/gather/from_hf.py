@@ -10,7 +10,7 @@ from unshard.converters.findings import Findings
 from unshard.converters.gather.hf_forms import optional_tensors
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.gather.to_hf import as_linked
-from unshard.converters.tensors.computed import Shift
+from unshard.converters.tensors.computed import Shift, operations
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import Equal, LazyTensor, Tensors, main_dtype
 
@@ -49,7 +49,9 @@ def check_mtp_copies(
     roles = spec.role_names(config)
     for name, role in linking.mtp_copies(spec, config).items():
         copy, original = tensors.get(name), tensors.get(roles[role]) or tensors[roles["embedding"]]
-        if copy and copy != original and equal(copy, original) is False:
+        # A copy that was published quantised, beside a plain original, differs by its rounding.
+        rounded = copy and len(list(operations(copy))) > len(list(operations(original)))
+        if copy and not rounded and copy != original and equal(copy, original) is False:
             findings.drop(
                 f"{name} differs from the model's own {role}, but Megatron has one tensor for both."
             )

@@ -12,6 +12,7 @@ from unshard.arch.megatron.modules import MTP
 from unshard.arch.megatron.settings import INTERLEAVED_IN_TRAINING, glu_block
 from unshard.arch.names import adapters, transformers
 from unshard.arch.names.trainer_names import TrainerNames
+from unshard.arch.names.transformers import TOKEN_TABLES
 from unshard.converters.configs.hf_config import Config, class_of, language_config, with_language
 from unshard.converters.findings import Findings
 from unshard.converters.gather.dist_keys import from_keys
@@ -159,7 +160,8 @@ def mtp_in(catalogue: Catalogue) -> int:
 
 def is_quantised(tensors: Tensors) -> bool:
     """Return whether any matrix holds quantised codes, and not plain values."""
-    narrow = (t.dtype for t in tensors.values() if len(t.shape) > 1 and not t.dtype.castable)
+    matrices = (t for n, t in tensors.items() if len(t.shape) > 1 and not n.endswith(TOKEN_TABLES))
+    narrow = (matrix.dtype for matrix in matrices if not matrix.dtype.castable)
     return any(dtype.floating or dtype.name in ("int8", "uint8", "int32") for dtype in narrow)
 
 

@@ -1,5 +1,6 @@
 """Arithmetic on blocks in torch, on whichever device they are."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,3 +35,6 @@ class TorchMath:
             # The job may have TF32 on, which would cut fp32 factors to ten bits.
             return (left.double() @ right.double()).float()
         return left @ right
+
+    def later(self, function: Callable[..., None], *scalars: torch.Tensor) -> None:
+        function(*map(float, scalars))

@@ -1,167 +1,207 @@
-"""Block FP8, as DeepSeek-V3 and Qwen3 are published: `X` in e4m3, times `X_scale_inv`."""
+"""FP8 as DeepSeek, Qwen, Mistral and MiniMax publish it: codes in `X`, times scales beside `X`.
 
-from collections.abc import Iterator, Sequence
+There is a scale for each block, each row or each matrix. DeepSeek-V4's routed experts may have four
+bits instead, with two codes in each int8 and a power of two for every 32 of them.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
-import numpy as np
-
 from unshard.arch import UnshardError
-from unshard.converters.findings import RoundingErrors
-from unshard.converters.quant.operations import (
-    SMALLEST_SCALE,
-    Decoded,
-    Encoded,
-    each_matrix,
-    grid,
-    power_of_two,
-    squared,
-)
-from unshard.converters.quant.scheme import Scheme, require_shape
-from unshard.converters.tensors.computed import Block, Math
-from unshard.converters.tensors.dtypes import BFLOAT16, E4M3, E8M0, FLOAT32, DType
-from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, Tensors
-from unshard.converters.tensors.numpy_math import NumpyMath
+from unshard.arch.errors import listing
+from unshard.arch.names import servers
+from unshard.converters.configs.hf_config import language_config
+from unshard.converters.quant.chunks import chunked, from_chunks, in_chunks
+from unshard.converters.quant.decoding import BY_MATRIX, BY_ROW, decoded_matrix, each_matrix
+from unshard.converters.quant.elements import FLOAT8_ELEMENTS, FP4, FP8
+from unshard.converters.quant.encoding import Recipe, encoded_matrix, encoded_stack
+from unshard.converters.quant.scheme import Matrix, Scheme, Stated, needs_calibration, unreadable
+from unshard.converters.tensors.dtypes import DTYPES, E4M3, E8M0, FLOAT32
+from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors
 
-LARGEST = 448.0
-_SCALES = "_scale_inv"
-_SCALE_DTYPES = "float32", "bfloat16", "float16", E8M0.name
+_INT8, _UINT8 = DTYPES["int8"], DTYPES["uint8"]
+_MICRO_BLOCK = 1, 32
+_SCALES = "weight_scale_inv", "weight_scale", "scale", "qscale_weight"
+"""What publishers call the scales of a module's weight. All are multipliers."""
 
 
 @dataclass(frozen=True)
 class Fp8(Scheme):
-    scale_dtype: DType = FLOAT32
-
     title: ClassVar[str] = "FP8"
-    methods: ClassVar[tuple[str, ...]] = ("fp8",)
-    lists: ClassVar[tuple[str, ...]] = "modules_to_not_convert", "ignored_layers"
-
-    def __post_init__(self) -> None:
-        block = self.stated.get("weight_block_size", None if self.stated else [128, 128])
-        if not block:
-            raise UnshardError("FP8 with one scale for a tensor or a row")
-        if not (
-            isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2
-        ):
-            raise UnshardError(f"FP8 with the weight_block_size {block!r}")
-        for name, usual in ("fmt", "e4m3"), ("activation_scheme", "dynamic"):
-            if self.stated.get(name, usual) != usual:
-                raise UnshardError(f"FP8 with the {name} {self.stated[name]!r}")
-
-    @property
-    def block(self) -> Shape:
-        return tuple(self.stated.get("weight_block_size", (128, 128)))
-
-    def fields(self) -> dict[str, Any]:
-        return {
+    methods: ClassVar[tuple[str, ...]] = "fp8", "mxfp8", "fbgemm_fp8"
+    presets: ClassVar[Mapping[str, Stated]] = {
+        "fp8": {
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
-            "weight_block_size": list(self.block),
+            "weight_block_size": [128, 128],
         }
+    }
+    lists: ClassVar[tuple[str, ...]] = "modules_to_not_convert", "ignored_layers"
+
+    def __post_init__(self) -> None:
+        block = self.stated.get("weight_block_size") or [1, 1]
+        sizes = block if isinstance(block, list | tuple) else []
+        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            raise unreadable(f"FP8 with the weight_block_size {block!r}")
+
+    @property
+    def block(self) -> Shape | None:
+        """The rows and columns of a block, if the config has blocks."""
+        if self.stated.get("quant_method") == "mxfp8":
+            return _MICRO_BLOCK
+        return tuple(self.stated.get("weight_block_size") or ()) or None
+
+    # Reading
 
     def groups(self, stored: Tensors) -> Iterator[tuple[str, tuple[str, ...]]]:
         for name, tensor in stored.items():
-            if tensor.dtype == E4M3 and len(tensor.shape) > 1:
-                short = name.removesuffix("weight") + "scale"  # DeepSeek's own code calls it so.
-                yield name, (name, short if short in stored else name + _SCALES)
+            if len(tensor.shape) > 1 and tensor.dtype in (*FLOAT8_ELEMENTS, _INT8):
+                yield name, (name, _scales_of(name, stored))
 
     def decode(self, name: str, *parts: LazyTensor) -> LazyTensor:
-        codes, scales = parts
-        if scales.dtype.name == "uint8":
-            scales = replace(scales, dtype=E8M0)
-        wanted = *codes.shape[:-2], *grid(codes.shape[-2:], self.block)
-        require_shape("scales", scales, wanted, _SCALE_DTYPES)
-        return each_matrix(
-            lambda *own: _Values(name, own[0], own[1], self.block).tensor(BFLOAT16), codes, scales
-        )
+        if parts[0].dtype == _INT8:
+            return each_matrix(partial(decoded_matrix, name, FP4, blocks=[_MICRO_BLOCK]), *parts)
+        blocks = [self.block, BY_MATRIX] if self.block else [BY_MATRIX, BY_ROW]
+        element = FLOAT8_ELEMENTS[parts[0].dtype]
+        return each_matrix(partial(decoded_matrix, name, element, blocks=blocks), *parts)
 
-    def encode(self, name: str, tensor: LazyTensor, errors: RoundingErrors) -> Tensors:
-        how = self.block, self.stated.get("scale_fmt") == "ue8m0" or self.scale_dtype == E8M0
-        return {
-            name: each_matrix(lambda m: _Codes(name, m, *how, errors).tensor(E4M3), tensor),
-            name + _SCALES: each_matrix(
-                lambda m: _Scales(name, m, *how).tensor(self.scale_dtype), tensor
-            ),
-        }
-
-
-@dataclass(frozen=True, eq=False)
-class _Values(Decoded):
-    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
-        """A block has only 256 values, so looking them up is quicker than computing each."""
-        assert isinstance(math, NumpyMath)  # Only files hold codes.
-        codes, scales = blocks[0], math.floats(blocks[1], self.scales.dtype)
-        unscaled = math.floats(np.arange(256, dtype=np.uint8), E4M3)
-        tables = math.rounded(scales[:, :, None] * unscaled, dtype, self.name).reshape(-1)
-        kind = np.min_scalar_type(len(tables))
-        starts = np.arange(0, len(tables), 256, dtype=kind).reshape(scales.shape)
-        places = math.empty(codes.shape, kind)
-        places[...] = codes
-        for rows, start in _by_block(math, places, starts, self.block):
-            rows += start
-        return math.look_up(tables, places, math.empty(codes.shape, dtype.bits))
-
-
-@dataclass(frozen=True, eq=False)
-class _Scales(Encoded):
-    powers_of_two: bool
-
-    def scales(self, math: Math, block: Block) -> Block:
-        xp, (height, width), dtype = math.xp, self.block, self.source.dtype
-        # Without their sign, the bits of floats are in the order of their sizes.
-        bits = 8 * dtype.size
-        sizes = block.view(getattr(xp, f"int{bits}")) & (1 << bits - 1) - 1
-        # Down the rows first, which takes long runs of memory at a time.
-        sizes = xp.concatenate([xp.amax(strips, axis=1) for strips in _strips(sizes, height)])
-        sizes = math.floats(sizes.view(block.dtype), dtype)
-        peaks = xp.concatenate([xp.amax(strips, axis=1) for strips in _strips(sizes.T, width)]).T
-        self.require_finite(peaks)
-        # On a GPU, torch would multiply by the reciprocal of a plain number, and round otherwise.
-        scales = (peaks / xp.full_like(peaks, LARGEST)).clip(min=SMALLEST_SCALE)
-        scales[peaks == 0] = 1
-        return power_of_two(math, scales) if self.powers_of_two else scales
-
-    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
-        return math.rounded(self.scales(math, blocks[0]), dtype, self.name)
-
-
-@dataclass(frozen=True, eq=False)
-class _Codes(_Scales):
-    errors: RoundingErrors
+    def decoded(self, stored: Tensors) -> Tensors:
+        rest = dict(stored)
+        made: Tensors = {}
+        for names in self._chunked(stored):
+            scales = [rest.pop(_scales_of(name, stored)) for name in names]
+            codes = [rest.pop(name) for name in names]
+            pairs = zip(in_chunks(codes, self._chunks), in_chunks(scales, self._chunks))
+            made |= dict(zip(names, from_chunks([self.decode(names[0], *p) for p in pairs], codes)))
+        return super().decoded(rest) | made
 
     @property
-    def span(self) -> Shape:
-        return 1, 1
+    def _chunks(self) -> int:
+        """How many ranks the attention was cut over, if it was quantised in chunks."""
+        heads = language_config(self.config).get("num_key_value_heads")
+        return heads if type(heads) is int and 0 < heads <= 256 else 1
 
-    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
-        scales, values = self.scales(math, blocks[0]), math.floats(blocks[0], self.source.dtype)
-        strips, norm = list(_by_block(math, values, scales, self.block)), squared(math, values)
-        for rows, own in strips:
-            rows /= own
-        codes = math.rounded(values, dtype, self.name)
-        values -= math.floats(codes, dtype)
-        for rows, own in strips:
-            rows *= own
-        self.errors.add(self.name, squared(math, values), norm)
-        return codes
+    def _chunked(self, stored: Tensors) -> list[list[str]]:
+        if not self.block:
+            return []
+        pairs = {
+            name: (stored[name], stored[scales])
+            for name, (_, scales) in self.groups(stored)
+            if stored[name].dtype == E4M3 and scales in stored and "attn." in name
+        }
+        return chunked(pairs, self.block, self._chunks)
+
+    # Writing
+
+    def misread(self, shapes: Sequence[Shape]) -> str | None:
+        assert self.block is not None
+        if any(_is_ragged(shape, self.block) for shape in shapes):
+            return (
+                f"transformers misreads a last block of fewer than {self.block[0]} rows or "
+                "columns. `--quantize fp8-rows` has no blocks"
+            )
+        rows = [shape[0] for shape in shapes]
+        if min(rows) < self.block[0] <= max(rows):
+            return f"servers do not join a matrix of fewer than {self.block[0]} rows with others"
+        return None
+
+    def takes_stack(self, name: str) -> bool:
+        return name.endswith(".weight")  # Servers take the scales of such a stack as a stack.
+
+    def transformers_reads_stacks(self) -> bool:
+        return self.config.get("model_type") in servers.EXPERTS_APART
+
+    def remarks(self, matrices: Mapping[str, Matrix]) -> Iterable[str]:
+        block = self.block or _MICRO_BLOCK
+        if ragged := [n for n, each in matrices.items() if _is_ragged(each.tensor.shape, block)]:
+            yield (
+                f"The last blocks of {listing(ragged, 1)} are short, as in the published model. "
+                "transformers 5.27 cannot dequantise such blocks, in that model or in this one."
+            )
+
+    def config_fields(self) -> dict[str, Any]:
+        if self.config.get("model_type") not in servers.NEED_EXPERT_DTYPE:
+            return {}
+        return {servers.EXPERT_DTYPE: "fp4" if self._fp4_experts else "fp8"}
+
+    def encode(self, matrix: Matrix) -> Tensors:
+        self._require_writable()
+        name, published = matrix.name, self.published
+        recipe, scales_name = self._form_of(matrix)
+        if names := next((names for names in self._published_chunks if name in names), None):
+            codes, scales = self._encode_chunks(matrix, recipe, names)
+        else:
+            codes, scales = encoded_stack(matrix, recipe, published.get(scales_name))
+        if scales_name in published and published[scales_name].shape != scales.shape:
+            raise UnshardError(
+                f"the published {scales_name} is {list(published[scales_name].shape)}, and unshard "
+                f"would write {list(scales.shape)}. Check that --hf-config is this model's, or use "
+                "--quantize fp8."
+            )
+        return {name: codes, scales_name: scales}
+
+    def _require_writable(self) -> None:
+        if self.stated.get("activation_scheme", "dynamic") != "dynamic":
+            raise needs_calibration("static activations", "fp8 or fp8-rows")
+        spelling = str(self.stated.get("fmt") or "e4m3").lower()
+        if not self.block or "e4m3" not in spelling or spelling.endswith("uz"):
+            raise UnshardError(
+                "unshard writes this method only in blocks of e4m3. Use --quantize fp8 or fp8-rows."
+            )
+
+    def _form_of(self, matrix: Matrix) -> tuple[Recipe, str]:
+        """Return how to store a matrix, and the name of its scales."""
+        assert self.block is not None
+        name, published = matrix.name, self.published
+        fp4, scales_name = matrix.is_expert and self._fp4_experts, _scales_of(name, published)
+        if scales_name in published:
+            fp4, dtype = published[name].dtype == _INT8, published[scales_name].dtype
+        elif self._fp4_experts:
+            scales_name, dtype = name.removesuffix("weight") + "scale", E8M0
+        else:
+            dtype = _UINT8 if self.block == _MICRO_BLOCK else FLOAT32
+        if fp4:
+            return Recipe(FP4, _MICRO_BLOCK, _INT8, dtype, powers_of_two=True), scales_name
+        powers = dtype.size == 1 or self.stated.get("scale_fmt") == "ue8m0"
+        return Recipe(FP8, self.block, E4M3, dtype, powers), scales_name
+
+    @cached_property
+    def _fp4_experts(self) -> bool:
+        if self.published:
+            return any(tensor.dtype == _INT8 for tensor in self.published.values())
+        if self.stated is self.presets["fp8"]:
+            return False
+        return "fp4" in (each.get(servers.EXPERT_DTYPE) for each in (self.config, self.stated))
+
+    @cached_property
+    def _published_chunks(self) -> list[list[str]]:
+        return self._chunked(self.published)
+
+    def _encode_chunks(
+        self, matrix: Matrix, recipe: Recipe, names: list[str]
+    ) -> tuple[LazyTensor, LazyTensor]:
+        plain = [matrix.fused[name] for name in names]
+        old = [self.published[_scales_of(name, self.published)] for name in names]
+        chunks = zip(in_chunks(plain, self._chunks), in_chunks(old, self._chunks))
+        made = [encoded_matrix(replace(matrix, tensor=own), recipe, was) for own, was in chunks]
+        codes, scales = zip(*made)
+        own = names.index(matrix.name)
+        return from_chunks(codes, plain)[own], from_chunks(scales, old)[own]
 
 
-def _strips(matrix: Block, height: int) -> Iterator[Block]:
-    """Views as `[strips, rows, columns]`: the whole strips of that height, then a short one."""
-    whole = len(matrix) - len(matrix) % height
-    if whole:
-        yield matrix[:whole].reshape(-1, height, matrix.shape[1])
-    if whole < len(matrix):
-        yield matrix[None, whole:]
+def _scales_of(name: str, stored: Tensors) -> str:
+    """Return the name of a matrix's scales, or their usual name if they are absent."""
+    usual, module = f"{name}_scale_inv", name.removesuffix("weight")
+    if usual in stored:
+        return usual
+    # The shards of a large embedding table share the one scale of the module above them.
+    table = module.removesuffix(".").rpartition(".")[0]
+    others = *(module + suffix for suffix in _SCALES), f"{name}_scale", f"{table}.weight_scale"
+    return next((other for other in others if other in stored), usual)
 
 
-def _by_block(
-    math: Math, matrix: Block, scales: Block, block: Shape
-) -> Iterator[tuple[Block, Block]]:
-    """Those views, each with the scale of every column in each of its strips."""
-    spread = math.xp.broadcast_to(scales[:, :, None], (*scales.shape, block[1]))
-    by_column, done = spread.reshape(len(scales), 1, -1)[:, :, : matrix.shape[1]], 0
-    for strips in _strips(matrix, block[0]):
-        yield strips, by_column[done : done + len(strips)]
-        done += len(strips)
+def _is_ragged(shape: Shape, block: Shape) -> bool:
+    return any(size > step and size % step for size, step in zip(shape[-2:], block))

@@ -1,34 +1,32 @@
-"""The schemes by name. Most models have none, so this is imported where one does."""
+"""Finding a scheme by its `quant_method` or by its name. Only quantised models import this."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from unshard.arch import UnshardError
+from unshard.converters.quant.compressed_tensors import CompressedTensors
 from unshard.converters.quant.fp8 import Fp8
-from unshard.converters.quant.int4 import Int4
+from unshard.converters.quant.modelopt import ModelOpt
 from unshard.converters.quant.mxfp4 import Mxfp4
-from unshard.converters.quant.scheme import Scheme
+from unshard.converters.quant.scheme import Scheme, Stated, unreadable
 
-BY_FLAG: dict[str, type[Scheme]] = {"fp8": Fp8, "mxfp4": Mxfp4, "int4": Int4}
 BUILT_IN: tuple[type[Scheme], ...] = (
     Fp8,
-    Int4,
+    CompressedTensors,
     Mxfp4,
+    ModelOpt,
 )
-_BY_METHOD = {method: kind for kind in BUILT_IN for method in kind.methods}
+Plugins = Sequence[type[Scheme]]
+"""The plugins' schemes, which are asked before the built-in ones."""
 
 
-def scheme_of(stated: Mapping[str, Any]) -> Scheme:
-    """The scheme of a `quantization_config`. One that unshard lacks is refused by its name."""
+def reader_of(stated: Stated, plugins: Plugins) -> type[Scheme]:
+    """Return the scheme for a `quantization_config`, and refuse by name one that none reads."""
     method = str(stated.get("quant_method") or "an unnamed method")
-    try:
-        if method not in _BY_METHOD:
-            algorithm = stated.get("quant_algo") or stated.get("bnb_4bit_quant_type")
-            raise UnshardError(f"{method} ({algorithm})" if algorithm else method)
-        return _BY_METHOD[method](stated)
-    except UnshardError as name:
-        raise UnshardError(
-            f"the model is quantised with {name}, and unshard knows only block FP8, MXFP4 and "
-            "compressed-tensors' symmetric INT4. Use the unquantised model, or dequantise it with "
-            "the library that wrote it."
-        ) from None
+    for kind in (*plugins, *BUILT_IN):
+        if method.lower() in kind.methods:
+            return kind
+    raise unreadable(method)
+
+
+def presets(plugins: Plugins) -> Iterator[tuple[str, type[Scheme]]]:
+    """Yield each name that `--quantize` takes, with its scheme."""
+    return ((name, kind) for kind in (*plugins, *BUILT_IN) for name in kind.presets)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from operator import mul
@@ -41,6 +41,9 @@ class Math(Protocol):
 
     def product(self, left: Block, right: Block) -> Block:
         """Of two fp32 matrices, in full precision."""
+
+    def later(self, function: Callable[..., None], *scalars: Block) -> None:
+        """Call a function with the scalars as floats, once that costs no wait for a device."""
 
 
 @dataclass(frozen=True, eq=False)

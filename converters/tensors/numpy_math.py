@@ -1,5 +1,6 @@
 """Arithmetic on blocks in numpy, rounding as torch does, in buffers that are reused."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from math import prod
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from unshard.converters.tensors.computed import overflow
 from unshard.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from unshard.converters.tensors.lazy import Shape
-from unshard.converters.tensors.numpy_fp8 import to_float8
+from unshard.converters.tensors.numpy_fp8 import to_e4m3
 
 Array = NDArray[Any]
 STEP = 1 << 17
@@ -49,7 +50,7 @@ class NumpyMath:
         if dtype == BFLOAT16:
             np.left_shift(block, 16, out=out.view(_U32), dtype=_U32)
         elif dtype.size <= 2:
-            self.look_up(_values_of(dtype), block, out)
+            self.look_up(values_of(dtype), block, out)
         else:
             out[...] = block.view(dtype.numpy)  # torch takes doubles through fp32 too.
         return out
@@ -63,7 +64,7 @@ class NumpyMath:
             return out
         source, target = np.ascontiguousarray(values).reshape(-1).view(_U32), out.reshape(-1)
         narrow = {BFLOAT16: self._to_bfloat16, FLOAT16: self._to_float16}.get(dtype)
-        narrow = narrow or partial(to_float8, dtype, self.scratch)
+        narrow = narrow or partial(to_e4m3, self.scratch)
         for start in range(0, len(source), STEP):
             narrow(source[start : start + STEP], target[start : start + STEP])
         if dtype.size > 1 and not all_finite(out, dtype):
@@ -82,6 +83,10 @@ class NumpyMath:
 
     def product(self, left: Array, right: Array) -> Array:
         return np.matmul(left, right, out=self.empty((len(left), right.shape[1]), _F32))
+
+    def later(self, function: Callable[..., None], *scalars: Any) -> None:
+        """Call a function with the scalars as floats. With numpy there is nothing to wait for."""
+        function(*map(float, scalars))
 
     def look_up(self, table: Array, indexes: Array, out: Array) -> Array:
         source, target = np.ascontiguousarray(indexes).reshape(-1), out.reshape(-1)
@@ -143,7 +148,7 @@ def all_finite(values: Array, dtype: DType) -> bool:
 
 
 @cache
-def _values_of(dtype: DType) -> Array:
+def values_of(dtype: DType) -> Array:
     """Each bit pattern of a narrow type, in fp32."""
     return np.arange(1 << 8 * dtype.size).astype(dtype.bits).view(dtype.numpy).astype(_F32)
 

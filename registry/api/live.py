@@ -30,6 +30,7 @@ from unshard.converters.writers.report import Report, report_of
 from unshard.registry.api.open import open_save
 from unshard.registry.api.resolve import example_in, head_asked, one_of, quantize_asked, resolve
 from unshard.registry.lookup import get_spec, spec_for
+from unshard.registry.plugins import registry
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -255,6 +256,7 @@ def _open(
             lora_settings=LoraSettings(base_name=fields.get("_name_or_path") or None),
             dtype=target_dtype(dtype),
             quantize="keep" if quantize == "none" else quantize_asked(quantize),
+            schemes=registry().schemes,
             head=head_asked(head, arch) if head else None,
             lora=one_of("lora", lora, ("merge", "base", "adapter")),
         )

@@ -12,10 +12,12 @@ from unshard.converters.configs.compare_with_run import following_the_run
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.configs.hf_config import Config, class_of, head_of_class, read_config
 from unshard.converters.findings import Findings
+from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.gather.hf_forms import form_of
 from unshard.converters.gather.producers import producer_named
 from unshard.converters.lora.settings import LoraSettings, alpha_disagreement
 from unshard.converters.options import HeadChoice, LoraMode, Quantize, ReadOptions
+from unshard.converters.quant.dequantise import quantization_of
 from unshard.converters.request import Request
 from unshard.converters.runs.describe import Description, Sources, describe
 from unshard.converters.runs.locate import locate
@@ -137,7 +139,8 @@ def _request(
         producer=producer_named(options.producer),
         dtype=target_dtype(options.dtype),
         quantize=quantize_asked(options.quantize),
-        example=example_in(folder) if options.quantize == "config" else {},
+        schemes=registry().schemes,
+        example=_published(folder, base) if options.quantize == "config" else {},
         head=head_asked(options.head, options.arch),
         any_head=any_head and folder is None,
         role=save.role,
@@ -163,7 +166,22 @@ def one_of(name: str, value: T, choices: tuple[Any, ...]) -> T:
 
 def quantize_asked(quantize: Quantize | None) -> Quantize:
     """Return the checked value of the `quantize` option."""
-    return one_of("quantize", quantize or "keep", get_args(Quantize))
+    if quantize in (None, "keep", "none", "config"):
+        return quantize or "keep"
+    from unshard.converters.quant.known import presets  # Most conversions need no scheme.
+
+    names = (name for name, _ in presets(registry().schemes))
+    return one_of("quantize", str(quantize), (*names, "config", "none"))
+
+
+def _published(folder: StoragePath | None, base: Save | None) -> Tensors:
+    """Return the tensors that `--quantize config` imitates: the config's, or else the base's."""
+    found = example_in(folder)
+    if folder and base and base.config_folder and not is_quantised(found):
+        own, of_base = (quantization_of(read_config(f)[1], f) for f in (folder, base.config_folder))
+        if own.get("quant_method") == of_base.get("quant_method"):
+            return example_in(base.config_folder)
+    return found
 
 
 def example_in(folder: StoragePath | None) -> Tensors:

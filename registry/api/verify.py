@@ -18,7 +18,8 @@ from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import Update
 from unshard.converters.options import ReadOptions, SourceOptions, takes
-from unshard.converters.quant.dequantise import Stated, decoded_tensors, quantization_of
+from unshard.converters.quant.dequantise import decoded_tensors, quantization_of
+from unshard.converters.quant.scheme import Stated
 from unshard.converters.reading.checksums import Checksums
 from unshard.converters.reading.open_files import OpenFiles
 from unshard.converters.reading.workers import Progress, finish_checksums
@@ -32,6 +33,7 @@ from unshard.converters.tensors.lazy import Tensors
 from unshard.converters.writers.record import config_digest
 from unshard.registry.api.open import as_list, open_model, open_save
 from unshard.registry.as_recorded import open_as_recorded
+from unshard.registry.plugins import registry
 from unshard.registry.record import Record, read_record
 
 
@@ -138,7 +140,7 @@ def _to_run(folder: StoragePath, other: StoragePath | None, options: SourceOptio
     if not stated or stated.get("quant_method") == "fp8":
         return model
     try:
-        tensors, _ = decoded_tensors(model.tensors, stated)
+        tensors, _ = decoded_tensors(model.tensors, stated, model.config, registry().schemes)
     except UnshardError:  # Only transformers may know this scheme.
         return model
     model.findings.unproven.append("That transformers decodes the weights as unshard did for it.")
@@ -178,7 +180,8 @@ def _tensors_of(
         # Two models in a scheme that unshard lacks can still be compared code for code.
         if not (stated and is_quantised(tensors)) or stated == _quantization(other):
             return tensors
-        tensors, note = decoded_tensors(tensors, stated)
+        config = read_config(folder)[1]
+        tensors, note = decoded_tensors(tensors, stated, config, registry().schemes)
         notes.append(f"In {folder}, {note}")
         return tensors
     reading = ReadOptions(**vars(options), quantize="none")
@@ -190,7 +193,9 @@ def _is_export(folder: StoragePath) -> bool:
 
 
 def _quantization(folder: StoragePath) -> Stated:
-    return quantization_of(read_config(folder)[1]) if (folder / hf_files.CONFIG).exists() else {}
+    if not (folder / hf_files.CONFIG).exists():
+        return {}
+    return quantization_of(read_config(folder)[1], folder)
 
 
 def against_source(

@@ -11,7 +11,7 @@ from unshard.registry import iter_hf_weights, load_hf, save_hf
 pytestmark = pytest.mark.slow
 
 SETS = {
-    "fp8-qwen3-ragged": ("fp8", {"tp": 2}),
+    "fp8-qwen3-ragged": ("config", {"tp": 2}),
     "fp8-qwen3-ue8m0": ("config", {"tp": 2}),
     "int4-deepseekv3": ("int4", {"tp": 2, "ep": 2, "etp": 1}),
     "mxfp4-gptoss": ("mxfp4", {"tp": 2, "etp": 1}),
@@ -81,7 +81,7 @@ def test_what_cannot_be_quantised_is_refused_on_every_rank(live, out):
     def _():
         models = live.random_model(config)
         for scheme, word in [
-            ("fp4", "fp8, mxfp4"),
+            ("fp4", "fp8, fp8-rows"),
             ("int4", "multiple of 32"),
             ("config", "quantization_config"),
             ("fp8" if dist.get_rank() else None, "different"),

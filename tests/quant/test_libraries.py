@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import quantised_families
 from support.corpus import folder_of
 from unshard.converters.checks.logits import TEXT
 from unshard.converters.storage import hub
@@ -44,28 +45,37 @@ def test_transformers_loads_it_and_gives_the_logits_of_its_values(tmp_path, out,
     assert not torch.allclose(got, logits(folder / "source"), atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        *(("qwen3", scheme) for scheme in ("fp8-rows", "mxfp8", "nvfp4")),
+        *(("qwen3_5_moe", scheme) for scheme in ("fp8", "int4", "nvfp4")),
+        ("llama4", "nvfp4"),
+        ("deepseek_v3", "fp8"),
+    ],
+)
+def test_an_outside_reader_gives_the_expected_logits(tmp_path, family, scheme):
+    """tests/consumers/test_quantised.py does this for every family and every scheme."""
+    assert quantised_families.save_wide(family, tmp_path / "source")
+    quantised_families.confirm(family, scheme, tmp_path / "source", tmp_path)
+
+
 def test_smollm2_in_fp8_keeps_its_loss(out):
-    """transformers misreads short blocks, so the judge is torch's own cast, times the scales."""
     try:
         original = hub.local_path("HuggingFaceTB/SmolLM2-135M-Instruct", "the model", weights=True)
     except UnshardError as error:
         pytest.skip(f"cannot download it: {error}")
     import torch
     import transformers
-    from safetensors.torch import load_file
 
-    convert(original, out, quantize="fp8")
-    model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    convert(original, out, quantize="fp8-rows")
     ids = transformers.AutoTokenizer.from_pretrained(out)(TEXT, return_tensors="pt").input_ids
-    tensors = load_file(out / "model.safetensors")
-    codes = [name for name, tensor in tensors.items() if tensor.dtype == torch.float8_e4m3fn]
     with torch.no_grad():
-        before = model(ids, labels=ids).loss.item()
-        for name in codes:
-            scales = tensors[f"{name}_scale_inv"].kron(torch.ones(128, 128))
-            rows, columns = tensors[name].shape
-            model.get_parameter(name).copy_(tensors[name].float() * scales[:rows, :columns])
-        after = model(ids, labels=ids).loss.item()
-    print(f"loss {before:.4f}, and in FP8 {after:.4f}")
-    assert len(codes) == 30 * 7 and after != before
-    assert after == pytest.approx(before, rel=0.02)
+        before, after = (
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
+                ids, labels=ids
+            ).loss.item()
+            for folder in (original, out)
+        )
+    assert after != before and after == pytest.approx(before, rel=0.02)

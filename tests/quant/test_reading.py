@@ -3,25 +3,29 @@
 import numpy as np
 import pytest
 
-from support.corpus import edit_json, folder_of, read_json
+from support.corpus import edit_json, folder_of, load_tensors, read_json
 from support.folders import noise
 from support.quantised import SETS, copy_of, raw, rewrite
 from unshard.registry import UnshardError, convert, to_megatron, verify
 
 RAGGED, INT4 = "quantised-fp8-qwen3-ragged", "quantised-int4-deepseekv3"
+NVFP4 = "quantised-modelopt-nvfp4"
+EXACT = [name for name in SETS if name != NVFP4]
+"""ModelOpt decodes the code for minus zero to plus zero, so only that set's values are the same."""
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("name", EXACT)
 def test_decoding_is_exact_and_is_said(cli, out, name):
     source = folder_of(name) / "quantised"
     assert "are dequantised from" in cli("convert", source, out, "--quantize", "none").out
     assert raw(out) == raw(folder_of(name) / "plain")
     assert "quantization_config" not in read_json(out / "config.json")
+    assert not (out / "hf_quant_config.json").exists()
     cli("verify", out, "--source", source)
 
 
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("name", EXACT)
 def test_the_way_back_decodes(tmp_path, out, name):
     report = to_megatron(folder_of(name) / "quantised", tmp_path / "megatron")
     assert "are dequantised from" in " ".join(report.notes)
@@ -29,7 +33,7 @@ def test_the_way_back_decodes(tmp_path, out, name):
     assert raw(out) == raw(folder_of(name) / "plain")
 
 
-@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("name", EXACT)
 def test_verify_decodes_either_side(name):
     quantised, plain, source = (folder_of(name) / n for n in ("quantised", "plain", "source"))
     assert verify(quantised, against=plain).ok and verify(plain, against=quantised).ok
@@ -44,12 +48,43 @@ def test_without_the_flag_it_stays_as_it_is(cli, out, name):
     assert raw(out) == raw(source)
     stated = (read_json(f / "config.json")["quantization_config"] for f in (out, source))
     assert next(stated) == next(stated)
+    assert (out / "hf_quant_config.json").exists() == ("modelopt" in name)
+
+
+@pytest.mark.parametrize("name", [NVFP4, "quantised-modelopt-fp8"])
+def test_modelopts_own_file_is_enough(tmp_path, out, name):
+    source = copy_of(name, tmp_path)
+    edit_json(source / "config.json", drop=["quantization_config"])
+    convert(source, out, quantize="none")
+    got, wanted = load_tensors(out), load_tensors(folder_of(name) / "plain")
+    assert got.keys() == wanted.keys() and all((got[n] == wanted[n]).all() for n in wanted)
+    convert(source, tmp_path / "copy")
+    assert raw(tmp_path / "copy") == raw(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "stated"),
+    [
+        ("quantised-modelopt-fp8", "weight_scale_inv", {"activation_scheme": "static"}),
+        ("quantised-modelopt-fp8", "weight_scale", {"fmt": "float8_e4m3fn"}),
+        ("quantised-llmcompressor-fp8-rows", "weight_scale", {"quant_method": "fbgemm_fp8"}),
+        ("quantised-modelopt-mxfp8", "weight_scale_inv", {"quant_method": "mxfp8"}),
+    ],
+)
+def test_fp8_with_a_scale_for_a_matrix_a_row_or_a_group(tmp_path, out, name, suffix, stated):
+    def rename(tensors):
+        for old in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[old.replace("weight_scale", suffix)] = tensors.pop(old)
+
+    source = rewrite(copy_of(name, tmp_path), rename)
+    (source / "hf_quant_config.json").unlink(missing_ok=True)
+    edit_json(source / "config.json", quantization_config={"quant_method": "fp8"} | stated)
+    convert(source, out, quantize="none")
+    assert raw(out) == raw(folder_of(name) / "plain")
 
 
 def test_a_quantised_base_takes_an_adapter(tmp_path, out):
     from safetensors.numpy import save_file
-
-    from support.corpus import load_tensors
 
     a, b, stem = noise(2, 264), noise(160, 2), f"base_model.model.{DOWN.removesuffix('.weight')}"
     factors = {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
@@ -100,12 +135,15 @@ def weights(**changes):
         (INT4, {"quant_method": "gptq", "bits": 4}, "gptq"),
         (INT4, {"quant_method": "awq"}, "awq"),
         (INT4, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"}, "bitsandbytes"),
-        (INT4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        (INT4, {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        (INT4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "not in the config's ModelOpt"),
+        (INT4, {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (INT4, weights() | {"format": "marlin-24"}, "marlin-24"),
+        (INT4, {"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
+        (INT4, weights(actorder="group"), "reordered columns"),
         (INT4, weights(symmetric=False), "symmetric False"),
         (INT4, weights(num_bits=8), "num_bits 8"),
         (INT4, weights(group_size=16), "its scales are bfloat16"),
-        (RAGGED, {"weight_block_size": None}, "one scale for a tensor"),
+        (RAGGED, {"weight_block_size": None}, "its scales are float32"),
         (RAGGED, {"weight_block_size": [64, 64]}, "its scales are float32"),
         (RAGGED, {"weight_block_size": [0, "a"]}, "weight_block_size"),
         (RAGGED, {"quant_method": "mxfp4"}, "not in the config's MXFP4"),

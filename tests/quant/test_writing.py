@@ -1,26 +1,36 @@
 """`--quantize`, beside what the real libraries write."""
 
 import re
+import shutil
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from support.corpus import case_args, edit_json, expected, folder_of, load_tensors, read_json
+from support.families import TINY
 from support.folders import model_folder, noise
-from support.quantised import SETS, copy_of, raw
+from support.quantised import SETS, copy_of, random_model, raw
 from unshard.converters.reading import reader
 from unshard.converters.tensors.dtypes import E4M3
 from unshard.converters.tensors.numpy_math import NumpyMath
 from unshard.registry import convert, to_megatron
 
 RAGGED, INT4 = "quantised-fp8-qwen3-ragged", "quantised-int4-deepseekv3"
-MXFP4 = "quantised-mxfp4-gptoss"
+MXFP4, ALIGNED = "quantised-mxfp4-gptoss", "quantised-fp8-qwen3-ue8m0"
+WRITTEN = [name for name in SETS if "modelopt" not in name]
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
 def stated(folder):
     return read_json(folder / "config.json")["quantization_config"]
+
+
+def distance(folder, other):
+    got, wanted = load_tensors(folder), load_tensors(other)
+    return np.sqrt(
+        sum(((got[n].astype("f8") - t.astype("f8")) ** 2).sum() for n, t in wanted.items())
+    )
 
 
 def changed(tmp_path, name, change):
@@ -38,20 +48,76 @@ def changed(tmp_path, name, change):
 def test_a_megatron_checkpoint_gives_the_references_bytes(monkeypatch, tmp_path, out, name, block):
     monkeypatch.setattr(reader, "BLOCK", block)
     to_megatron(folder_of(name) / "source", tmp_path / "megatron")
-    convert(tmp_path / "megatron", out, quantize=name.split("-")[1])
+    config = None
+    if name == RAGGED:  # Only a config asks for short blocks. With no weights, it lends no scales.
+        config = shutil.copy(folder_of(name) / "quantised" / "config.json", tmp_path)
+    scheme = "config" if config else name.split("-")[1]
+    convert(tmp_path / "megatron", out, quantize=scheme, hf_config=config)
     assert raw(out) == raw(folder_of(name) / "quantised")
     convert(out, tmp_path / "plain", quantize="none")
     assert raw(tmp_path / "plain") == raw(folder_of(name) / "plain")
 
 
-@pytest.mark.parametrize("name", SETS)
-def test_config_gives_back_the_form_of_the_base(cli, out, name):
-    base, source = folder_of(name) / "quantised", folder_of(name) / "source"
-    cli("convert", source, out, "--quantize", "config", "--hf-config", base)
+@pytest.mark.parametrize("name", WRITTEN)
+def test_config_gives_back_an_untrained_release_bit_for_bit(cli, tmp_path, out, name):
+    base, start = folder_of(name) / "quantised", tmp_path / "start"
+    to_megatron(base, start)
+    cli("convert", start, out, "--quantize", "config", "--hf-config", base)
     assert raw(out) == raw(base)
-    lists = "modules_to_not_convert", "ignored_layers", "ignore"
-    assert all(stated(out)[key] == value for key, value in stated(base).items() if key not in lists)
-    cli("verify", out, "--source", source)
+    for key, value in stated(base).items():
+        assert stated(out)[key] == value or stated(out)[key][: len(value)] == value
+    cli("verify", out, "--source", start)
+
+
+@pytest.mark.parametrize("library", ["llmcompressor", "modelopt"])
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "fp8-rows"])
+def test_the_error_is_within_a_twentieth_of_the_real_librarys(tmp_path, out, library, scheme):
+    name = f"quantised-{library}-{scheme}"
+    folder = folder_of(name if name in SETS else f"quantised-{library}-fp8")
+    convert(folder / "source", out, quantize=scheme)
+    convert(out, tmp_path / "plain", quantize="none")
+    ours, theirs = (
+        distance(each, folder / "source") for each in (tmp_path / "plain", folder / "plain")
+    )
+    assert 0.8 * theirs < ours < 1.05 * theirs
+    if library == "llmcompressor":
+        wanted = raw(folder / "quantised")
+        assert {n: t[:2] for n, t in raw(out).items()} == {n: t[:2] for n, t in wanted.items()}
+
+
+def test_matrices_that_servers_join_share_nvfp4s_global_scale(out):
+    folder = folder_of("quantised-llmcompressor-nvfp4")
+    convert(folder / "source", out, quantize="nvfp4")
+    ours, theirs = (
+        {n.split(".")[-2]: np.frombuffer(t[2], "f4")[0] for n, t in raw(f).items() if "global" in n}
+        for f in (out, folder / "quantised")
+    )
+    assert ours["q_proj"] == ours["k_proj"] == ours["v_proj"] != ours["o_proj"]
+    assert ours["gate_proj"] == ours["up_proj"] != ours["down_proj"]
+    assert ours == pytest.approx(theirs, rel=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("modelopt-nvfp4", {}, "does not write"),
+        ("fp8-qwen3-ue8m0", {"activation_scheme": "static"}, "calibration"),
+        ("llmcompressor-fp8-rows", {"kv_cache_scheme": {"num_bits": 8}}, "--quantize fp8-rows"),
+    ],
+)
+def test_scales_from_calibration_are_never_invented(refused, tmp_path, name, changes, words):
+    base = copy_of(f"quantised-{name}", tmp_path)
+    edit_json(base / "config.json", quantization_config=stated(base) | changes)
+    source = folder_of(f"quantised-{name}") / "source"
+    refused(source, "--quantize", "config", "--hf-config", base, words=words)
+
+
+def test_config_gives_plain_tensors_their_published_dtypes(tmp_path, out):
+    base = folder_of(ALIGNED) / "quantised"
+    convert(base, tmp_path / "masters", quantize="none", dtype="float32")
+    convert(tmp_path / "masters", out, quantize="config", hf_config=base)
+    assert raw(out) == raw(base)
+    assert read_json(out / "config.json")["dtype"] == "bfloat16"
 
 
 @pytest.mark.parametrize("field", ["modules_to_not_convert", "ignored_layers"])
@@ -90,23 +156,60 @@ def test_the_rules_decide_what_stays_plain_and_the_config_lists_it(cli, out, cas
     assert stated(out)["ignored_layers"] == stated(out)["modules_to_not_convert"]
 
 
-def test_a_tower_stays_plain_and_a_stack_of_experts_has_a_grid_for_each(cli, tmp_path, out):
-    case = "vision-qwen3vlmoe-bridge-tp2-ep2"
-    cli("convert", folder_of(case) / "ckpt", out, *case_args(case), "--quantize", "fp8")
-    tensors, stack = raw(out), "model.language_model.layers.0.mlp.experts.down_proj"
-    assert not any("visual" in name and "scale_inv" in name for name in tensors)
-    assert tensors[f"{stack}_scale_inv"][1] == [len(expected(case)[stack]), 1, 1]
-    convert(out, tmp_path / "plain", quantize="none")
-    got, wanted = (
-        t[stack].astype("f4") for t in (load_tensors(tmp_path / "plain"), expected(case))
+def codes_in(folder):
+    return {name for name, (dtype, *_) in raw(folder).items() if dtype in ("F8_E4M3", "I32")}
+
+
+def test_short_blocks_leave_a_matrix_plain_with_those_that_servers_join_to_it(tmp_path, out):
+    attention = "model.layers.0.self_attn"
+    config = read_json(folder_of(ALIGNED) / "source" / "config.json") | {
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "head_dim": 64,
+    }
+    report = convert(random_model(config, tmp_path / "in"), out, quantize="fp8")
+    leaves = {name.split(".")[-2] for name in codes_in(out)}
+    assert leaves == {"o_proj", "gate_proj", "up_proj", "down_proj"}
+    assert {f"{attention}.{m}_proj" for m in ("q", "k", "qkv")} <= set(
+        stated(out)["ignored_layers"]
     )
-    assert np.linalg.norm(got - wanted) < 0.03 * np.linalg.norm(wanted)
+    assert "must stay plain" in " ".join(report.notes)
 
 
-@pytest.mark.parametrize("name", [RAGGED, INT4, MXFP4])
-def test_the_summary_gives_the_worst_relative_error(cli, out, name):
+def test_a_model_of_only_short_blocks_is_refused(refused):
+    refused(folder_of(RAGGED) / "source", "--quantize", "fp8", words=["128", "fp8-rows"])
+
+
+def test_stacks_that_transformers_cannot_load_are_quantised_only_if_allowed(cli, tmp_path, out):
+    case, experts = "vision-qwen3vlmoe-bridge-tp2-ep2", "model.language_model.layers.0.mlp.experts"
+    convert_case = "convert", folder_of(case) / "ckpt", out, *case_args(case), "--quantize", "fp8"
+    assert "--allow-mismatch" in cli(*convert_case).out
+    assert not any("visual" in name or "experts" in name for name in codes_in(out))
+    assert {experts, "visual"} <= set(stated(out)["ignored_layers"])
+    cli(*convert_case, "--allow-mismatch", "--overwrite")
+    assert f"{experts}.1.up_proj.weight" in codes_in(out)
+    convert(out, tmp_path / "plain", quantize="none")
+    for stack in f"{experts}.down_proj", f"{experts}.gate_up_proj":
+        got, wanted = load_tensors(tmp_path / "plain")[stack], expected(case)[stack].astype("f4")
+        assert np.linalg.norm(got.astype("f4") - wanted) < 0.03 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(("family", "shared"), [("glm4_moe", True), ("deepseek_v3", False)])
+def test_int4_takes_a_shared_expert_that_sglang_would_fuse(tmp_path, out, family, shared):
+    config = TINY[family] | {"moe_intermediate_size": 32, "n_shared_experts": 1}
+    convert(random_model(config, tmp_path / "in"), out, quantize="int4")
+    assert all("experts" in name for name in codes_in(out))
+    assert any("shared_experts" in name for name in codes_in(out)) == shared
+
+
+@pytest.mark.parametrize("name", [INT4, MXFP4, "quantised-fp8-qwen3-ue8m0"])
+def test_the_summary_gives_the_worst_relative_error(cli, tmp_path, out, name):
     summary = cli("convert", folder_of(name) / "source", out, "--quantize", name.split("-")[1]).out
-    source, plain = (load_tensors(folder_of(name) / form) for form in ("source", "plain"))
+    convert(out, tmp_path / "plain", quantize="none")
+    source, plain = load_tensors(folder_of(name) / "source"), load_tensors(tmp_path / "plain")
     errors = {
         n: np.linalg.norm(plain[n].astype("f8") - t.astype("f8")) / np.linalg.norm(t.astype("f8"))
         for n, t in source.items()
@@ -118,7 +221,7 @@ def test_the_summary_gives_the_worst_relative_error(cli, out, name):
 
 def test_it_is_a_loss_that_verify_repeats_and_prune_respects(cli, tmp_path, out):
     source = tmp_path / "megatron"
-    to_megatron(folder_of(RAGGED) / "source", source)
+    to_megatron(folder_of(ALIGNED) / "source", source)
     assert "It is quantised to FP8" in cli("convert", source, out, "--quantize", "fp8").out
     assert "Differs: It is quantised to FP8" in cli("verify", out, "--source", source).out
     said = cli("prune", source, "--converted", out, "--yes", status=2)
@@ -129,7 +232,7 @@ def test_it_is_a_loss_that_verify_repeats_and_prune_respects(cli, tmp_path, out)
 @pytest.mark.parametrize(
     ("name", "tensor"),
     [
-        (RAGGED, DOWN),
+        (ALIGNED, DOWN),
         (INT4, "model.layers.1.mlp.experts.2.up_proj.weight"),
         (MXFP4, "model.layers.1.mlp.experts.down_proj"),
     ],
@@ -139,12 +242,16 @@ def test_nan_or_inf_is_an_error_that_names_the_tensor(refused, tmp_path, name, t
     refused(source, "--quantize", name.split("-")[1], words=[tensor, "NaN or inf"])
 
 
-@pytest.mark.parametrize("size", [0, 1e-38, 1e30])
-@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+@pytest.mark.parametrize("size", [0, 1e-38, 1e30, "largest"])
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-rows", "mxfp8", "int4"])
 def test_blocks_of_zeros_and_of_extreme_values_stay_finite(tmp_path, out, scheme, size):
-    name = "model.layers.1.mlp.experts.0.up_proj.weight"
-    values = (noise(96, 64) * np.float32(size)).astype(ml_dtypes.bfloat16)
-    convert(changed(tmp_path, INT4, lambda t: t.update({name: values})), out, quantize=scheme)
+    name, model = DOWN, "quantised-llmcompressor-mxfp8"
+    if size == "largest":
+        size = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+        values = (np.sign(noise(32, 64)) * np.float32(size)).astype(ml_dtypes.bfloat16)
+    else:
+        values = (noise(32, 64) * np.float32(size)).astype(ml_dtypes.bfloat16)
+    convert(changed(tmp_path, model, lambda t: t.update({name: values})), out, quantize=scheme)
     convert(out, tmp_path / "plain", quantize="none")
     got = load_tensors(tmp_path / "plain")[name].astype("f8")
     assert np.abs(got - values.astype("f8")).max() <= 0.5 * size
@@ -154,7 +261,7 @@ def test_blocks_of_zeros_and_of_extreme_values_stay_finite(tmp_path, out, scheme
     ("case", "flags", "words"),
     [
         ("fsdp-v1-llama", ["int4"], ["takes 16 inputs", "multiple of 32", "model.layers.0."]),
-        ("fsdp-v1-llama", ["mxfp4"], ["interleaved experts", "fp8 or int4"]),
+        ("fsdp-v1-llama", ["mxfp4"], ["interleaved experts", "nvfp4 or int4"]),
         ("fsdp-v1-llama", ["config"], ["has none", "--hf-config"]),
         ("text-gptoss-tp2-ep2", ["fp8"], ["stack of experts", "--quantize mxfp4"]),
         ("fsdp-lora", ["fp8", "--lora", "adapter"], ["an adapter is not quantised"]),

@@ -37,3 +37,21 @@ def rewrite(folder, change):
     parts = len(text).to_bytes(8, "little"), text, *(data for *_, data in tensors.values())
     (folder / "model.safetensors").write_bytes(b"".join(parts))
     return folder
+
+
+def random_model(config, folder):
+    """Write a bfloat16 model of a registered family, with rows of different sizes."""
+    import ml_dtypes
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    from unshard.registry.lookup import spec_for
+
+    random, tensors = np.random.default_rng(0), {}
+    for name, shape in {link.hf: link.hf_shape for link in spec_for(config).links(config)}.items():
+        values = random.normal(0, 0.05, shape) * random.uniform(0.5, 1.5, (*shape[:-1], 1))
+        tensors[name] = values.astype(ml_dtypes.bfloat16)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
