@@ -19,7 +19,11 @@ from unshard.converters.runs.swift import SwiftRun
 from unshard.converters.runs.weights_beside import add_weights_beside
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.trainer_state import holds_weights, other_files
+from unshard.converters.sources.trainer_state import (
+    holds_weights,
+    other_files,
+    other_weights_in_state_files,
+)
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG
 from unshard.converters.storage.inputs import names_in, read_bytes, read_json
 from unshard.converters.storage.paths import absolute, path_of
@@ -212,6 +216,10 @@ class Save:
             add_weights_beside(catalogue, self.checkpoint, self.homes)
         if not self.checkpoint.last_resort and (others := other_files(names)):
             catalogue.others += self._unread(others, catalogue)
+        if self.checkpoint.state_beside != "nothing":
+            inner = self.checkpoint.state_beside == "above" or INNER.fullmatch(self.homes[0].name)
+            for home in self.homes[: 2 if inner else 1]:
+                catalogue.others += other_weights_in_state_files(home)
         for name in GLU_INTERLEAVING:
             if self._recorded.get(name) and name not in self.settings:
                 catalogue.notes.append(

@@ -16,6 +16,7 @@ from unshard.arch.megatron.modules import is_bookkeeping
 from unshard.converters.files.dcp import Dcp
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import dtype_of, open_torch, sizes, well_formed
+from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Shape
 
@@ -133,6 +134,17 @@ def other_weights_in_file(path: StoragePath, under: str = "") -> list[str]:
     with suppress(UnshardError), open_torch(path) as file:
         return [f"{key} in {path.name}" for key in other_weights(file.root, under=under)]
     return []
+
+
+def other_weights_in_state_files(folder: StoragePath) -> list[str]:
+    """Return the weights in files such as `optimizer.pt`. One rank's file stands for all ranks'."""
+    kinds: dict[str, re.Match[str]] = {}
+    for file in map(_FILES.fullmatch, names_in(folder)):
+        if file and is_trainers(file[1]):
+            kinds.setdefault(file[1].rstrip("0123456789"), file)
+    return [
+        key for file in kinds.values() for key in other_weights_in_file(folder / file[0], file[1])
+    ]
 
 
 def other_files(names: Sequence[str]) -> list[str]:

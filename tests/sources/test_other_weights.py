@@ -93,3 +93,13 @@ def test_an_average_in_a_file_of_the_trainers_needs_the_flag(refused, tmp_path, 
         torch.save(saved | {"train_state": {"ema": [torch.rand(4, 4)]}}, path)
     flags = "--hf-config", copy / "expected"
     refused(copy / "ckpt", *flags, words=["train_state.ema", "--allow-lossy"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["optimizer.bin", "scheduler.pt", "train_state.pt"])
+def test_an_average_in_a_file_that_prune_would_delete_needs_the_flag(refused, tmp_path, name):
+    import torch
+
+    save = copy_case("trainer-hf-fsdp1-full-llama", tmp_path) / "ckpt/checkpoint-2"
+    torch.save({"state": {}, "ema": [torch.rand(4, 4)]}, save / name)
+    refused(save, words=[f"ema in {name}", "--allow-lossy"])
