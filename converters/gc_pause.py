@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """Planning makes millions of objects and no garbage; collecting would double its time."""
+    """Switch the garbage collector off during the block.
+
+    Planning makes millions of objects and no garbage, so collecting would double its time.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

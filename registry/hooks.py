@@ -14,6 +14,8 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 
 
 class Hooks:
+    """What a plugin can provide. It marks a function of the same name with `@hookimpl`."""
+
     @hookspec
     def unshard_architectures(self) -> Iterable[Spec]:
         """Return the specs that this plugin provides."""

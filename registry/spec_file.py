@@ -1,4 +1,4 @@
-"""A spec as a JSON or YAML file."""
+"""Reading a spec from a JSON or YAML file."""
 
 from typing import Any
 
@@ -15,7 +15,17 @@ from unshard.registry.plugins import registry
 
 
 def load_spec(path: Location) -> Spec:
-    """Reads a spec file: a `Spec`'s fields, or with `extends`, the arguments of `derive`."""
+    """Read a spec file, and return its `Spec`.
+
+    The file holds the fields of a `Spec`. If it has `extends`, it holds the arguments of `derive`
+    for the architecture that it names.
+
+    Args:
+        path: A `.json` file, or any other name for YAML, on a disk or at a URL.
+
+    Example:
+        convert("run/iter_0001000", "model", arch=load_spec("phi3.yaml"))
+    """
     file = place(path)
     if not file.exists():
         raise UnshardError(f"the spec file {file} does not exist.")
@@ -47,7 +57,7 @@ def _spec(written: dict[str, Any]) -> Spec:
 
 
 def _with_parts(written: dict[str, Any]) -> dict[str, Any]:
-    """A part's `spec` is a registered name, or has the form of a file's."""
+    """Resolve the `spec` of each part, which is a registered name or has a spec file's form."""
 
     def resolved(part: Any) -> Any:
         spec = part.get("spec") if isinstance(part, dict) else None

@@ -38,15 +38,18 @@ _DEPTH = 5
 
 @dataclass(frozen=True)
 class Prunable:
+    """The files of a checkpoint that `prune` would delete."""
+
     checkpoint: StoragePath
     files: dict[StoragePath, int]
-    """With the bytes that deleting each would free."""
+    """Each file, with the bytes that deleting it would free."""
     model_files: list[StoragePath]
     begun: bool = False
-    """An earlier run verified the model, and was stopped while it deleted these."""
+    """Whether an earlier run verified the model, and was stopped while it deleted the files."""
 
 
 def prunable(checkpoint: Location, model: StoragePath) -> Prunable:
+    """List the files to delete, or those that an interrupted run had left."""
     stored = {path_of(blob.path) for blob in blobs_of(stored_tensors(model).values())}
     verified = sorted({*stored, *(model / n for n in (CONFIG, ADAPTER_CONFIG, INDEX))})
     given = place(checkpoint)
@@ -64,7 +67,10 @@ def prunable(checkpoint: Location, model: StoragePath) -> Prunable:
 
 
 def _journals(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
-    for name in names_in(folder) if as_url(folder) or os.access(on_disk(folder), os.R_OK) else ():
+    """Yield the journals of interrupted runs, up to `depth` folders down."""
+    if not (as_url(folder) or os.access(on_disk(folder), os.R_OK)):
+        return
+    for name in names_in(folder):
         if name == JOURNAL:
             yield folder / name
         elif depth and name[0] != "." and is_folder(folder / name):
@@ -72,7 +78,7 @@ def _journals(folder: StoragePath, depth: int) -> Iterator[StoragePath]:
 
 
 def _resumed(journal: StoragePath, verified: list[StoragePath]) -> Prunable | None:
-    """Only if the model and the remaining files are the very ones that were verified."""
+    """Return what a journal still lists, if the model and those files are unchanged since."""
     noted = read_json(journal)
     if noted.get("model") != list(_versions(verified).values()) or not isinstance(
         noted.get("files"), dict
@@ -94,7 +100,7 @@ def prove(
     options: SourceOptions,
     progress: Progress | None,
 ) -> Verification:
-    """Puts the model on the disk for good, and then verifies every byte of it."""
+    """Sync the model to the disk, and then compare every byte of it with the checkpoint."""
     before = _versions(found.files)
     if not as_url(model):
         _put_on_disk(model, {real(path.parent) / path.name for path in found.files})
@@ -123,12 +129,13 @@ def _put_on_disk(model: StoragePath, doomed: set[StoragePath]) -> None:
 
 
 def _versions(files: Iterable[StoragePath]) -> dict[StoragePath, list[int]]:
-    """A link that leads nowhere has none, and is deleted all the same."""
+    """Return each file's version. A broken link has none, but is listed so that it is deleted."""
     found = versions(files := list(files))
     return {p: list(found.get(p, (0, 0, 0))) for p in files if p in found or p.is_symlink()}
 
 
 def _note_verified(found: Prunable, journal: StoragePath) -> None:
+    """Write the journal, so that a second run can finish without the files that are gone."""
     home = str(real(found.checkpoint))
     files = {
         os.path.relpath(str(real(path.parent) / path.name), home): version
@@ -146,6 +153,7 @@ def _note_verified(found: Prunable, journal: StoragePath) -> None:
 
 
 def delete(found: Prunable) -> None:
+    """Delete the files, and keep a journal until the last of them is gone."""
     journal = found.checkpoint / JOURNAL
     if not found.begun:
         _note_verified(found, journal)

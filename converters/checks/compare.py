@@ -20,7 +20,7 @@ _STEP = 1 << 16
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A value may be `atol + rtol * |reference|` away. With both 0, bits must be equal."""
+    """How far a value may be off: `atol + rtol * |reference|`. If both are 0, bits must match."""
 
     atol: float = 0.0
     rtol: float = 0.0
@@ -33,10 +33,10 @@ class Difference:
     name: str
     elements: int
     differing: int = 0
-    """Elements beyond the tolerance."""
+    """How many elements are beyond the tolerance."""
     max_abs_diff: float = 0.0
     nan: int = 0
-    """Elements that are NaN, in the model or in the reference."""
+    """How many elements are NaN, in the model or in the reference."""
     inf: int = 0
     relative_change: float | None = None
     """The norm of the difference over that of the reference; `None` if that is zero."""

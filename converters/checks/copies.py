@@ -9,9 +9,10 @@ from unshard.converters.findings import Findings, Mismatch
 from unshard.converters.reading.reader import BLOCK, Reader
 from unshard.converters.reading.workers import run_queues
 from unshard.converters.sources.catalogue import Replica
-from unshard.converters.tensors.lazy import Box, LazyTensor, blocks
+from unshard.converters.tensors.lazy import LazyTensor, blocks
 from unshard.converters.tensors.numpy_math import Array
 
+_MOST_PAIRS = 128
 _FAR = 0.5
 """Drift moves a copy by less than this share of its size; unrelated values are 1.4 apart."""
 
@@ -20,32 +21,47 @@ def distances(replicas: Iterable[Replica], workers: int | None) -> dict[str, flo
     """Return the copies that differ, each with the relative distance of its first unequal block."""
     found: dict[str, float] = {}
 
-    def tasks() -> Iterator[tuple[Replica, Box]]:
+    def pairs() -> Iterator[Replica]:
         for replica in replicas:
             kept, copy = replica.kept, replica.copy
             if (kept.shape, kept.dtype) != (copy.shape, copy.dtype):
                 found[replica.name] = float("inf")
                 continue
             for box in blocks(kept.shape, BLOCK // max(kept.dtype.size, 4)):
-                yield replica, box
+                yield Replica(replica.name, kept.crop(box), copy.crop(box))
                 if replica.name in found:
                     break
 
-    def compare(reader: Reader, task: tuple[Replica, Box]) -> None:
-        replica, box = task
-        name, kept, copy = replica.name, replica.kept, replica.copy
-        a, b = reader.pair(kept.crop(box), copy.crop(box))
-        if not _same_bits(a, b):
-            with np.errstate(all="ignore"):
-                x, y = (
-                    np.nan_to_num(reader.math.floats(bits, kept.dtype)).reshape(-1)
-                    for bits in (a, b)
-                )
-                gap = np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y))
-            found[name] = max(found.get(name, 0.0), float(np.nan_to_num(gap)))
+    def compare(reader: Reader, batch: list[Replica]) -> None:
+        with reader.expecting([block for pair in batch for block in (pair.kept, pair.copy)]):
+            for pair in batch:
+                a, b = reader.pair(pair.kept, pair.copy)
+                if not _same_bits(a, b):
+                    x, y = (reader.math.floats(bits, pair.kept.dtype) for bits in (a, b))
+                    found[pair.name] = max(found.get(pair.name, 0.0), _distance(x, y))
 
-    run_queues([tasks()], compare, workers)
+    run_queues([_batches(pairs())], compare, workers)
     return dict(sorted(found.items()))
+
+
+def _batches(pairs: Iterable[Replica]) -> Iterator[list[Replica]]:
+    """Put small pairs together, so that slow storage is asked for all of them at once."""
+    batch, size = [], 0
+    for pair in pairs:
+        batch.append(pair)
+        size += pair.kept.nbytes
+        if size >= BLOCK // 2 or len(batch) >= _MOST_PAIRS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _distance(a: Array, b: Array) -> float:
+    """Return the norm of the difference of two blocks, relative to the larger block's norm."""
+    with np.errstate(all="ignore"):
+        x, y = np.nan_to_num(a).reshape(-1), np.nan_to_num(b).reshape(-1)
+        gap = np.linalg.norm(x - y) / max(np.linalg.norm(x), np.linalg.norm(y))
+    return float(np.nan_to_num(gap))
 
 
 def _same_bits(a: Array, b: Array) -> bool:

@@ -1,4 +1,4 @@
-"""What a config alone can show to be missing from a model that no spec describes."""
+"""Finding what is missing from a model that has no spec, as far as its config alone shows."""
 
 import re
 from collections import defaultdict

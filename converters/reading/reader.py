@@ -176,7 +176,8 @@ class Reader:
     def pair(self, first: LazyTensor, second: LazyTensor) -> tuple[Array, Array]:
         """Return two blocks that are valid together. Slow storage is asked for both at once."""
         self.math.release(0)
-        self._fetch_if_slow([first, second])
+        if not self._ahead:
+            self._fetch_if_slow([first, second])
         return self._as_fetched(first), self._as_fetched(second)
 
     def _as_fetched(self, tensor: LazyTensor) -> Array:

@@ -1,4 +1,8 @@
-"""Arithmetic as a store. Its result is an ordinary lazy tensor, which any rule can cut and move."""
+"""Tensors that are computed from others, such as a cast or a merged LoRA matrix.
+
+A computation is a store, as a file is. Its result is an ordinary lazy tensor that any rule can
+cut and move, and only the boxes that are read in the end are ever computed.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -26,21 +30,21 @@ Block = Any
 
 
 class Math(Protocol):
-    """What differs between numpy and torch."""
+    """The arithmetic that differs between numpy, for files, and torch, for a running job."""
 
     xp: Any
     """The module itself, for the functions that both have."""
 
     def floats(self, block: Block, dtype: DType) -> Block:
-        """The values in fp32. They may share the block's memory."""
+        """Return a block's values in fp32. The result may share the block's memory."""
 
     def rounded(self, values: Block, dtype: DType, name: str) -> Block:
-        """The reverse. A finite value that the dtype cannot hold is an error that names `name`."""
+        """Round fp32 values to `dtype`. An overflow is an error that names the tensor `name`."""
 
     def cast(self, block: Block, source: DType, target: DType, name: str) -> Block: ...
 
     def product(self, left: Block, right: Block) -> Block:
-        """Of two fp32 matrices, in full precision."""
+        """Multiply two fp32 matrices in full precision."""
 
     def later(self, function: Callable[..., None], *scalars: Block) -> None:
         """Call a function with the scalars as floats, once that costs no wait for a device."""
@@ -54,7 +58,7 @@ class Computed(ABC):
     source: LazyTensor
 
     exact: ClassVar[bool] = False
-    """It computes in fp32, so it can round straight to any dtype that it is asked for."""
+    """Whether the result is computed in fp32, and so can be rounded straight to any dtype."""
     roles: ClassVar[tuple[str, ...]] = ()
     """What `inspect` calls the inputs after the first."""
 
@@ -64,34 +68,38 @@ class Computed(ABC):
 
     @property
     def grain(self) -> Shape:
-        """A box starts and ends at multiples of these, or at the tensor's edge."""
+        """The sizes at whose multiples a box must start and end, except at the tensor's edge."""
         return (1,) * len(self.shape)
 
     @property
     def density(self) -> int:
-        """How many elements of `source` one of its own is made from."""
+        """How many elements of `source` make one element of the result."""
         return 1
 
     def tensor(self, dtype: DType) -> LazyTensor:
+        """Return the result as a lazy tensor of this dtype."""
         return LazyTensor.view(self, self.shape, dtype)
 
     def inputs(self, box: Box) -> list[LazyTensor]:
+        """Return the parts of the input tensors that a box of the result is made from."""
         return [self.source.crop(box)]
 
     @abstractmethod
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
-        """The box, from its inputs' values. It may overwrite the first of them, and no other."""
+        """Compute a box from the values of its `inputs`. Only the first may be overwritten."""
 
 
 @dataclass(frozen=True, eq=False)
 class Cast(Computed):
+    """`source` in another dtype."""
+
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
         return math.cast(blocks[0], self.source.dtype, dtype, self.name)
 
 
 @dataclass(frozen=True, eq=False)
 class Shift(Computed):
-    """Norms may be stored as their scale, or as the scale minus one."""
+    """`source` plus a constant, for norms that one side stores as the scale minus one."""
 
     by: float
     exact: ClassVar[bool] = True
@@ -129,11 +137,12 @@ class Mean(Computed):
 
 
 def shifted(name: str, tensor: LazyTensor, by: float) -> LazyTensor:
+    """Return a tensor with a constant added to every element."""
     return Shift(name, tensor, by).tensor(tensor.dtype) if by else tensor
 
 
 def cast(name: str, tensor: LazyTensor, dtype: DType) -> LazyTensor:
-    """The result of arithmetic is rounded once, straight to `dtype`."""
+    """Return a tensor in another dtype. A computed tensor is rounded once, straight from fp32."""
     if tensor.dtype == dtype:
         return tensor
     if not any(map(_is_exact, tensor.pieces)):
@@ -151,6 +160,7 @@ def _is_exact(piece: Piece) -> bool:
 
 
 def overflow(name: str, dtype: DType) -> UnshardError:
+    """Return the error for a value that a dtype cannot hold."""
     return UnshardError(
         f"{name} holds a finite value that overflows to inf in {dtype}. "
         "Use a dtype with more range: bfloat16, float32, or keep."
@@ -158,7 +168,7 @@ def overflow(name: str, dtype: DType) -> UnshardError:
 
 
 def window(piece: Piece) -> tuple[Box, Piece]:
-    """The box of its store to compute for a piece, and the piece as a view of just that box."""
+    """Return the box that a piece's store must compute, and the piece as a view of that box."""
     store = piece.store
     assert isinstance(store, Computed)
     steps = row_major(store.shape)
@@ -179,14 +189,14 @@ def window(piece: Piece) -> tuple[Box, Piece]:
 
 
 def operations(tensor: LazyTensor) -> Iterator[Computed]:
-    """The arithmetic in a tensor, the outermost first."""
+    """Yield the computations in a tensor, the outermost first."""
     for store in dict.fromkeys(p.store for p in tensor.pieces if isinstance(p.store, Computed)):
         yield store
         yield from operations(store.source)
 
 
 def stored_pieces(tensor: LazyTensor) -> Iterator[Piece]:
-    """All that has to be read for a tensor, with each box in the input that it belongs to."""
+    """Yield the stored pieces that a tensor is made from, through any computation."""
     for piece in tensor.pieces:
         if isinstance(piece.store, Computed):
             shape = piece.store.shape
@@ -198,7 +208,7 @@ def stored_pieces(tensor: LazyTensor) -> Iterator[Piece]:
 
 
 def blocks_of(tensor: LazyTensor, most: int) -> Iterator[Box]:
-    """Boxes of about `most` elements, in the order of the bytes, that repeat no arithmetic."""
+    """Cut a tensor into boxes of about `most` elements, so that nothing is computed twice."""
     store = tensor.pieces[0].store if tensor.pieces else None
     if isinstance(store, Computed):
         most = max(most // store.density, 1)
@@ -226,6 +236,6 @@ def partly_used_blobs(tensors: Iterable[LazyTensor]) -> set[Blob]:
 
 
 def blobs_of(tensors: Iterable[LazyTensor]) -> set[Blob]:
-    """The byte ranges that the tensors draw on."""
+    """Return the byte ranges that the tensors are made from."""
     pieces = (piece for tensor in tensors for piece in stored_pieces(tensor))
     return {piece.store for piece in pieces if isinstance(piece.store, Blob)}

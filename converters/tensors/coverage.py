@@ -1,4 +1,4 @@
-"""Proofs that parts fill a whole exactly once."""
+"""Proving that the parts of a tensor fill it exactly once."""
 
 from collections import Counter
 from functools import lru_cache
@@ -9,10 +9,11 @@ from unshard.converters.tensors.lazy import LazyTensor
 
 
 def tiling_fault(tensor: LazyTensor) -> str | None:
-    """What is wrong with how a stored tensor's pieces fill it, if anything.
+    """Describe the holes or overlaps among a stored tensor's pieces, if there are any.
 
-    A sum of boxes is fixed by the signed count of their corners. So the pieces cover each element
-    once exactly if their corners cancel the whole's, which takes linear time to check.
+    A sum of boxes is determined by the signed count of their corners. The pieces therefore cover
+    each element once if and only if their corners cancel the whole's, which takes linear time to
+    check.
     """
     whole = tuple(map(range, tensor.shape))
     boxes = [piece.box for piece in tensor.pieces]
@@ -35,7 +36,7 @@ def tiling_fault(tensor: LazyTensor) -> str | None:
 
 @lru_cache(maxsize=256)
 def rows_tile(ranges: tuple[range, ...], length: int) -> bool:
-    """Whether `ranges`, which may have steps, hold each of `length` rows once."""
+    """Tell whether `ranges`, which may have steps, hold each of `length` rows once."""
     ranges = tuple(rows for rows in ranges if rows)
     if sum(map(len, ranges)) != length:
         return False

@@ -8,6 +8,8 @@ from unshard.arch import UnshardError
 
 
 class DType(NamedTuple):
+    """An element type."""
+
     name: str
     """torch's name, without `torch.`."""
     code: str
@@ -21,6 +23,7 @@ class DType(NamedTuple):
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The type in numpy, which for bfloat16 and FP8 is one of ml_dtypes'."""
         if not self.name.startswith(("bfloat", "float8")):
             return np.dtype(self.name)
         import ml_dtypes  # Takes most of a second, and converting needs only `bits`.
@@ -30,7 +33,7 @@ class DType(NamedTuple):
 
     @property
     def bits(self) -> np.dtype[Any]:
-        """An unsigned integer as wide, in which values are copied untouched and fastest."""
+        """The unsigned integer of the same width, in which values are copied untouched."""
         return np.dtype(f"u{self.size}")
 
     @property
@@ -39,11 +42,11 @@ class DType(NamedTuple):
 
     @property
     def castable(self) -> bool:
-        """8-bit floats are quantised values that mean nothing without their scales."""
+        """Whether this is a plain float. An 8-bit float means nothing without its scale."""
         return self.floating and self.size > 1
 
     def holds(self, other: "DType") -> bool:
-        """Whether a cast from `other` keeps every value."""
+        """Tell whether a cast from `other` keeps every value."""
         return self == other or self.size > other.size
 
 
@@ -75,7 +78,7 @@ _SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def target_dtype(wanted: object) -> DType | None:
-    """The dtype to cast to, given by name or as a torch dtype. `None` keeps each tensor's own."""
+    """Return the dtype that a name or a torch dtype stands for, or `None` for `keep`."""
     if wanted is None or wanted == "keep":
         return None
     name = str(wanted).removeprefix("torch.")

@@ -1,4 +1,8 @@
-"""Tensors without their data: which box of a tensor lies where."""
+"""Tensors without their data: a record of which box of a tensor lies in which bytes.
+
+Slicing, joining and transposing a `LazyTensor` change only that record. A whole conversion can
+therefore be planned, and proven complete, before any value is read.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,18 +34,18 @@ class Blob(NamedTuple):
 
 
 class Held(NamedTuple):
-    """Tensor `number` in the memory of a replica group: ranks that hold the same tensors."""
+    """A tensor in a running job: the one of this `number` on the ranks of a replica `group`."""
 
     group: int
     number: int
 
 
 Store = Union[Blob, Held, "Computed", None]
-"""`None` stands for zeros that a plan puts there on purpose."""
+"""Where a piece's values are. `None` stands for zeros, such as padding."""
 
 
 class Piece(NamedTuple):
-    """The elements `box` of a tensor are a strided view of `store`, counted in elements."""
+    """One box of a tensor, as a strided view of a store. The offset and strides count elements."""
 
     box: Box
     store: Store
@@ -59,17 +63,18 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LazyTensor:
-    """A shape, a dtype and the pieces that fill it. Every operation only moves boxes."""
+    """A shape, a dtype, and the pieces that fill the tensor. No method reads a value."""
 
     shape: Shape
     dtype: DType
     pieces: Sequence[Piece]
-    """A tuple, or what equals one."""
+    """A tuple, or `PackedPieces`, which compares equal to one."""
 
     @classmethod
     def view(
         cls, store: Store, shape: Shape, dtype: DType, offset: int = 0, strides: Shape | None = None
     ) -> "LazyTensor":
+        """Return a tensor that is one strided view of a store, row-major by default."""
         strides = row_major(shape) if strides is None else strides
         piece = Piece(whole_box(shape), store, offset, strides)
         return cls(shape, dtype, (piece,) if all(shape) else ())
@@ -78,7 +83,17 @@ class LazyTensor:
     def in_file(
         cls, path: str | PathLike[str], start: int, shape: Sequence[int], dtype: str
     ) -> "LazyTensor":
-        """A row-major, little-endian tensor at byte `start`. `dtype` is torch's name for it."""
+        """Return a tensor that is stored row-major and little-endian in a file.
+
+        Args:
+            path: The file, on a disk or at a URL.
+            start: The byte at which the tensor begins.
+            shape: The tensor's shape.
+            dtype: torch's name for its type, such as "bfloat16".
+
+        Example:
+            embedding = LazyTensor.in_file("rank0.bin", 128, (32000, 4096), "bfloat16")
+        """
         name = fspath(path) if isinstance(path, PathLike) else str(path)
         blob = Blob(name, start, prod(shape) * DTYPES[dtype].size)
         return cls.view(blob, tuple(shape), DTYPES[dtype])
@@ -88,7 +103,7 @@ class LazyTensor:
         return prod(self.shape) * self.dtype.size
 
     def take(self, axis: int, wanted: range) -> "LazyTensor":
-        """The indexes `wanted` along one axis."""
+        """Return the indexes `wanted` along one axis."""
         if wanted == range(self.shape[axis]):
             return self
         pieces = []
@@ -112,6 +127,7 @@ class LazyTensor:
         return LazyTensor(_with(self.shape, axis, len(wanted)), self.dtype, tuple(pieces))
 
     def crop(self, box: Sequence[range]) -> "LazyTensor":
+        """Return a box of the tensor. Axes that the box does not name stay whole."""
         tensor = self
         if box == whole_box(self.shape):
             return tensor
@@ -120,7 +136,7 @@ class LazyTensor:
         return tensor
 
     def spread(self, axis: int, to: range, length: int) -> "LazyTensor":
-        """The reverse of `take`: this tensor as the indexes `to` of a longer, unfilled one."""
+        """Place this tensor at the indexes `to` of a longer, unfilled one. `take` undoes this."""
         if to == range(length):
             return self
         pieces = tuple(
@@ -130,7 +146,7 @@ class LazyTensor:
         return LazyTensor(_with(self.shape, axis, length), self.dtype, pieces)
 
     def at(self, corner: Shape, shape: Shape) -> "LazyTensor":
-        """This tensor as a box, starting at `corner`, of a larger, unfilled one."""
+        """Place this tensor in a larger, unfilled one, with its first element at `corner`."""
         pieces = tuple(
             Piece(
                 tuple([range(s.start + by, s.stop + by, s.step) for s, by in zip(box, corner)]),
@@ -143,9 +159,12 @@ class LazyTensor:
         return LazyTensor(shape, self.dtype, pieces)
 
     def transposed(self) -> "LazyTensor":
+        """Return the tensor with its axes reversed."""
         return self.permuted(range(len(self.shape))[::-1])
 
     def permuted(self, axes: Sequence[int]) -> "LazyTensor":
+        """Return the tensor with its axes in the given order."""
+
         def moved(items: tuple[T, ...]) -> tuple[T, ...]:
             return tuple([items[axis] for axis in axes])
 
@@ -155,7 +174,7 @@ class LazyTensor:
         return LazyTensor(moved(self.shape), self.dtype, pieces)
 
     def unstack(self) -> list["LazyTensor"]:
-        """The tensors along the first axis."""
+        """Split the tensor into those along its first axis."""
         found: list[list[Piece]] = [[] for _ in range(self.shape[0])]
         for box, store, offset, strides in self.pieces:
             for step, index in enumerate(box[0]):
@@ -163,7 +182,7 @@ class LazyTensor:
         return [LazyTensor(self.shape[1:], self.dtype, tuple(pieces)) for pieces in found]
 
     def reshaped(self, shape: Shape) -> "LazyTensor":
-        """The same elements under another shape. Each piece must be a run of them, as stored."""
+        """Return the same elements in another shape. Each piece must be stored contiguously."""
         if prod(shape) != prod(self.shape):
             raise UnshardError(f"a tensor of shape {list(self.shape)} is not {list(shape)}.")
         pieces, old, new = [], row_major(self.shape), row_major(shape)
@@ -184,7 +203,7 @@ Equal = Callable[[LazyTensor, LazyTensor], bool | None]
 
 
 def unread(a: LazyTensor, b: LazyTensor) -> None:
-    """Be the `Equal` of a caller that reads no values."""
+    """Stand in for an `Equal` where no values may be read."""
 
 
 def main_dtype(tensors: Mapping[str, LazyTensor]) -> DType | None:
@@ -197,7 +216,7 @@ def main_dtype(tensors: Mapping[str, LazyTensor]) -> DType | None:
 
 
 def overlay(parts: Sequence[LazyTensor]) -> LazyTensor:
-    """One tensor from several of one shape, each of which fills a part."""
+    """Combine tensors of one shape, each of which fills a different part of it."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -211,6 +230,15 @@ def overlay(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def concat(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
+    """Join tensors along an axis, as `torch.cat` does, without reading them.
+
+    Args:
+        parts: The tensors, which must agree in dtype and in every other axis.
+        axis: The axis to join them along.
+
+    Example:
+        weight = concat([shard_of_rank_0, shard_of_rank_1], axis=1)
+    """
     if any(axis >= len(part.shape) for part in parts):
         raise UnshardError(f"a shard of it has no axis {axis}. The checkpoint is damaged.")
     length, placed, start = sum(part.shape[axis] for part in parts), [], 0
@@ -221,6 +249,7 @@ def concat(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
 
 
 def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
+    """Join tensors along a new first axis."""
     layers = []
     for index, part in enumerate(parts):
         side = range(index, index + 1)
@@ -232,7 +261,7 @@ def stack(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def rows(tensor: LazyTensor, ranges: Iterable[range], axis: int = 0) -> LazyTensor:
-    """The given rows, joined in order."""
+    """Return the given ranges of rows, joined in order."""
     parts = [tensor.take(axis, wanted) for wanted in ranges]
     return parts[0] if len(parts) == 1 else concat(parts, axis)
 
@@ -240,7 +269,7 @@ def rows(tensor: LazyTensor, ranges: Iterable[range], axis: int = 0) -> LazyTens
 def scattered(
     tensor: LazyTensor, ranges: Iterable[range], length: int, axis: int = 0
 ) -> LazyTensor:
-    """The reverse of `rows`: the tensor's rows, dealt out over a longer, unfilled one."""
+    """Deal a tensor's rows out to ranges of a longer, unfilled tensor. `rows` undoes this."""
     parts, start = [], 0
     for to in ranges:
         parts.append(tensor.take(axis, range(start, start + len(to))).spread(axis, to, length))
@@ -249,6 +278,7 @@ def scattered(
 
 
 def zeros(shape: Shape, dtype: DType) -> LazyTensor:
+    """Return a tensor of zeros, which is stored nowhere."""
     return LazyTensor.view(None, shape, dtype)
 
 
@@ -260,12 +290,13 @@ def with_rows(tensor: LazyTensor, length: int) -> LazyTensor:
 
 
 def offset_of(tensor: LazyTensor, box: Box) -> int:
-    """How many bytes into a row-major copy of the tensor a box starts."""
+    """Return the byte at which a box starts in a row-major copy of the tensor."""
     steps = zip(box, row_major(tensor.shape))
     return tensor.dtype.size * sum(side.start * stride for side, stride in steps)
 
 
 def slices(box: Box) -> tuple[slice, ...]:
+    """Return a box as an index for numpy or torch."""
     return tuple([slice(side.start, side.stop, side.step) for side in box])
 
 
@@ -277,6 +308,7 @@ def whole_box(shape: Shape) -> Box:
 
 @lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
+    """Return the strides of a contiguous tensor of this shape."""
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -286,11 +318,12 @@ def row_major(shape: Shape) -> Shape:
 
 @lru_cache(maxsize=1024)
 def is_row_major(shape: Shape, strides: Shape) -> bool:
+    """Tell whether strides are contiguous. The stride of an axis of length 1 does not matter."""
     return all(n == 1 or got == want for n, got, want in zip(shape, strides, row_major(shape)))
 
 
 def blocks(shape: Shape, most: int) -> Iterator[Box]:
-    """Boxes of up to `most` elements that follow each other in row-major order."""
+    """Cut a shape into boxes of up to `most` elements, in row-major order."""
     if not all(shape):
         return
     whole = tuple(map(range, shape))
@@ -306,7 +339,7 @@ def blocks(shape: Shape, most: int) -> Iterator[Box]:
 
 
 def _run_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Box]:
-    """The elements `start` to `stop` in row-major order: at most 2n - 1 boxes for n axes."""
+    """Cover the elements from `start` to `stop`, in row-major order, with a few boxes."""
     if len(shape) < 2:
         yield (range(start, stop),) if shape else ()
         return
@@ -328,6 +361,7 @@ def _with(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
 
 
 def _common(a: range, b: range) -> range:
+    """Return the indexes that are in both ranges."""
     low, high = max(a.start, b.start), min(a.stop, b.stop)
     if a.step == b.step == 1:
         return range(low, high)

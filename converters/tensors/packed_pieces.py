@@ -1,4 +1,4 @@
-"""The pieces of a tensor that hundreds of ranks share, in 12 bytes each."""
+"""The pieces of a tensor that is split over hundreds of ranks, stored in 12 bytes each."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape
 
 
 class Pattern(NamedTuple):
-    """By rank, what all tensors of one shape and placement have in common."""
+    """What all tensors of one shape and placement have in common, with an entry for each rank."""
 
     boxes: Sequence[Box]
     paths: Sequence[str]
@@ -20,12 +20,13 @@ class Pattern(NamedTuple):
 
     @classmethod
     def of(cls, pieces: Sequence[Any]) -> "Pattern":
+        """Take the pattern from one tensor's pieces."""
         rows = [(box, b.path, b.size, offset, strides) for box, b, offset, strides in pieces]
         return cls(*zip(*rows))
 
 
 class PackedPieces(Sequence[Piece]):
-    """Makes each piece when it is asked for."""
+    """A sequence of pieces that makes each one only when it is asked for."""
 
     __slots__ = ("_crcs", "_pattern", "_starts")
 
@@ -69,7 +70,7 @@ class PackedPieces(Sequence[Piece]):
 
 
 def files_of(tensors: Iterable[LazyTensor]) -> set[str]:
-    """The files that the tensors draw on, found without making their shards."""
+    """Return the files that hold the tensors, without unpacking any `PackedPieces`."""
     found: set[str] = set()
     for tensor in tensors:
         if isinstance(tensor.pieces, PackedPieces):

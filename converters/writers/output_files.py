@@ -1,4 +1,4 @@
-"""Dividing a plan's tensors among safetensors files."""
+"""Dividing a model's tensors among safetensors files."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,8 @@ _HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides 
 
 @dataclass(frozen=True)
 class OutputFile:
+    """A file of tensors: a header, and then each tensor's bytes in order."""
+
     name: str
     """The file's path inside the output folder."""
     tensors: Sequence[Named]
@@ -35,7 +37,7 @@ class OutputFile:
         write(block, start)
 
     def placed(self) -> Iterator[tuple[str, LazyTensor, int]]:
-        """Each tensor, and the byte that it starts at."""
+        """Yield each tensor with its name and the byte that it starts at."""
         start = len(self.header)
         for name, tensor in self.tensors:
             yield name, tensor, start
@@ -43,7 +45,7 @@ class OutputFile:
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as `2GB` or `500MiB`."""
+    """Return a size in bytes, given as a number or as text such as `2GB` or `500MiB`."""
     found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(size).strip().upper())
     count = found and int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS[found[2] or ""])
     if not count:
@@ -52,12 +54,16 @@ def parse_size(size: int | str) -> int:
 
 
 def one_file(name: str, tensors: Sequence[Named]) -> OutputFile:
+    """Lay tensors out in a single file."""
     # Wider types first, so that every tensor is aligned.
     return OutputFile(name, sorted(tensors, key=lambda named: -named[1].dtype.size))
 
 
 def model_files(tensors: Sequence[Named], most: int) -> list[OutputFile]:
-    """As few files as `most` allows, and of even size, so that their writers finish together."""
+    """Lay tensors out in as few files of at most `most` bytes as possible.
+
+    The files get even sizes, so that the threads or ranks that write them finish together.
+    """
     sizes = [t.nbytes + len(ascii(name)) + len(str(t.shape)) + _ENTRY for name, t in tensors]
     most = max(most - _HEADER, 1)
     count = len(_starts(sizes, most))
@@ -75,6 +81,7 @@ def model_files(tensors: Sequence[Named], most: int) -> list[OutputFile]:
 
 
 def _starts(sizes: Sequence[int], most: int) -> list[int]:
+    """Return the index of each file's first tensor, if files are filled up to `most` bytes."""
     starts, filled = [0], 0
     for index, size in enumerate(sizes):
         if (filled and filled + size > most) or index - starts[-1] >= _MOST_TENSORS:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from unshard.converters.checks.copies import check_copies, equal
+from unshard.converters.checks.divergence import note_divergence
 from unshard.converters.checks.duplicates import check_duplicates
 from unshard.converters.findings import Findings
 from unshard.converters.hf_model import HfModel
@@ -76,6 +77,7 @@ def plan_model(
 def check_values(model: HfModel, workers: int | None) -> None:
     """Refuse shards that are equal to each other, and copies that are not."""
     check_duplicates(model)
+    note_divergence(model)
     check_copies(model.replicas, workers, model.findings)
     model.findings.refuse()
 

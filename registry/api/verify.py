@@ -54,6 +54,7 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """Whether every check passed."""
         failed = self.problems or (self.logits and self.logits.problems)
         return not failed and (self.tensors is None or self.tensors.ok)
 

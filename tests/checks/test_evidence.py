@@ -4,10 +4,20 @@ import random
 import shutil
 import zlib
 
+import numpy as np
 import pytest
 
-from support.corpus import assert_converted, case_args, case_options, copy_case
+from support.corpus import (
+    assert_converted,
+    assert_same,
+    case_args,
+    case_options,
+    copy_case,
+    expected,
+    load_tensors,
+)
 from support.faults import flip
+from support.folders import LLAMA, model_folder
 from unshard.converters.reading.checksums import Checksums
 from unshard.converters.tensors.lazy import Blob
 from unshard.registry import UnshardError, convert, inspect, open_checkpoint
@@ -83,3 +93,10 @@ def test_a_rank_file_that_is_a_copy_of_another_is_refused(
     case = copy_case(name, tmp_path)
     shutil.copyfile(next(case.rglob(original)), next(case.rglob(replaced)))
     refused(case / "ckpt", *case_args(case), words=["copy of the other", "--allow-mismatch"])
+
+
+def test_a_run_that_diverged_is_converted_with_a_note(tmp_path, out):
+    tensors = {name: tensor * np.float32("nan") for name, tensor in expected(LLAMA).items()}
+    report = convert(model_folder(tmp_path / "in", tensors), out)
+    assert "diverged" in " ".join(report.notes)
+    assert_same(load_tensors(out), tensors)

@@ -10,6 +10,7 @@ from unshard.tools.cli.terminal import say_json, say_table
 
 
 def archs(args: Namespace) -> int:
+    """Run `unshard archs`."""
     found = [_described(provided) for provided in all_specs()]
     if args.json:
         say_json(found)

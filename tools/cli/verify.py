@@ -16,7 +16,7 @@ from unshard.tools.cli.terminal import progress_bar, say, say_json, say_table
 
 _WORST = 10
 _MOVED = 1000
-"""Beside another model, what differs is the answer, and not a fault."""
+"""With `--against`, the differences are what the user asked to see, so more are shown."""
 
 
 def verify(args: Namespace) -> int:
@@ -41,6 +41,7 @@ def _read_text(path: str) -> str:
 
 
 def show(result: Verification, most: int = _WORST) -> None:
+    """Print a verification, with a table of the `most` tensors that differ most."""
     if result.tensors:
         _show_tensors(result.tensors, most)
     if result.logits:

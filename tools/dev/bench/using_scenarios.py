@@ -1,6 +1,7 @@
 """Using a checkpoint without converting it: iterating, loading, averaging, and running it."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -21,14 +22,16 @@ CONFIGS["full"]["experts"] = deepseek_v3(4, 0, 64) | _WIDE  # 2.5 GB of experts,
 CONFIGS["tiny"]["experts"] = deepseek_v3(2, 0, 16)
 
 _ITERATE = """
-import sys
+import sys, time
+import ml_dtypes  # It gives numpy bfloat16, and takes a second to import.
+start = time.perf_counter()
 from unshard.registry import open_checkpoint
 with open_checkpoint(sys.argv[1], "np") as model:
     size = 0
     for name, tensor in model:
         size += tensor.nbytes
         del tensor
-print("bytes", size)
+print("bytes", size, "seconds", time.perf_counter() - start)
 """
 _LOAD = """
 import sys
@@ -51,9 +54,13 @@ def _check_size(job):
 def _script(name, code, check=_check_size):
     def figures(job):
         sizes = _sizes(job)
-        return {"counts": {"model MB": sum(sizes) / 1e6, "largest MB": max(sizes) / 1e6}}
+        counts = {"model MB": sum(sizes) / 1e6, "largest MB": max(sizes) / 1e6}
+        timed = re.search(r"seconds (\S+)", job.log.read_text())
+        return {"counts": counts} | ({"seconds": float(timed[1])} if timed else {})
 
-    command = lambda job: [sys.executable, "-c", code, job.source]  # noqa: E731
+    def command(job):
+        return [sys.executable, "-c", code, job.source]
+
     return Contender(name, command, check, figures=figures)
 
 
