@@ -16,7 +16,6 @@ from unshard.registry import verify
 
 pytestmark = pytest.mark.slow
 MOE = "megatron-dist-qwen3moe-ep2-tp2"
-STORY = "a tall grey heron stood in the cold pond and waited for one small fish to swim by " * 3
 
 
 def whole_logits(folder, tokens):
@@ -111,32 +110,19 @@ def test_a_model_that_writes_into_its_weights_is_loaded_whole(tmp_path):
 
 @pytest.fixture(scope="module")
 def trained_run(tmp_path_factory):
-    """A small model that has learnt STORY, in rank files that do not record their ranks."""
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    """A trained model, in rank files that do not record their ranks."""
+    from support import story
 
-    words = sorted(set(STORY.split()))
-    vocab = {word: n for n, word in enumerate([*words, *(f"?{n}" for n in range(32 - len(words)))])}
-    inner = Tokenizer(models.WordLevel(vocab, "?0"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 8}
-    config = LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
-    torch.manual_seed(0)
-    model, ids = LlamaForCausalLM(config), torch.tensor([inner.encode(STORY).ids])
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
-    for _ in range(30):
-        optimizer.zero_grad()
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-    run = tmp_path_factory.mktemp("run")
+    model, run = next(story.training(steps=30)), tmp_path_factory.mktemp("run")
     tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-    save_rank_files(run, config.to_dict(), tensors, Layout(stages=(1,), tp=2))
-    PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(run / "huggingface")
+    save_rank_files(run, model.config.to_dict(), tensors, Layout(stages=(1,), tp=2))
+    story.tokenizer().save_pretrained(run / "huggingface")
     return run
 
 
 def test_swapped_rank_files_fail_where_the_sound_checkpoint_passes(cli, trained_run, tmp_path):
+    from support.story import STORY
+
     (tmp_path / "story.txt").write_text(STORY, encoding="utf-8-sig")
     flags = "--logits", "--text", tmp_path / "story.txt"
     sound = json.loads(cli("verify", trained_run, *flags, "--json").out)["logits"]
@@ -156,5 +142,5 @@ def test_a_text_that_cannot_be_used_is_refused(cli, tmp_path):
     for contents, word in (b" \n", "too short"), ("héron".encode("utf-16"), "UTF-8"):
         text.write_bytes(contents)
         assert word in cli("verify", model, "--logits", "--text", text, status=2).err
-    text.write_text(STORY)
+    text.write_text("The heron waited.")
     assert "--logits" in cli("verify", model, "--against", model, "--text", text, status=2).err

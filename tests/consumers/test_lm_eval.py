@@ -57,7 +57,7 @@ def test_the_manuals_example_gives_the_score_of_the_converted_model(cli, site, t
     cli("convert", save, tmp_path / "model")
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/local.yaml").write_text(TASK)
-    rows = [{"question": f"w{n} w{n + 5} w9", "answer": f"w{2 * n}"} for n in range(3, 12)]
+    rows = [{"question": f"w{n} w{n + 5} w9", "answer": f" w{2 * n}"} for n in range(3, 12)]
     (tmp_path / "questions.json").write_text(json.dumps(rows))
     (example,) = re.findall(r"(?ms)^```python\n(# Needs lm-eval.*?)^```", PAGE.read_text())
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(tmp_path)}

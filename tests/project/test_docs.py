@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,20 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory):
+    from support import workshop
+
+    workshop.furnish(folder := tmp_path_factory.mktemp("workshop"))
+    return folder
+
+
+@pytest.fixture
+def workshop(clone, furnished):
+    """A working directory with the run folders that the examples name."""
+    return shutil.copytree(furnished, clone, dirs_exist_ok=True)
+
+
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     for name in ("tests", "docs"):
@@ -38,7 +53,7 @@ def untimed(text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
-def test_the_commands_run_and_print_what_is_shown(cli, clone, page):
+def test_the_commands_run_and_print_what_is_shown(cli, workshop, page):
     _, *sessions = re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))
     assert sessions
     for session in sessions:
@@ -58,6 +73,15 @@ def test_the_readmes_first_command_converts(cli, clone):
     command = blocks(ROOT / "README.md", "sh")[0].split("&&")[-1]
     cli(*shlex.split(command)[1:])
     assert_converted(clone / "out" / "qwen2", CASE)
+
+
+@pytest.mark.slow
+def test_the_examples_of_using_a_checkpoint_run(workshop):
+    names = {}
+    for block in blocks(ROOT / "docs" / "without-converting.md", "python"):
+        if not block.startswith("# Needs "):
+            exec(block, names)
+    assert names["rows"].shape[0] == 16 and names["tokenizer"]("heron")["input_ids"]
 
 
 @pytest.mark.slow
@@ -139,7 +163,8 @@ def test_the_manual_mentions_only_flags_that_exist():
     ours = {f for command in reference.commands().values() for f in command._option_string_actions}
     theirs = {
         *("--load", "--use-checkpoint-args", "--rope-scaling-factor", "--padded-vocab-size"),
-        *("--enable-mixed-moe-lora-format", "--only", "--repeats", "--help"),
+        *("--enable-mixed-moe-lora-format", "--only", "--repeats", "--help", "--quick"),
+        *("--ckpt-format", "--load-format"),
     }
     named = {flag for page in PAGES for flag in re.findall(r"`(--[\w-]+)", page.read_text())}
     assert named - ours - theirs == set()
