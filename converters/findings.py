@@ -49,8 +49,6 @@ class Mismatch(NamedTuple):
 
     text: str
     setting: str = ""
-    moves_rows: bool = False
-    """It changes which rows go where, not only what the model computes."""
 
 
 class RoundingErrors:

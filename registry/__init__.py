@@ -11,13 +11,11 @@ if TYPE_CHECKING:
     from unshard.registry.api.check_spec import check_spec
     from unshard.registry.api.convert import convert
     from unshard.registry.api.inspect import inspect
-    from unshard.registry.api.live import (
-        get_weight_loader,
-        get_weight_saver,
-        iter_hf_weights,
-        load_hf,
-        save_hf,
-    )
+    from unshard.registry.api.live.deltas import WeightDeltas
+    from unshard.registry.api.live.load import load_hf
+    from unshard.registry.api.live.save import save_hf
+    from unshard.registry.api.live.stream import TensorInfo, iter_hf_weights, list_hf_weights
+    from unshard.registry.api.live.verl import get_weight_loader, get_weight_saver
     from unshard.registry.api.load_model import load_model, load_tokenizer
     from unshard.registry.api.open_checkpoint import open_checkpoint
     from unshard.registry.api.to_megatron import to_megatron
@@ -28,9 +26,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Report",
+    "TensorInfo",
     "UnknownArchitectureError",
     "UnshardError",
     "Verification",
+    "WeightDeltas",
     "average",
     "check_spec",
     "convert",
@@ -40,6 +40,7 @@ __all__ = [
     "hookimpl",
     "inspect",
     "iter_hf_weights",
+    "list_hf_weights",
     "load_hf",
     "load_model",
     "load_spec",
@@ -52,22 +53,25 @@ __all__ = [
 
 _HOMES = {
     "Report": "converters.writers.report",
+    "TensorInfo": "registry.api.live.stream",
     "Verification": "registry.api.verify",
+    "WeightDeltas": "registry.api.live.deltas",
     "average": "registry.api.average",
     "check_spec": "registry.api.check_spec",
     "convert": "registry.api.convert",
     "get_spec": "registry.lookup",
-    "get_weight_loader": "registry.api.live",
-    "get_weight_saver": "registry.api.live",
+    "get_weight_loader": "registry.api.live.verl",
+    "get_weight_saver": "registry.api.live.verl",
     "hookimpl": "registry.hooks",
     "inspect": "registry.api.inspect",
-    "iter_hf_weights": "registry.api.live",
-    "load_hf": "registry.api.live",
+    "iter_hf_weights": "registry.api.live.stream",
+    "list_hf_weights": "registry.api.live.stream",
+    "load_hf": "registry.api.live.load",
     "load_model": "registry.api.load_model",
     "load_spec": "registry.spec_file",
     "load_tokenizer": "registry.api.load_model",
     "open_checkpoint": "registry.api.open_checkpoint",
-    "save_hf": "registry.api.live",
+    "save_hf": "registry.api.live.save",
     "to_megatron": "registry.api.to_megatron",
     "verify": "registry.api.verify",
 }

@@ -77,14 +77,6 @@ WORKED_OUT_FROM = {
     "softmax_scale_factor": "rotary_scaling_factor and mscale_all_dim",
 }
 """Settings that unshard works out, each with the recorded settings that messages should name."""
-MOVES_ROWS = (
-    *("num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
-    *("num_moe_experts", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
-    *("linear_num_key_heads", "linear_num_value_heads"),
-    *("linear_key_head_dim", "linear_value_head_dim"),
-    *("mamba_num_heads", "mamba_head_dim", "mamba_num_groups", "mamba_state_dim"),
-)
-"""The settings that decide which rows go where, not only what the model computes."""
 ROUTING = (
     *("moe_router_pre_softmax", "moe_router_topk_scaling_factor"),
     *("moe_router_num_groups", "moe_router_group_topk"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from unshard.arch.errors import listing
-from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.findings import Findings
 from unshard.converters.reading.reader import BLOCK, Reader
 from unshard.converters.reading.workers import run_queues
 from unshard.converters.sources.catalogue import Replica
@@ -95,6 +95,6 @@ def check_copies(replicas: Sequence[Replica], workers: int | None, findings: Fin
             f"the ranks' copies of {listing(differing, 4)} {how}, so either the files are from "
             f"different saves or {cause} (going on uses the first copy)"
         )
-        findings.mismatches.append(Mismatch(text, moves_rows=unrelated))
+        findings.mismatch(text)
     if apart:
         findings.leave_out(f"The ranks' copies of {listing(apart, 4)} differ; the first is used.")

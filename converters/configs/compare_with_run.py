@@ -50,7 +50,7 @@ def disagreements(spec: Spec, config: Config, run: Run) -> Iterator[Mismatch]:
             )
         else:
             text = f"the run's {_shown(setting, run)}, but this {spec.name} model has {value!r}"
-        yield Mismatch(text, setting, setting in known.MOVES_ROWS)
+        yield Mismatch(text, setting)
     trained, kept = run.get("vocab_size"), language_config(config, spec).get("vocab_size")
     if type(trained) is int and type(kept) is int and trained > kept:
         yield Mismatch(

@@ -89,9 +89,11 @@ def _read(path: StoragePath, start: int) -> tuple[dict[str, LazyTensor], Any]:
         return tensors, metadata
 
 
-def make_header(tensors: Sequence[tuple[str, DType, Shape]]) -> bytes:
+def make_header(
+    tensors: Sequence[tuple[str, DType, Shape]], metadata: dict[str, str] | None = None
+) -> bytes:
     """Return the bytes that come before the data of these tensors, which follow in this order."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name, dtype, shape in tensors:
         start, end = end, end + prod(shape) * dtype.size

@@ -27,7 +27,7 @@ from unshard.arch.megatron import modules
 from unshard.arch.megatron.modules import EXPERT, GROUPED_EXPERT_KEY, GROUPED_EXPERTS, canonical
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, PARALLEL_SIZES
 from unshard.arch.names.adapters import Factor, factor_of
-from unshard.converters.findings import Findings, Mismatch, about
+from unshard.converters.findings import Findings, about
 from unshard.converters.gather.cuts import Joiner
 from unshard.converters.gather.producer_spec import ProducerSpec
 from unshard.converters.gather.split_experts import one_by_one
@@ -204,7 +204,7 @@ def _check_not_fully_sharded(
             "no file says whether this release did; load it in the same Megatron and layout, and "
             "save it without FSDP2"
         )
-        findings.mismatches.append(Mismatch(text, "use_torch_fsdp2", moves_rows=True))
+        findings.mismatch(text, "use_torch_fsdp2")
 
 
 def _tp_sizes_in_chunks(tensors: Tensors, producer_spec: ProducerSpec) -> dict[str, int]:

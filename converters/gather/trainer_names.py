@@ -12,7 +12,7 @@ from unshard.arch.names import transformers
 from unshard.arch.names.rewrites import Rewrite, Rewrites, renamed
 from unshard.arch.names.trainer_names import TrainerNames
 from unshard.converters.configs.hf_config import Config, class_of, language_config
-from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.findings import Findings
 from unshard.converters.gather.rewrite_steps import Stepper
 from unshard.converters.tensors.lazy import LazyTensor, Tensors
 
@@ -90,7 +90,7 @@ def _check_config(trainer: TrainerNames, config: Config, findings: Findings) -> 
     for name, value in trainer.config.items():
         if config.get(name, value) != value:
             said = f"{trainer.trainer}'s model has {name} = {value}, but the config has"
-            findings.mismatches.append(Mismatch(f"{said} {config[name]}", moves_rows=True))
+            findings.mismatch(f"{said} {config[name]}")
     findings.unproven.append(
         f"That the config's RoPE and epsilon are the run's: {trainer.trainer} keeps them in its "
         "code."

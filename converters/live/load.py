@@ -1,4 +1,4 @@
-"""Filling a running model, from files or from a state dict."""
+"""Fill a running model from a checkpoint's files, or from a state dict on the first rank."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,87 +7,109 @@ import torch
 
 from unshard.arch import UnshardError
 from unshard.converters.build_model import build_model, gather_sources
-from unshard.converters.checks.copies import check_copies, equal
+from unshard.converters.checks import copies
+from unshard.converters.configs.hf_config import Config, with_head
 from unshard.converters.findings import Findings
 from unshard.converters.hf_model import HfModel
-from unshard.converters.live import modules
 from unshard.converters.live.exchange import Exchange
-from unshard.converters.live.live_model import LiveModel, refuse_moved_rows, say
-from unshard.converters.live.load_plan import apart, find_fills, head_of_its_own, tied_pair
+from unshard.converters.live.fills import Fill, find_fills
+from unshard.converters.live.live_model import LiveModel, warn
 from unshard.converters.live.read_parameters import read_parameters
 from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.live.schedule import Delivery, schedule
+from unshard.converters.live.torch_tensors import check_usable, dtype_of, torch_dtype, view
 from unshard.converters.sources.catalogue import Catalogue
-from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, slices
+from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece, Tensors, slices, unread
+
+
+def keeping_heads(a: LazyTensor, b: LazyTensor) -> bool:
+    """Be the `Equal` of a source that is to be loaded, which reads only to compare with zeros.
+
+    The source keeps every head that it stores, and `find_fills` compares those that matter.
+    """
+    return a == b if any(piece.store for piece in b.pieces) else copies.equal(a, b)
+
+
+def source_config(model: LiveModel) -> Config:
+    """Return the config for a source that has none. Its class leaves the source any head."""
+    request = model.plan.request
+    return with_head(request.config, request.spec, "lm", 0)
 
 
 def from_files(model: LiveModel, source: HfModel) -> None:
-    """Collective. Each rank reads its share."""
-    group, live, findings = model.group, model.hf, Findings(allow_lossy=True)
-    with group.sync_errors_slow():
-        _check_writable(model)
-        # Comparing the source's copies reads whole tensors, so one rank does it for all.
-        if group.rank == 0:
-            check_copies(source.replicas, None, source.findings)
-            refuse_moved_rows(source.findings)
-            if (pair := tied_pair(live, model.prepared.parameters, source)) and not equal(*pair):
-                raise head_of_its_own()
-        fills = find_fills(live, model.prepared.parameters, source, findings)
-    model.agree_on([(name, values.dtype, len(values.pieces)) for name, values, _ in fills])
-    with group.sync_errors_slow():
-        read_parameters(model, fills)
-        source.require_unchanged()
-    say(group, [*source.origin.dequantised, *findings.remarks])
+    """Fill the model from a source's files. Every rank must call this, and reads its own share."""
+    group, findings = model.group, _findings(model)
+
+    def fills() -> list[Fill]:
+        return find_fills(model.plan, source, unread if group.rank else copies.equal, findings)
+
+    found = group.run_slow(fills)
+    group.require_same([(name, values.dtype, len(values.pieces)) for name, values, _ in found])
+    read_parameters(model, found)
+    group.run_slow(source.require_unchanged)
+    with group.sync_errors():
+        warn(group, [*source.origin.dequantised, *findings.remarks])
 
 
-def from_rank_zero(
+def from_first_rank(
     model: LiveModel, state: Mapping[str, torch.Tensor] | None, bucket_size: int
 ) -> None:
-    """Collective. Rank 0 sends each rank the pieces that it holds."""
-    group, live, findings = model.group, model.hf, Findings(allow_lossy=True)
+    """Fill the model from the first rank's state dict, by sending each rank its own pieces."""
+    group, findings = model.group, _findings(model)
     views, tensors = {}, []
     with group.sync_errors():
-        _check_writable(model)
         if group.rank == 0:
             if not state:
                 raise UnshardError("the state dict is empty on rank 0, which must hold all of it.")
             views, tensors = _views(state), [tensor.detach() for tensor in state.values()]
     stored = Catalogue(naming="hf", tensors=group.first(views), exported=True)
+
+    def values(tensor: LazyTensor) -> torch.Tensor:
+        whole = torch.zeros(tensor.shape, dtype=torch_dtype(tensor.dtype))
+        for piece in tensor.pieces:
+            if isinstance(piece.store, Held):
+                whole[piece.slices].copy_(view(tensors[piece.store.number], piece))
+        return whole
+
+    def equal(a: LazyTensor, b: LazyTensor) -> bool | None:
+        return None if group.rank else torch.equal(values(a), values(b))
+
     with group.sync_errors():
-        request = replace(model.prepared.request, head=None, any_head=True, lora="merge")
-        found = Findings()
-        source = build_model(gather_sources(stored, None, request, found), request, apart, found)
-        if group.rank == 0 and (pair := tied_pair(live, model.prepared.parameters, source)):
-            by_view = dict(zip(views.values(), tensors))
-            if not torch.equal(by_view[pair[0]], by_view[pair[1]]):
-                raise head_of_its_own()
-        fills = find_fills(live, model.prepared.parameters, source, findings)
+        config, of_source = source_config(model), _findings(model)
+        request = replace(model.plan.request, config=config, any_head=False, lora="merge")
+        contents = gather_sources(stored, None, request, of_source)
+        source = build_model(contents, request, LazyTensor.__eq__, of_source)
+        of_source.refuse()
+        fills = find_fills(model.plan, source, equal, findings)
     parts = [(f.values, piece) for f in fills for piece in f.target.pieces if piece.store]
-    deliveries = [
-        Delivery(values.crop(p.box), model.prepared.replica_groups(p)) for values, p in parts
-    ]
-    replica_groups = ReplicaGroups([[0]])
-    exchange = Exchange(group, replica_groups, tensors, model.device)
+    holders = model.plan.replica_groups.holders
+    deliveries = [Delivery(t.crop(piece.box), holders(piece)) for t, piece in parts]
+    first_rank = ReplicaGroups([[0]])
+    exchange = Exchange(group, first_rank, tensors, model.device)
     sink = _Parameters(model, [piece for _, piece in parts])
-    exchange.run(schedule(deliveries, replica_groups, group.rank, bucket_size), sink)
-    say(group, findings.remarks)
+    exchange.run(schedule(deliveries, first_rank, group.rank, bucket_size), sink)
+    with group.sync_errors():
+        warn(group, findings.remarks)
 
 
-def _check_writable(model: LiveModel) -> None:
-    for name, tensor in zip(model.local.names, model.local.tensors):
-        modules.check_usable(name, tensor, writing=True)
+def _findings(model: LiveModel) -> Findings:
+    """Return empty findings that let pass what the user allowed."""
+    allowed = model.hf.findings
+    return Findings(allow_mismatch=allowed.allow_mismatch, allow_lossy=allowed.allow_lossy)
 
 
-def _views(state: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
+def _views(state: Mapping[str, torch.Tensor]) -> Tensors:
     views = {}
     for number, (name, tensor) in enumerate(state.items()):
-        modules.check_usable(name, tensor, writing=True)
-        shape, dtype = tuple(tensor.shape), modules.dtype_of(tensor)
+        check_usable(name, tensor, writing=True)
+        shape, dtype = tuple(tensor.shape), dtype_of(tensor)
         views[name] = LazyTensor.view(Held(0, number), shape, dtype, 0, tensor.stride())
     return views
 
 
 class _Parameters:
+    """A sink that copies each delivery into the places where this rank holds a piece."""
+
     def __init__(self, model: LiveModel, pieces: Sequence[Piece]) -> None:
         self._model, self._pieces = model, pieces
 

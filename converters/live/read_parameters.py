@@ -1,20 +1,24 @@
-"""Reading a source's files into this rank's parameters, each byte once for a whole TP group.
+"""Read a source's files into this rank's parameters, each byte once for a whole TP group.
 
 A rank's columns of a matrix lie in short runs, and storage fetches all that is between them. So
-each rank of the group reads a band of whole rows, and the group gathers the bands.
+each rank of a Megatron TP group reads a band of whole rows, and the group gathers the bands.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from unshard.arch.megatron.modules import EXPERT
 from unshard.converters.live import modules
+from unshard.converters.live.fills import Fill
 from unshard.converters.live.live_model import LiveModel
-from unshard.converters.live.load_plan import Fill
+from unshard.converters.live.torch_group import TorchGroup
+from unshard.converters.live.torch_tensors import from_bytes, torch_dtype
 from unshard.converters.reading.reader import TASK, Reader, boxes
 from unshard.converters.tensors.lazy import LazyTensor
 
@@ -22,92 +26,114 @@ from unshard.converters.tensors.lazy import LazyTensor
 class _Read(NamedTuple):
     values: LazyTensor
     target: LazyTensor
-    tp_group: Any = None
-    """With a group, `target` takes its members' values in turn, `rows` rows from each."""
-    rows: int = 0
+    band_rows: int = 0
+    """For a band: `target` takes this many rows from each member of the group in turn."""
+
+    @property
+    def nbytes(self) -> int:
+        """The read's size. A band counts in full, so that all members count alike."""
+        if self.band_rows:
+            return self.band_rows * self.values.shape[1] * self.values.dtype.size
+        return self.values.nbytes
 
 
 def read_parameters(model: LiveModel, fills: Iterable[Fill]) -> None:
-    """Collective. A rank that fails still joins its groups' gathers, and raises after the last."""
-    groups, failure = modules.process_groups(model.local.chunks[0]), None
-    reads = (read for fill in fills for read in _reads(model, fill, groups))
+    """Read the fills into the parameters. Every rank must call this."""
+    tp_groups = _tp_groups(model)
+    own: list[Fill] = []
+    banded: dict[str, list[_Read]] = {"tp": [], "etp": []}
+    for fill in fills:
+        axis = "etp" if EXPERT.fullmatch(fill.name) else "tp"
+        bands = list(_bands(model, fill, tp_groups[axis])) if axis in tp_groups else []
+        banded[axis] += bands
+        if not bands:
+            own.append(fill)
     with Reader() as reader:
-        for batch in _batches(reads):
-            try:
-                blocks = [] if failure else _blocks(reader, [read.values for read in batch])
-            except Exception as error:
-                blocks, failure = [], error
-            for number, read in enumerate(batch):
-                block = blocks[number] if blocks else None
-                if read.tp_group:
-                    block = _gathered(read, block, model.group.device)
-                if block is None or failure:
-                    continue
-                for piece in read.target.pieces:
-                    for view in model.views(piece):
-                        view.copy_(block[piece.slices])
-    if failure:
-        raise failure
+        with model.group.sync_errors_slow():
+            for batch in _batches(read for fill in own for read in _shares(model, fill)):
+                for read, data in zip(batch, _read(reader, batch)):
+                    _put(model, read, _typed(data, read.values))
+        for axis, reads in banded.items():
+            # TP groups work apart from each other, and then wait for the slowest.
+            with model.group.sync_errors_slow():
+                for batch in _batches(reads):
+                    group = tp_groups[axis]
+                    for read, data in zip(batch, group.run_slow(partial(_read, reader, batch))):
+                        _put(model, read, _gathered(read, _typed(data, read.values), group))
 
 
-def _reads(model: LiveModel, fill: Fill, groups: dict[str, Any]) -> Iterator[_Read]:
-    name, values, target = fill
-    tp_group = groups.get("etp" if EXPERT.fullmatch(name) else "tp")
-    if tp_group and len(values.shape) == 2 and _is_cut_over(tp_group, target, model):
-        strides = values.pieces[0].strides
-        turned = [t.transposed() if strides[0] < strides[1] else t for t in (values, target)]
-        if turned[1].pieces[0].shape[1] < turned[0].pieces[0].shape[1]:
-            yield from _bands(turned[0], turned[1], tp_group)
-            return
-    for piece in filter(model.views, target.pieces):
-        own, place = values.crop(piece.box), target.crop(piece.box)
+def _tp_groups(model: LiveModel) -> dict[str, TorchGroup]:
+    if not model.local.is_megatron:
+        return {}
+    found = modules.process_groups(model.local.chunks[0])
+    return {axis: TorchGroup(found[axis]) for axis in ("tp", "etp") if axis in found}
+
+
+def _shares(model: LiveModel, fill: Fill) -> Iterator[_Read]:
+    """Yield the reads of just those pieces of a parameter that this rank holds."""
+    for piece in filter(model.views, fill.target.pieces):
+        own, place = fill.values.crop(piece.box), fill.target.crop(piece.box)
         yield from (_Read(own.crop(box), place.crop(box)) for box in boxes(own))
 
 
-def _is_cut_over(tp_group: Any, target: LazyTensor, model: LiveModel) -> bool:
-    """Whether each member holds some of it, and none all. They come to the same answer."""
-    replica_groups = [model.prepared.replica_groups(piece) for piece in target.pieces]
-    members = dist.get_process_group_ranks(tp_group)
-    return all(
-        0 < sum(rank in held for held in replica_groups) < len(replica_groups) for rank in members
-    )
+def _bands(model: LiveModel, fill: Fill, group: TorchGroup) -> Iterator[_Read]:
+    """Yield this rank's bands of a matrix, if the group cuts it across the rows of its file."""
+    _, values, target = fill
+    if len(values.shape) != 2 or not values.pieces or not _is_cut_over(group, target, model):
+        return
+    strides = values.pieces[0].strides
+    if strides[0] < strides[1]:
+        values, target = values.transposed(), target.transposed()
+    if target.pieces[0].shape[1] >= values.pieces[0].shape[1]:
+        return
+    every = range(values.shape[0])
+    rows = min(len(next(boxes(values))[0]), -(-len(every) // group.size))
+    for start in every[:: rows * group.size]:
+        shared = every[start : start + rows * group.size]
+        band = values.take(0, shared[group.rank * rows : (group.rank + 1) * rows])
+        yield _Read(band, target.take(0, shared), rows)
 
 
-def _bands(values: LazyTensor, target: LazyTensor, tp_group: Any) -> Iterator[_Read]:
-    every, members, own = range(values.shape[0]), tp_group.size(), tp_group.rank()
-    rows = min(len(next(boxes(values))[0]), -(-len(every) // members))
-    for start in every[:: rows * members]:
-        shared = every[start : start + rows * members]
-        band = values.take(0, shared[own * rows : (own + 1) * rows])
-        yield _Read(band, target.take(0, shared), tp_group, rows)
+def _is_cut_over(group: TorchGroup, target: LazyTensor, model: LiveModel) -> bool:
+    """Tell whether each member holds some of a tensor, and none holds all of it."""
+    holders = [model.plan.replica_groups.holders(piece) for piece in target.pieces]
+    if not any(model.group.rank in held for held in holders):
+        return False
+    members = map(model.group.global_ranks.index, group.global_ranks)
+    return all(0 < sum(rank in held for held in holders) < len(holders) for rank in members)
 
 
 def _batches(reads: Iterable[_Read]) -> Iterator[list[_Read]]:
     batch, size = [], 0
     for read in reads:
         batch.append(read)
-        if (size := size + read.values.nbytes) >= TASK:
+        if (size := size + read.nbytes) >= TASK:
             yield batch
             batch, size = [], 0
-    yield batch
+    if batch:
+        yield batch
 
 
-def _blocks(reader: Reader, tensors: list[LazyTensor]) -> list[torch.Tensor]:
+def _read(reader: Reader, batch: list[_Read]) -> list[NDArray[np.uint8]]:
+    tensors = [read.values for read in batch]
     with reader.expecting(tensors):
-        data = [reader.read(tensor).reshape(-1).view(np.uint8) for tensor in tensors]
-    return [_typed(torch.from_numpy(own), tensor) for own, tensor in zip(data, tensors)]
+        return [reader.read(tensor).reshape(-1).view(np.uint8) for tensor in tensors]
 
 
-def _typed(data: torch.Tensor, like: LazyTensor) -> torch.Tensor:
-    dtype = modules.torch_dtype(like.dtype)
-    return data.view(dtype).view(like.shape) if len(data) else torch.empty(like.shape, dtype=dtype)
+def _typed(data: NDArray[np.uint8], like: LazyTensor) -> torch.Tensor:
+    return from_bytes(torch.from_numpy(data), like.dtype, like.shape)
 
 
-def _gathered(read: _Read, band: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    shape = read.tp_group.size(), read.rows, read.values.shape[1]
-    bands = torch.empty(shape, dtype=modules.torch_dtype(read.values.dtype), device=device)
+def _gathered(read: _Read, band: torch.Tensor, group: TorchGroup) -> torch.Tensor:
+    shape = group.size, read.band_rows, read.values.shape[1]
+    bands = torch.empty(shape, dtype=torch_dtype(read.values.dtype), device=group.device)
     own = torch.zeros_like(bands[0])
-    if band is not None:
-        own[: len(band)] = band
-    dist.all_gather(list(bands.view(torch.uint8)), own.view(torch.uint8), group=read.tp_group)
+    own[: len(band)] = band
+    dist.all_gather(list(bands.view(torch.uint8)), own.view(torch.uint8), group.process_group)
     return bands.flatten(0, 1)
+
+
+def _put(model: LiveModel, read: _Read, block: torch.Tensor) -> None:
+    for piece in read.target.pieces:
+        for view in model.views(piece):
+            view.copy_(block[piece.slices])

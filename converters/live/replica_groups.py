@@ -1,4 +1,4 @@
-"""Which ranks hold a piece of the model."""
+"""Find the ranks that hold a piece of the model."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from unshard.converters.tensors.lazy import Held, Piece, Store
 
 
 class Ranks:
-    """A set of ranks in order. Equal sets are made once, so they compare by identity."""
+    """An ordered set of ranks. Each distinct set is made once, so sets compare by identity."""
 
     def __init__(self, members: Iterable[int]) -> None:
         self.members = frozenset(members)
@@ -24,38 +24,55 @@ class Ranks:
 
 
 class ReplicaGroups:
+    """The ranks of each replica group, and the tensors of other groups that are copies too."""
+
     def __init__(self, groups: Sequence[Sequence[int]], replicas: Iterable[Replica] = ()) -> None:
-        self._groups = groups
-        self._group_of = {rank: group for group, ranks in enumerate(groups) for rank in ranks}
-        self._sets: dict[frozenset[int], Ranks] = {}
+        self._groups = [frozenset(ranks) for ranks in groups]
+        self._by_groups: dict[frozenset[int], Ranks] = {}
+        self._by_members: dict[frozenset[int], Ranks] = {}
         self._copies: dict[Store, list[tuple[int, int, Store]]] = defaultdict(list)
-        for name, kept, copy, *_ in replicas:
+        for replica in replicas:
+            kept, copy = replica.kept, replica.copy
             if (kept.shape, kept.dtype) != (copy.shape, copy.dtype):
-                raise UnshardError(f"the ranks' copies of {name} differ in shape or dtype.")
+                raise UnshardError(f"the ranks' copies of {replica.name} differ in shape or dtype.")
             for a, b in zip(kept.pieces, copy.pieces):
                 if a._replace(store=b.store) == b and a.store != b.store:
                     self._copies[a.store].append((a.offset, _last(a), b.store))
 
-    def __call__(self, piece: Piece) -> Ranks:
-        """For arithmetic, those that hold all of its inputs, which may be none."""
-        groups = self._groups_of(piece)
-        if groups not in self._sets:
-            self._sets[groups] = Ranks(rank for group in groups for rank in self._groups[group])
-        return self._sets[groups]
+    def first_copies(self) -> "ReplicaGroups":
+        """Return the groups as if each tensor existed only on the first rank that holds it."""
+        return ReplicaGroups([[min(ranks)] for ranks in self._groups])
 
-    def on(self, rank: int, piece: Piece) -> list[int]:
-        """The numbers of all of a rank's tensors that have it."""
-        group = self._group_of.get(rank)
-        return [store.number for store in self._stores(piece) if store.group == group]
+    def holders(self, piece: Piece) -> Ranks:
+        """Return the ranks that hold a piece, or all the inputs of a computed piece."""
+        if isinstance(piece.store, Computed):
+            inputs = piece.store.inputs(window(piece)[0])
+            each = {self.holders(part) for tensor in inputs for part in stored_pieces(tensor)}
+            if len(each) == 1:
+                return each.pop()
+            members = [ranks.members for ranks in each] or [frozenset()]
+            return self._ranks(frozenset.intersection(*members))
+        groups = frozenset(store.group for store in self._stores(piece))
+        if groups not in self._by_groups:
+            members = [self._groups[group] for group in groups]
+            self._by_groups[groups] = self._ranks(frozenset[int]().union(*members))
+        return self._by_groups[groups]
 
-    def _groups_of(self, piece: Piece) -> frozenset[int]:
-        if not isinstance(piece.store, Computed):
-            return frozenset(store.group for store in self._stores(piece))
-        inputs = piece.store.inputs(window(piece)[0])
-        each = [self._groups_of(part) for tensor in inputs for part in stored_pieces(tensor)]
-        return frozenset.intersection(*each) if each else frozenset()
+    def holds(self, rank: int, store: Held) -> bool:
+        """Tell whether a rank is in the replica group of a store."""
+        return rank in self._groups[store.group]
+
+    def numbers_on(self, rank: int, piece: Piece) -> list[int]:
+        """Return the numbers of all the tensors in which a rank has a piece."""
+        return [store.number for store in self._stores(piece) if self.holds(rank, store)]
+
+    def _ranks(self, members: frozenset[int]) -> Ranks:
+        if members not in self._by_members:
+            self._by_members[members] = Ranks(members)
+        return self._by_members[members]
 
     def _stores(self, piece: Piece) -> Iterator[Held]:
+        """Yield a piece's own store, and every store that has a copy of the piece."""
         stores = [piece.store]
         for store in stores:
             if isinstance(store, Held):
@@ -66,4 +83,5 @@ class ReplicaGroups:
 
 
 def _last(piece: Piece) -> int:
+    """Return the offset of a piece's last element in its store."""
     return piece.offset + sum((n - 1) * stride for n, stride in zip(piece.shape, piece.strides))

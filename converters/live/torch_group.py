@@ -1,30 +1,36 @@
-"""The ranks of torch.distributed's default group, as a team."""
+"""The ranks of a torch.distributed process group, which share their errors."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from unshard.arch import UnshardError
 from unshard.converters.group import Group
 
 T = TypeVar("T")
-_FAILED = -1
+_FAILED, _BUSY = -1, 1 << 30
+"""What a rank reports in place of the number of its step."""
+_HEARTBEAT_SECONDS = 0.25
 _PATIENCE = timedelta(days=1)
-"""Ranks wait for the slowest one's files, which can take hours."""
+"""How long the ranks wait for the slowest one's files, which can take hours."""
 _APART = (
     "the ranks are in different calls. Make every call on all ranks, and read "
-    "iter_hf_weights to its end on each, whether it receives or not."
+    "iter_hf_weights to its end on each, whether the rank receives or not."
 )
 
 
-def _backend_device() -> torch.device:
-    """Where the backend wants the tensors that it sends: NCCL and its kin on their accelerator."""
-    for entry in str(dist.get_backend_config()).split(","):
+def _backend_device(process_group: Any) -> torch.device:
+    """Return the device on which a group's backend wants the tensors that it sends."""
+    for entry in str(dist.get_backend_config(process_group)).split(","):
         kind, _, backend = entry.partition(":")
         if kind != "cpu" and backend.endswith("ccl"):
             return torch.device(kind, getattr(torch, kind).current_device())
@@ -32,42 +38,65 @@ def _backend_device() -> torch.device:
 
 
 class TorchGroup(Group):
-    rounds = 0
-    """How often this process has told the others how it fared."""
+    """A process group, by default the whole job. Its methods count ranks within the group."""
 
-    def __init__(self) -> None:
+    reports = 0
+    """How often this process has told other ranks how it fared."""
+
+    def __init__(self, process_group: Any = None) -> None:
         if not dist.is_initialized():
             raise UnshardError("torch.distributed is not initialised. Call this inside the job.")
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.device = _backend_device()
+        self.process_group = process_group
+        known = process_group is None or isinstance(process_group, dist.ProcessGroup)
+        if not known or dist.get_rank(process_group) < 0:
+            raise UnshardError(
+                "group must be a torch.distributed process group that this rank belongs to."
+            )
+        self.rank, self.size = dist.get_rank(process_group), dist.get_world_size(process_group)
+        self.global_ranks: list[int] = dist.get_process_group_ranks(
+            dist.group.WORLD if process_group is None else process_group
+        )
+        self.device = _backend_device(process_group)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.process_group)
         return values
 
     def first(self, value: T, rank: int = 0) -> T:
         held = [value if self.rank == rank else None]
-        dist.broadcast_object_list(held, rank)
+        dist.broadcast_object_list(held, self.global_ranks[rank], self.process_group)
         return cast(T, held[0])
 
     def table(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's numbers, in one small message."""
+        """Return every rank's numbers. All ranks must give equally many."""
         own = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         rows = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(rows, own)
+        dist.all_gather(rows, own, self.process_group)
         return torch.stack(rows).tolist()
 
+    def maxima(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return, for each place in an array, the greatest of the ranks' numbers."""
+        shared = torch.from_numpy(numbers).to(self.device, copy=True)
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.process_group)
+        return shared.cpu().numpy()
+
     def bounds(self, number: int) -> tuple[int, int]:
-        """The least and the greatest of the ranks' numbers, in one small message."""
-        both = torch.tensor([-number, number], dtype=torch.int64, device=self.device)
-        dist.all_reduce(both, dist.ReduceOp.MAX)
-        least, greatest = both.tolist()
-        return -least, greatest
+        """Return the least and the greatest of the ranks' numbers."""
+        negated, greatest = self.maxima(np.array([-number, number], np.int64)).tolist()
+        return -negated, greatest
+
+    def require_same(self, choices: object) -> None:
+        """Refuse if the ranks' choices differ, since each would wait for the wrong messages."""
+        least, greatest = self.bounds(zlib.crc32(repr(choices).encode()))
+        if least != greatest:
+            raise UnshardError(
+                "the ranks were given different arguments, paths or configs. Give all the same."
+            )
 
     @contextmanager
     def sync_errors(self, step: int = 0) -> Iterator[None]:
-        """Ranks that meet here with different `step`s have lost each other, and all raise."""
+        """Raise any rank's error on all. Ranks that meet here with different steps raise too."""
         try:
             yield
         except Exception as error:
@@ -77,20 +106,30 @@ class TorchGroup(Group):
         if failures := self.report(None, step):
             raise UnshardError(*failures)
 
+    def run_slow(self, work: Callable[[], T], step: int = 0) -> T:
+        """Return the result of `work`, which may be slow, and raise any rank's error on all.
+
+        NCCL's watchdog ends a process that waits long in a collective. So the work runs in a
+        thread, and a busy rank keeps answering the others. The work must not use the accelerator.
+        """
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(work)
+            while not wait([result], _HEARTBEAT_SECONDS).done:
+                self.bounds(_BUSY)
+        with self.sync_errors(step):
+            return result.result()
+
     @contextmanager
     def sync_errors_slow(self) -> Iterator[None]:
-        """`together`, for a block that may take one rank longer than the group's timeout.
-
-        NCCL's watchdog ends a process that waits in a collective, so these wait at the store.
-        """
-        store, own = dist.distributed_c10d._get_default_store(), TorchGroup.rounds
+        """Do as `run_slow` does, for a block in this thread. The ranks wait at the job's store."""
+        store, own = dist.distributed_c10d._get_default_store(), TorchGroup.reports
         try:
             store.add("unshard/probe", 1)
-        except RuntimeError:  # A store in a file, on a full disk. Nobody may wait there for us.
+        except RuntimeError:  # The store is a file on a full disk, so nobody may wait there.
             own = _FAILED
         least, greatest = self.bounds(own)
-        TorchGroup.rounds = max(TorchGroup.rounds, greatest)
-        key = f"unshard/{greatest}"
+        TorchGroup.reports = max(TorchGroup.reports, greatest)
+        key = f"unshard/{zlib.crc32(repr(self.global_ranks).encode())}/{greatest}"
         with self.sync_errors():
             try:
                 yield
@@ -101,27 +140,58 @@ class TorchGroup(Group):
                     store.wait([f"{key}/all"], _PATIENCE)
 
     def report(self, failure: str | None, step: int = 0) -> list[str]:
-        """Tells the other ranks how this one fared, and returns each distinct failure."""
-        TorchGroup.rounds += 1
-        least, greatest = self.bounds(step if failure is None else _FAILED)
+        """Tell the other ranks how this one fared, and return each distinct failure."""
+        TorchGroup.reports += 1
+        greatest = _BUSY
+        while greatest == _BUSY:
+            least, greatest = self.bounds(step if failure is None else _FAILED)
         if least == greatest != _FAILED:
             return []
         firsts: dict[str, int] = {}
-        for rank, text in enumerate(self.gather(failure)):
+        for rank, text in zip(self.global_ranks, self.gather(failure)):
             if text is not None:
                 firsts.setdefault(text, rank)
         return [f"on rank {rank}: {text}" for text, rank in firsts.items()] or [_APART]
 
 
+class Alone(TorchGroup):
+    """The only process of a program that has not initialised torch.distributed."""
+
+    def __init__(self) -> None:
+        self.process_group, self.global_ranks, self.device = None, [0], torch.device("cpu")
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def first(self, value: T, rank: int = 0) -> T:
+        return value
+
+    def table(self, numbers: Sequence[int]) -> list[list[int]]:
+        return [list(numbers)]
+
+    def maxima(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        return numbers
+
+    def sync_errors_slow(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return self.sync_errors()
+
+
+def job_group(process_group: Any) -> TorchGroup:
+    """Return the given group, or else the whole job, which may be one process with no group."""
+    alone = process_group is None and not (dist.is_available() and dist.is_initialized())
+    return Alone() if alone else TorchGroup(process_group)
+
+
 class _OwnGroup(TorchGroup):
-    def sync_errors_slow(self) -> Any:
-        """Its group waits long enough, and notices at once if a rank dies."""
+    """A group that unshard made. Its timeout is long, and it notices at once if a rank dies."""
+
+    def sync_errors_slow(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self.sync_errors()
 
 
 @contextmanager
 def launched_group() -> Iterator[TorchGroup]:
-    """The job's own group, or one made from the variables that torchrun sets."""
+    """Yield the job's own group, or one that is made from the variables that torchrun sets."""
     if dist.is_initialized():
         yield TorchGroup()
         return

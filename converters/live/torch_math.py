@@ -1,17 +1,37 @@
 """Arithmetic on blocks in torch, on whichever device they are."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
 
-from unshard.converters.live.modules import torch_dtype
+from unshard.converters.live.torch_tensors import torch_dtype
 from unshard.converters.tensors.computed import overflow
 from unshard.converters.tensors.dtypes import DType
 
 
 class TorchMath:
+    """The `Math` of a running job. Reading a result stalls a GPU, so checks wait for `catch_up`."""
+
     xp: Any = torch
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Callable[..., None], tuple[torch.Tensor, ...]]] = []
+
+    def later(self, function: Callable[..., None], *scalars: torch.Tensor) -> None:
+        self._waiting.append((function, scalars))
+
+    def catch_up(self) -> None:
+        """Call the functions that were given to `later`, after one copy of all their numbers."""
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        scalars = [scalar for _, own in waiting for scalar in own]
+        device = scalars[0].device
+        numbers = iter(torch.stack([s.to(device, torch.float32) for s in scalars]).tolist())
+        for function, own in waiting:
+            function(*islice(numbers, len(own)))
 
     def floats(self, block: torch.Tensor, dtype: DType) -> torch.Tensor:
         return block.float()
@@ -19,12 +39,16 @@ class TorchMath:
     def rounded(self, values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
         cast = values.to(torch_dtype(dtype))
         # Codes are in range already, and torch has few operations for them.
-        narrowed = cast is not values and 1 < dtype.size <= values.element_size()
-        suspect = (
-            narrowed and cast.numel() and not torch.stack(torch.aminmax(cast)).isfinite().all()
-        )
-        if suspect and (cast.isinf() & values.isfinite()).any():
-            raise overflow(name, dtype)
+        if cast is values or not 1 < dtype.size <= values.element_size() or not cast.numel():
+            return cast
+        if cast.is_cpu and torch.stack(torch.aminmax(cast)).isfinite().all():
+            return cast
+
+        def refuse(overflowed: float) -> None:
+            if overflowed:
+                raise overflow(name, dtype)
+
+        self.later(refuse, (cast.isinf() & values.isfinite()).any())
         return cast
 
     def cast(self, block: torch.Tensor, source: DType, target: DType, name: str) -> torch.Tensor:
@@ -35,6 +59,3 @@ class TorchMath:
             # The job may have TF32 on, which would cut fp32 factors to ten bits.
             return (left.double() @ right.double()).float()
         return left @ right
-
-    def later(self, function: Callable[..., None], *scalars: torch.Tensor) -> None:
-        function(*map(float, scalars))

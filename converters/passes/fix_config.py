@@ -10,7 +10,7 @@ from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MTP, MTP_LAYER
 from unshard.arch.names.transformers import MTP_COUNTS, MTP_NAME
 from unshard.converters.configs.hf_config import Config, language_config, levels, with_language
-from unshard.converters.findings import Findings, Mismatch
+from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents, is_quantised
 from unshard.converters.request import Request
 from unshard.converters.runs.token_ids import stated_ids
@@ -156,7 +156,7 @@ def _shrunk(rows: int, kept: int, source: Contents, request: Request, findings: 
         return rows
     if not request.spec and source.hub.known:  # A spec refuses the embedding by its shape.
         text = f"the config's vocab_size is {kept}, but the embedding has only {rows} rows"
-        findings.mismatches.append(Mismatch(text, "vocab_size", moves_rows=True))
+        findings.mismatch(text, "vocab_size")
     return kept
 
 
@@ -177,7 +177,7 @@ def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings
         kept = tokens
     text = f"the config's vocab_size is {kept}, but the embedding has {rows} rows"
     if rows - kept >= _MOST_PADDING:
-        findings.mismatches.append(Mismatch(text, "vocab_size", moves_rows=True))
+        findings.mismatch(text, "vocab_size")
     trained = run.get("vocab_size")
     is_padding = trained <= kept if type(trained) is int else _pads_to(kept, rows, source)
     if rows > kept and not is_padding:

@@ -17,7 +17,7 @@ from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.loading.pretrained import model_class, quiet_transformers
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import LazyTensor, zeros
-from unshard.registry.api.live import iter_hf_weights
+from unshard.registry.api.live.stream import iter_hf_weights
 from unshard.registry.lookup import get_spec
 
 
@@ -96,7 +96,7 @@ def _logit_gap(spec: Spec, config: Config, model: Any, kind: Any, hf_config: Any
     tokens = torch.randint(vocab, (2, length), generator=torch.Generator().manual_seed(0))
     device = next(chunk.parameters()).device
     with torch.no_grad(), _randomised(chunk):
-        weights = iter_hf_weights(chunk, config, arch=spec, dtype="float32")
+        weights = iter_hf_weights(chunk, config, arch=spec, dtype="float32", allow_mismatch=True)
         state = {name: tensor.cpu() for name, tensor in weights}
         places = torch.arange(length, device=device).expand(2, length)
         future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)

@@ -107,7 +107,7 @@ def _request(
     named = None if base else find_named([*save.base_names, *save.tokenizer_names], save)
     folder, config = _find_config(save, base, named, options, fallback)
     needed = any(each.checkpoint.needs_spec for each in (save, base) if each)
-    spec = _find_spec(config, options.arch, needed, use_spec)
+    spec = spec_of(config, options.arch, needed, use_spec)
     derived, run = config is None, {**(base.settings if base else {}), **save.settings}
     if config is None:
         assert spec is not None
@@ -130,10 +130,10 @@ def _request(
     return Request(
         spec=spec,
         trainers=registry().trainers,
-        config=_as_this_family(described.config, spec, findings),
+        config=as_this_family(described.config, spec, findings),
         config_folder=folder,
         config_derived=derived,
-        names_beside_config=_tensor_names_in(folder) if spec and needed and form_of(spec) else (),
+        names_beside_config=tensor_names_in(folder) if spec and needed and form_of(spec) else (),
         side_files=described.files,
         base=base,
         producer=producer_named(options.producer),
@@ -191,7 +191,7 @@ def example_in(folder: StoragePath | None) -> Tensors:
     return {}
 
 
-def _tensor_names_in(folder: StoragePath | None) -> Collection[str]:
+def tensor_names_in(folder: StoragePath | None) -> Collection[str]:
     """Return the names of the tensors in a config's folder. An index alone is enough."""
     with suppress(UnshardError):  # Nothing else needs those files, so they may be damaged.
         if folder and (folder / hf_files.INDEX).is_file():
@@ -231,7 +231,7 @@ def _report_derived(config: Config, source: Save, findings: Findings) -> None:
         )
 
 
-def _as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Config:
+def as_this_family(config: Config, spec: Spec | None, findings: Findings) -> Config:
     """Record a mismatch if the config names another family than the one that was asked for."""
     stated = find_spec(config.get("model_type")) if spec else None
     if not (spec and stated and stated.hf_class() != spec.hf_class()):
@@ -279,7 +279,7 @@ def _found_config(folder: StoragePath) -> tuple[StoragePath, Config]:
     return folder, config
 
 
-def _find_spec(
+def spec_of(
     config: Config | None, arch: str | Spec | None, needed: bool, use_spec: bool
 ) -> Spec | None:
     """Return the family's spec. `needed` says that the format cannot be read without one."""

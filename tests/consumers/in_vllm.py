@@ -12,7 +12,7 @@ from vllm import LLM, SamplingParams
 from vllm.config import PoolerConfig
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
-from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader import DefaultModelLoader
 
 from consumers import plain_kernels
 
@@ -75,16 +75,14 @@ def adapted_logprobs(base, adapter, ids):
     return _logprobs(_engine(base, enable_lora=True), ids, LoRARequest("one", 1, str(adapter)))
 
 
-def streamed_logprobs(folder, ids, stream):
-    """Into a new engine: the CPU build repacks weights, and a running one keeps its first."""
-
-    @register_model_loader("stream")
-    class FromStream(DefaultModelLoader):
-        def load_weights(self, model, model_config):
-            missing = dict(model.named_parameters()).keys() - model.load_weights(stream)
-            assert not missing, missing
-
-    return logprobs(folder, ids, load_format="stream")
+def updated_logprobs(folder, ids, method, kwargs, stream=None):
+    """Serve, make one call on the workers, and serve again. Return both answers."""
+    plain_kernels.install_experts()  # The CPU build's own reload is wrong for packed experts.
+    engine = _engine(folder)
+    before = _logprobs(engine, ids)
+    engine.collective_rpc(method, kwargs=kwargs | ({"weights_iterator": stream} if stream else {}))
+    engine.reset_prefix_cache()
+    return before, _logprobs(engine, ids)
 
 
 def image_logprobs(folder, ids, image):

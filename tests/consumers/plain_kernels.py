@@ -56,6 +56,10 @@ def install():
     cpu_attn.CPUAttentionBackendImpl.forward = _attend
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = lambda *_: None
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
+    install_experts()
+
+
+def install_experts():
     CPUUnquantizedExperts.apply = _mix
     CPUUnquantizedExperts.process_weights_after_loading = lambda *_: None
     CPUUnquantizedExperts._supports_grouped_gemm = lambda *_: (True, None)

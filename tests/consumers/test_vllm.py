@@ -4,17 +4,14 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed as dist
 from PIL import Image
 from safetensors.torch import load_file
 
 from consumers import trained
-from consumers.trained import config_folder, layout_of, wide
+from consumers.trained import config_folder, wide
 from support import hf_models, lora_modules
-from support import megatron as mcore
 from support.corpus import case_args, folder_of, packed, read_json
-from support.live import TOKENS, on_ranks, random_model, read_folder
-from unshard.registry import iter_hf_weights
+from support.live import TOKENS, read_folder
 from unshard.registry.lookup import spec_for
 
 
@@ -118,24 +115,6 @@ def test_lora(vllm, cli, tmp_path, ckpt, out, trainer, lora):
         assert_logits(vllm.call("logprobs", out, TOKENS), logits)
     else:
         assert_logits(vllm.call("adapted_logprobs", base, out, TOKENS), logits)
-
-
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v3"])
-def test_a_live_model_streams_into_load_weights(vllm, tmp_path, family):
-    config = wide(family) | {"tie_word_embeddings": family == "qwen2"}
-    folder = config_folder(config, tmp_path / "hf")
-
-    @on_ranks(2, **layout_of(config))
-    def results():
-        models = random_model(config)
-        logits = mcore.logits(models, TOKENS)
-        stream = iter_hf_weights(models, config, ranks=0, bucket_size="200KB")
-        if dist.get_rank():
-            return list(stream)
-        return logits, vllm.call("streamed_logprobs", folder, TOKENS, stream=stream)
-
-    logits, logprobs = results[0]
-    assert_logits(logprobs, logits)
 
 
 def _codes(tensors):

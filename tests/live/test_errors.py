@@ -36,9 +36,15 @@ def test_an_unknown_architecture_is_a_value_error_at_once():
         get_weight_saver("qwen22")
 
 
-def test_a_call_outside_a_job_is_refused():
-    with pytest.raises(UnshardError, match="not initialised"):
-        iter_hf_weights([], CONFIG)
+def test_a_megatron_model_outside_a_job_is_refused(live):
+    import torch.distributed as dist
+
+    @live.on_ranks(1)
+    def _():
+        models = live.random_model(CONFIG)
+        dist.destroy_process_group()
+        with pytest.raises(UnshardError, match="not initialised"):
+            iter_hf_weights(models, CONFIG)
 
 
 def test_a_wrong_config_on_one_rank_or_on_all(live, out):
@@ -50,6 +56,7 @@ def test_a_wrong_config_on_one_rank_or_on_all(live, out):
         ({"num_hidden_layers": 6}, "num_hidden_layers"),
         ({"intermediate_size": 48}, "48"),
         ({"vocab_size": 9000}, "9000"),
+        ({"rope_theta": 7.0}, "rope_theta"),
     ]
 
     @live.on_ranks(4, tp=2, pp=2)
@@ -59,18 +66,11 @@ def test_a_wrong_config_on_one_rank_or_on_all(live, out):
         for change, word in faults:
             all_refuse(live, models, CONFIG | change if odd else CONFIG, out, "rank 2" * (not odd))
             all_refuse(live, models, CONFIG | change, out, word)
-        for change in ({"vocab_size": 48}, {"rope_theta": 7.0}):
+        for change in ({"max_position_embeddings": 48}, {"eos_token_id": 7}):
             all_refuse(live, models, CONFIG | change if odd else CONFIG, out, "different")
         all_refuse(live, models, out / "nowhere" if odd else CONFIG, out, "config.json")
         all_refuse(live, live.mcore.build_model(CONFIG, vocab=9000), CONFIG, out, "9000 rows")
         live.assert_equal(dict(iter_hf_weights(models, CONFIG)), wanted)
-
-
-def test_a_setting_that_the_tensors_cannot_show_gives_a_warning(live):
-    @live.on_ranks(2, tp=2)
-    def _():
-        with live.warns_on_rank_zero("rope_theta is 7.0"):
-            dict(iter_hf_weights(live.random_model(CONFIG), CONFIG | {"rope_theta": 7.0}))
 
 
 def test_wrong_or_unequal_arguments(live, out):
@@ -87,7 +87,7 @@ def test_wrong_or_unequal_arguments(live, out):
             ({"ranks": []}, "one or more"),
             ({"bucket_size": "big" if rank else 100}, "not a size"),
             ({"dtype": "int8"}, "int8"),
-            ({"lora": "adapter"}, "no LoRA adapters"),
+            ({"lora": "adapter"}, "has no adapters"),
             ({"lora": "both"}, "merge, base, adapter"),
             ({"head": "token"}, "no value head"),
             ({"arch": "llama"}, "bias"),

@@ -59,6 +59,102 @@ def test_fp8_parameters_are_exported_through_their_own_dequantize(live, out):
             load_hf(models, CONFIG, out)
 
 
+def blockwise(weight):
+    """A weight as TransformerEngine's `Float8BlockwiseQTensor` holds it, with padded scales."""
+    import torch
+
+    rows, columns = weight.shape
+    peaks = weight.float().abs().view(rows // 128, 128, columns // 128, 128).amax((1, 3))
+    scales = 2 ** (peaks / 448).log2().ceil()
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    kind = wrapper_class("Float8BlockwiseQTensor", dequantize=lambda self: self.plain)
+    made = kind((codes.float() * spread).to(weight.dtype))
+    made._rowwise_data, made._fp8_dtype, made._is_2D_scaled = codes.view(torch.uint8), "kE4M3", True
+    padding = 0, -scales.shape[1] % 4
+    made._rowwise_scale_inv = torch.nn.functional.pad(scales, padding, value=float("nan"))
+    return made
+
+
+@pytest.mark.parametrize("head_dim", [128, 64])
+def test_fp8_blocks_pass_through_where_they_line_up(live, head_dim):
+    import torch
+
+    config = TINY["llama"] | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": head_dim}
+
+    @live.on_ranks(2, tp=2)
+    def _():
+        models = live.random_model(config, dtype=torch.bfloat16)
+        for parameter in models[0].parameters():  # So that each block has a scale of its own.
+            parameter.data.t().mul_(2 ** (torch.arange(len(parameter)) // 128))
+        wrap_linears(models, blockwise)
+        trained = dict(iter_hf_weights(models, config))
+        with live.warns_on_rank_zero("second time") if head_dim == 64 else nullcontext():
+            sent = dict(iter_hf_weights(models, config, quantize="fp8", bucket_size="100KB"))
+        inexact = []
+        for name in (name for name in trained if f"{name}_scale_inv" in sent):
+            spread = sent[f"{name}_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+            if not torch.equal(sent[name].float() * spread, trained[name].float()):
+                inexact.append(name.split(".")[-2])
+        assert len(sent) == len(trained) + 7
+        assert inexact == ([] if head_dim == 128 else ["k_proj", "v_proj"])
+
+
+def test_single_grouped_weights_are_read_and_loaded(live, out):
+    import torch
+
+    config = TINY["qwen3_moe"] | {"num_hidden_layers": 1}
+    quantised = wrapper_class("MXFP8Tensor", dequantize=lambda self: self.plain)
+    kind = wrapper_class("GroupedTensor", split_into_quantized_tensors=None)
+
+    def group(models, quantizer):
+        """Replace `weight0`, `weight1` and so on by one parameter, as TransformerEngine does."""
+        for linear in models[0].decoder.layers[0].mlp.experts.values():
+            members = [parameter.data for parameter in linear._parameters.values()]
+            grouped = kind(torch.stack(members))
+            grouped.quantizer, grouped.rowwise_data = quantizer, grouped.plain.view(-1)
+            grouped.quantized_tensors = list(map(quantised, members))
+            linear._parameters = dict.fromkeys(linear._parameters) | {"weight": grouped}
+        return models
+
+    @live.on_ranks(4, tp=2, ep=2, etp=2)
+    def _():
+        wanted = dict(iter_hf_weights(live.random_model(config), config))
+        for quantizer in (object(), None):
+            models = group(live.use_transformer_engine_names(live.random_model(config)), quantizer)
+            live.assert_exports(models, config, wanted, out)
+        other = group(live.use_transformer_engine_names(live.random_model(config, seed=1)), None)
+        load_hf(other, config, out)
+        live.assert_equal(dict(iter_hf_weights(other, config)), wanted)
+
+
+def test_a_slow_write_keeps_no_rank_waiting_in_a_collective(live, out):
+    import torch.distributed as dist
+
+    from unshard.converters.live.save import _Files
+
+    @live.on_ranks(2, tp=2)
+    def _():
+        models, write, stalled = live.random_model(CONFIG), _Files.write, []
+
+        def write_slowly(sink):
+            """Hold the first blocks back until the ranks have been through two more collectives."""
+            if sink._unwritten and dist.get_rank() == 1 and not stalled:
+                stalled.append(reductions.call_count)
+                while reductions.call_count < stalled[0] + 3:
+                    time.sleep(0.02)
+            write(sink)
+
+        with (
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reductions,
+            mock.patch.object(_Files, "write", write_slowly),
+        ):
+            save_hf(models, CONFIG, out, max_shard_size="20KB", bucket_size="20KB")
+        assert len(stalled) == dist.get_rank()
+        live.assert_equal(live.read_folder(out), dict(iter_hf_weights(models, CONFIG)))
+
+
 def test_a_tensor_subclass_that_is_not_known_is_refused_both_ways(live, out):
     @live.on_ranks(2, tp=2)
     def _():

@@ -182,7 +182,7 @@ def test_the_model_decides_whether_the_head_is_tied(live, out):
 def test_save_hf_writes_converts_folder_with_one_writer_for_each_file(live, cli, out):
     from unittest import mock
 
-    from unshard.converters.live import export
+    from unshard.converters.live import save
 
     origin = CORPUS / TIED / "ckpt" / "huggingface"
     cli("convert", origin.parent, out / "offline", "--max-shard-size", "8KB", "--dtype", "float16")
@@ -191,7 +191,7 @@ def test_save_hf_writes_converts_folder_with_one_writer_for_each_file(live, cli,
     def written():
         models, files = live.load_case(TIED), []
         for name, alone in ("spread", False), ("alone", True):
-            with mock.patch.object(export, "begun", wraps=export.begun) as begun:
+            with mock.patch.object(save, "begun", wraps=save.begun) as begun:
                 options = {"max_shard_size": "8KB", "dtype": "float16", "rank0_only": alone}
                 report = save_hf(models, origin, out / name, **options)
             assert sorted(report.files) == sorted(snapshot(out / name))

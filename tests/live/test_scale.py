@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 from support.families import TINY
-from unshard.registry import get_spec, get_weight_loader, get_weight_saver, iter_hf_weights, load_hf
+from unshard.converters.tensors.dtypes import DTYPES
+from unshard.registry import get_weight_loader, get_weight_saver, iter_hf_weights, load_hf
 
 pytestmark = pytest.mark.slow
 
@@ -54,14 +55,11 @@ def counted():
         yield calls
 
 
-def simulated(config, layout, bucket_size):
-    from unshard.converters.live.export import stream_schedule
-    from unshard.converters.live.live_model import prepare
-    from unshard.converters.request import Request
+def simulated(config, layout, bucket_size, **options):
+    from unshard.converters.live.stream import stream_schedule
 
-    request = Request(spec=get_spec(config["model_type"]), config=config)
-    prepared = prepare(layout.ranks(config), {}, request)
-    return prepared.hf, stream_schedule(prepared, tuple(range(layout.world)), 0, bucket_size)
+    plan, everyone = layout.plan(config, **options), tuple(range(layout.world))
+    return plan.hf, stream_schedule(plan, plan.replica_groups, everyone, 0, bucket_size)
 
 
 def test_all_ranks_get_the_model_for_one_broadcast_of_it_as_the_simulation_says(live):
@@ -96,6 +94,15 @@ def test_traffic_and_descriptions_do_not_grow_with_the_job():
         assert not pairs(buckets)
         descriptions.append({text for _, text in layout.ranks(config)})
     assert descriptions[0] == descriptions[1]
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"dtype": DTYPES["float16"]}])
+def test_32_ranks_share_the_arithmetic(options):
+    from support.simulated_job import QWEN3_235B, Layout, critical_share
+
+    config = QWEN3_235B | {"num_hidden_layers": 2}
+    _, buckets = simulated(config, Layout(32, tp=4, pp=2, ep=16), 128 << 20, **options)
+    assert 1 / 32 <= critical_share(buckets) <= 0.15
 
 
 def test_a_batch_has_one_message_for_each_peer_and_no_plan_is_gathered(live):

@@ -61,7 +61,7 @@ def test_large_pieces_and_blocks_of_one_tensor_arrive_in_place(live, out):
             live.assert_exports(models, config, wanted, out / "back", bucket_size=size)
 
 
-def test_a_cast_rounds_as_torch_does_and_spares_the_router_bias(live):
+def test_a_cast_rounds_as_torch_does_and_spares_the_router(live):
     import torch
 
     config = TINY["deepseek_v3"]
@@ -71,7 +71,7 @@ def test_a_cast_rounds_as_torch_does_and_spares_the_router_bias(live):
         models = live.random_model(config)
         exact = dict(iter_hf_weights(models, config))
         for dtype in (torch.bfloat16, torch.float16):
-            wanted = {n: t if "correction_bias" in n else t.to(dtype) for n, t in exact.items()}
+            wanted = {n: t if ".gate." in n else t.to(dtype) for n, t in exact.items()}
             found = iter_hf_weights(models, config, dtype=dtype, bucket_size="4KB")
             live.assert_equal(dict(found), wanted)
 
@@ -226,7 +226,7 @@ def test_messages_are_on_the_backends_device(live, backends, device):
 
     @live.on_ranks(1)
     def found():
-        dist.get_backend_config, torch.cuda.current_device = lambda: backends, lambda: 3
+        dist.get_backend_config, torch.cuda.current_device = lambda group: backends, lambda: 3
         return str(TorchGroup().device)
 
     assert found == [device]

@@ -33,7 +33,7 @@ def _import_everything(preload, more_hollow):
     hollow.install(more_hollow)
     engine.install()
     cpu.install()
-    for name in (*preload, "unshard.converters.live.export", "unshard.converters.live.load"):
+    for name in (*preload, "unshard.converters.live.save", "unshard.converters.live.load"):
         importlib.import_module(name)
 
 

@@ -120,7 +120,9 @@ def run_training_examples():
     names = dict.fromkeys(("models", "wrapped_models", "chunks"), chunks) | {
         "torch": torch,
         "hf_config": megatron.case_config(CASE),
-        "engine": SimpleNamespace(load_weights=streamed.update),
+        "llm": SimpleNamespace(
+            collective_rpc=lambda _, kwargs: streamed.update(kwargs["weights_iterator"])
+        ),
         "tokenizer": None,
         "optimizer": optimizer,
         "scheduler": scheduler,

@@ -69,6 +69,11 @@ def save_dcp(model, folder, world, prefix="model"):
     return _full_state(model)
 
 
+def sharded(model, mesh=None, **options):
+    """Put a model under FSDP2 on the running ranks, by default over all of them."""
+    return _shard(model, mesh or _flat_mesh(), **options)
+
+
 def _full_state(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 

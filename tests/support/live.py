@@ -1,13 +1,17 @@
 """Judging what running Megatron models export and load. Import it before forking the ranks."""
 
 import gc
+import json
 import warnings
+from collections import Counter
 from contextlib import contextmanager
+from importlib import import_module
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from support import megatron as mcore
@@ -20,6 +24,8 @@ TOKENS = torch.tensor([[3, 41, 7, 19, 28, 49, 11, 5], [9, 1, 33, 2, 47, 20, 20, 
 TIED = TINY["qwen2"] | {"tie_word_embeddings": True}
 # Loaded once here, and not in every rank.
 hf_model(TIED)
+for _module in ("load", "save", "sparse_disk"):
+    import_module(f"unshard.converters.live.{_module}")
 get_weight_saver("qwen2")
 
 
@@ -67,6 +73,43 @@ def assert_equal(got, wanted):
     for name, tensor in wanted.items():
         assert got[name].dtype == tensor.dtype, name
         assert torch.equal(got[name], tensor), name
+
+
+def _bits(tensor):
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
+
+
+def assert_same_bits(got, wanted):
+    """The tensors are equal on whatever device, even where they are NaN or of a narrow type."""
+    assert sorted(got) == sorted(wanted)
+    for name, tensor in wanted.items():
+        assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+        assert torch.equal(_bits(got[name]), _bits(tensor)), name
+
+
+def patched(tensors, changes):
+    """Return copies of the tensors with the changes made, which must be well formed."""
+    result, seen = {name: tensor.cpu().clone() for name, tensor in tensors.items()}, set()
+    for name, shape, indices, values in changes:
+        target, indices = result[name], indices.cpu().long()
+        assert name not in seen and (tuple(shape), values.dtype) == (target.shape, target.dtype)
+        assert len(indices) and (indices[1:] > indices[:-1]).all() and indices[0] >= 0
+        seen.add(name)
+        _bits(target).view(target.numel(), -1)[indices] = _bits(values).view(len(indices), -1)
+    return result
+
+
+def read_patch(path):
+    """Yield the changes in a `sparse_disk/1` file. tests/consumers has vLLM's own reader."""
+    with safe_open(path, "pt") as file:
+        assert file.metadata()["format"] == "sparse_disk/1"
+        starts = Counter()
+        for patch in json.loads(file.metadata()["patches"]):
+            group = patch["group"]
+            own = slice(starts[group], starts[group] + patch["count"])
+            starts[group] = own.stop
+            indices, values = (file.get_tensor(f"{group}.{k}")[own] for k in ("indices", "values"))
+            yield patch["name"], patch["shape"], indices, values
 
 
 def assert_exports(models, config, wanted, folder, **options):

@@ -4,9 +4,15 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 
-from unshard.converters.live.describe_ranks import describe
+from unshard.converters.findings import Findings
+from unshard.converters.live.local import Entry, describe
+from unshard.converters.live.megatron_ranks import survey
+from unshard.converters.live.plan import make_plan
 from unshard.converters.live.schedule import EVERYONE
+from unshard.converters.request import Request
+from unshard.converters.tensors.computed import Computed
 from unshard.converters.tensors.lazy import row_major
+from unshard.registry import get_spec
 
 QWEN3_235B = {
     "model_type": "qwen3_moe",
@@ -66,14 +72,19 @@ class Layout:
         @cache
         def of_stage(stage):
             entries = [
-                (0, name, shape, row_major(shape), _dtype(name), None)
-                for name, shape in self._shapes(config, stage)
+                Entry(name, number, shape, row_major(shape), _dtype(name))
+                for number, (name, shape) in enumerate(self._shapes(config, stage))
             ]
-            return describe(sizes, 1, ["megatron.core"], entries)
+            return describe(entries, sizes=sizes, stages=1, packages=["megatron.core"])
 
         each = self.world // self.pp
         places = ((r % self.tp, r // each, r % self.ep, 0) for r in range(self.world))
         return [(place, of_stage(place[1])) for place in places]
+
+    def plan(self, config, **options):
+        """The first rank's plan. `options` are fields of `Request`."""
+        request = Request(spec=get_spec(config["model_type"]), config=config, **options)
+        return make_plan(survey(self.ranks(config), {}), request, Findings(), rank=0)
 
     def _shapes(self, config, stage):
         hidden, depth = config["hidden_size"], config["num_hidden_layers"]
@@ -150,3 +161,23 @@ def pairs(buckets):
     """The ranks that a schedule connects point to point."""
     ways = {(m.sender, m.receiver) for bucket in buckets for m in bucket.messages.values()}
     return {way for way in ways if way[1] != EVERYONE}
+
+
+def critical_share(buckets):
+    """The share of all computed blocks that must be computed one after another.
+
+    The ranks meet at every bucket, so a window takes as long as its busiest rank needs. `buckets`
+    are those of a rank that receives everything, and that therefore sees every message.
+    """
+    windows = []
+    for bucket in buckets:
+        if bucket.begins_window:
+            windows.append(Counter())
+        moves = [(m.sender, move.piece) for m in bucket.messages.values() for move, _ in m.moves]
+        windows[-1].update(who for who, piece in moves if isinstance(piece.store, Computed))
+        # What needs no message is computed by every rank, so nothing overlaps with it.
+        own = sum(isinstance(move.piece.store, Computed) for move in bucket.own)
+        windows[-1]["all"] += own + sum(len(item.joint) for item in bucket.items)
+    blocks = sum(window.total() for window in windows)
+    serial = sum(window.pop("all") + max(window.values(), default=0) for window in windows)
+    return serial / blocks if blocks else 0.0

@@ -10,7 +10,8 @@ from typing import Any
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.group import Group
-from unshard.converters.live.modules import check_param_gather, finish_param_gather, unwrap
+from unshard.converters.live.modules import unwrap
+from unshard.converters.live.param_gather import check_param_gather, finish_param_gather
 from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.storage.paths import Location, text_of
 from unshard.tools.manager import foreign, loading, retention, saving, weights
@@ -160,7 +161,7 @@ class CheckpointManager:
                 raise UnshardError(f"{hdfs_path} needs a local_path to be downloaded to.")
             return None
         group, doing = TorchGroup(), f"{local_path} could not be loaded"
-        path, remote, chunks = self._begin(group, local_path, hdfs_path, doing)
+        path, remote, chunks = self._begin(group, local_path, hdfs_path, doing, loading=True)
         saved = loading.find(group, path, remote)
         if saved is None:
             return foreign.load(group, self._job, chunks, path)
@@ -177,7 +178,12 @@ class CheckpointManager:
         return saved.global_step
 
     def _begin(
-        self, group: Group, local_path: Location, hdfs_path: Location | None, doing: str
+        self,
+        group: Group,
+        local_path: Location,
+        hdfs_path: Location | None,
+        doing: str,
+        loading: bool = False,
     ) -> tuple[Path, Remote | None, list[Any]]:
         """Check that the ranks agree and that the weights are ready, for a save or a load.
 
@@ -198,7 +204,7 @@ class CheckpointManager:
             named = listing(dict.fromkeys(name for call in calls for name in call if name))
             raise UnshardError(f"the ranks name different places: {named}. Give all the same.")
         with jointly(group, doing):
-            finish_param_gather(self._job.models, self._job.optimizer)
+            finish_param_gather(self._job.models, self._job.optimizer, loading)
         return path, remote, chunks
 
 

@@ -10,7 +10,7 @@ from models import hf_shapes, qwen2
 from scenarios import WARM, Scenario
 from targets import counted, faster, megabytes
 
-from unshard.registry.api.live import BUCKET_SIZE as BUCKET
+from unshard.registry.api.live.opening import BUCKET_SIZE as BUCKET
 
 # The full one is Qwen2.5-0.5B, 0.99 GB.
 CONFIGS = {"full": qwen2(24, 896, 4864, 14, 2, 151936), "tiny": qwen2(2, 96, 160, 12, 2, 256)}

@@ -1,0 +1,196 @@
+"""The changes that `WeightDeltas` gives rebuild the full stream, bit for bit."""
+
+import warnings
+from unittest import mock
+
+import pytest
+
+from support.families import TINY
+from unshard.registry import UnshardError, WeightDeltas, iter_hf_weights
+
+pytestmark = pytest.mark.slow
+
+MOE = TINY["qwen3_moe"] | {"num_hidden_layers": 2}
+OPTIONS = {}, {"dtype": "float16"}, {"quantize": "fp8"}
+
+
+@pytest.fixture(scope="module")
+def live():
+    from support import live
+
+    return live
+
+
+def changed_bits(before, after):
+    """Count the elements whose bits differ."""
+    import torch
+
+    def elements(tensor):
+        return tensor.reshape(-1).view(torch.uint8).view(tensor.numel(), -1)
+
+    return sum(int((elements(before[n]) != elements(t)).any(1).sum()) for n, t in after.items())
+
+
+def follow(live, model, config, step, out, choices=OPTIONS):
+    """Take three steps. With each set of options, follow them by changes and by patch files."""
+    import torch.distributed as dist
+
+    warnings.filterwarnings("ignore", message="The last blocks")
+    watchers = [WeightDeltas(model, config, **options) for options in choices]
+    copies = [dict(iter_hf_weights(model, config, **options)) for options in choices]
+    last = WeightDeltas(model, config, ranks=dist.get_world_size() - 1, bucket_size="4KB")
+    for version in (1, 2, 3):
+        step()
+        first_copy = copies[0]
+        for number, (deltas, options) in enumerate(zip(watchers, choices)):
+            changes, before = list(deltas.changes()), copies[number]
+            copies[number] = wanted = dict(iter_hf_weights(model, config, **options))
+            live.assert_same_bits(live.patched(before, changes), wanted)
+            assert 0 < sum(len(c.indices) for c in changes) == changed_bits(before, wanted)
+            patch = deltas.write(out / str(number), version)
+            live.assert_same_bits(live.patched(before, live.read_patch(patch)), wanted)
+            deltas.commit()
+        changes = list(last.changes())
+        last.commit()
+        if dist.get_rank() == dist.get_world_size() - 1:
+            live.assert_same_bits(live.patched(first_copy, changes), copies[0])
+        else:
+            assert not changes
+    assert not list(watchers[0].changes())
+
+
+@pytest.mark.parametrize("job", ["tp2-dp2", "pp2-ep2", "lora"])
+def test_real_steps_under_megatron(live, job, out):
+    import torch
+
+    from support.lora_modules import add_lora
+
+    config, world, layout = {
+        "tp2-dp2": (live.TIED | {"num_hidden_layers": 1}, 4, {"tp": 2}),
+        "pp2-ep2": (MOE, 4, {"pp": 2, "ep": 2}),
+        "lora": (TINY["qwen3"] | {"num_hidden_layers": 1}, 2, {"tp": 2}),
+    }[job]
+
+    @live.on_ranks(world, **layout)
+    def _():
+        bare = live.random_model(config, dtype=torch.bfloat16)
+        bare = add_lora(bare) if job == "lora" else bare
+        overlap = dict.fromkeys(["overlap_param_gather", "overlap_grad_reduce"], job == "tp2-dp2")
+        models, optimizer, _ = live.mcore.make_optimizer(bare, lr=1e-4, **overlap)
+        batch = torch.arange(32).view(4, 8)
+        follow(live, models, config, lambda: live.mcore.train_step(models, optimizer, batch), out)
+
+
+@pytest.mark.parametrize("job", ["moe", "hybrid-lora"])
+def test_real_steps_under_fsdp2(live, job, out):
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from support import fsdp, hf_models
+    from support.ranks import run_ranks
+
+    def rank():
+        if job == "moe":
+            model = fsdp.sharded(hf_models.tiny("qwen3_moe").train())
+        else:
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
+            model = fsdp.sharded(hf_models.adapted(hf_models.tiny("qwen2")).train(), mesh)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+        def step():
+            model(hf_models.IDS, labels=hf_models.IDS).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        choices = {}, {"dtype": "bfloat16"}, {"quantize": "fp8"}
+        follow(live, model, model.config, step, out, choices)
+
+    run_ranks(3 if job == "moe" else 4, rank)
+
+
+def test_a_failed_send_loses_nothing(live):
+    from support import hf_models
+
+    model = hf_models.tiny("qwen2")
+    norm, head = model.model.norm.weight.data, model.lm_head.weight.data
+    norm[:3] = 0.0
+    deltas, server = WeightDeltas(model, model.config), dict(iter_hf_weights(model, model.config))
+    # Bits count, not values: the two zeros differ, and a NaN equals itself.
+    norm[0], norm[1], norm[2], head[1, 2] = -0.0, float("nan"), 5.0, 7.0
+    changes = deltas.changes()
+    server = live.patched(server, [next(changes)])
+    del changes
+    with pytest.raises(UnshardError, match="not read or written to their end"):
+        deltas.commit()
+    norm[2] = 0.0  # This is the baseline's value again, but the server has 5.
+    changes = list(deltas.changes())
+    assert [(c.name, c.indices.tolist()) for c in changes] == [
+        ("model.norm.weight", [0, 1, 2]),
+        ("lm_head.weight", [34]),
+    ]
+    server = live.patched(server, changes)
+    head[0, 0] += 1  # This came after the changes were taken, so the commit must not swallow it.
+    deltas.commit()
+    deltas.commit()
+    ((name, _, indices, _),) = changes = list(deltas.changes())
+    assert (name, indices.tolist()) == ("lm_head.weight", [0])
+    live.assert_same_bits(live.patched(server, changes), model.state_dict())
+
+    model.bfloat16()
+    with pytest.raises(UnshardError, match="make a new WeightDeltas"):
+        deltas.changes()
+
+
+def test_a_patch_is_written_once_and_whole_or_not_at_all(live, out):
+    import fsspec
+
+    from support import hf_models
+    from unshard.converters.writers.new_files import DiskFile
+
+    model = hf_models.tiny("deepseek_v3").bfloat16()
+    model.model.norm.float()
+    deltas, before = WeightDeltas(model, model.config), dict(iter_hf_weights(model, model.config))
+    assert not list(live.read_patch(deltas.write(out, 1)))
+    hf_models.scramble(model, lambda name, _: "norm" in name, seed=3)
+    for version, words in (1, "a server may have applied it"), (0, "whole number"), ("2", "whole"):
+        with pytest.raises(UnshardError, match=words):
+            deltas.write(out, version)
+    full = mock.patch.object(DiskFile, "write", side_effect=OSError(28, "No space left on device"))
+    with full, pytest.raises(UnshardError, match="Free some space"):
+        deltas.write(out, 2)
+    assert [path.name for path in out.iterdir()] == ["patch-000000000001.safetensors"]
+
+    patch = deltas.write(out, 2)
+    after = dict(iter_hf_weights(model, model.config))
+    live.assert_same_bits(live.patched(before, live.read_patch(patch)), after)
+    with fsspec.open(str(deltas.write(f"memory://{out.parent.name}", 2))) as uploaded:
+        assert uploaded.read() == patch.read_bytes()
+
+
+def test_one_percent_of_the_values_costs_under_four_percent_of_the_bytes(live):
+    import torch
+    import torch.distributed as dist
+
+    from support import fsdp, hf_models
+    from support.ranks import run_ranks
+
+    def rank():
+        model = fsdp.sharded(hf_models.tiny("llama", hidden_size=256, intermediate_size=512))
+        deltas, size, sent = WeightDeltas(model, model.config, dtype="bfloat16"), 0, []
+        for parameter in model.parameters():
+            parameter.to_local().data.view(-1)[::100] += 1
+            size += 2 * parameter.numel()
+
+        def counting(real):
+            def call(*args, **options):
+                sent.extend(a.nbytes for a in args if isinstance(a, torch.Tensor))
+                return real(*args, **options)
+
+            return call
+
+        calls = {name: counting(getattr(dist, name)) for name in ("broadcast", "all_reduce")}
+        with mock.patch.multiple(dist, **calls, P2POp=counting(dist.P2POp)):
+            changed = sum(len(change.indices) for change in deltas.changes())
+        assert changed >= size / 200 and 6 * changed <= sum(sent) <= 0.04 * size
+
+    run_ranks(3, rank)
