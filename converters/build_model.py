@@ -10,6 +10,7 @@ import logging
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
@@ -207,8 +208,11 @@ def _origin(checkpoint: Contents, request: Request, adapted: int) -> Origin:
 def _in_layer_order(model: HfModel) -> HfModel:
     """Sort the tensors layer by layer, with the head last, so that the largest two lie apart."""
 
+    @cache
+    def padded(piece: str) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(6), piece)
+
     def order(name: str) -> tuple[bool, str]:
-        padded = re.sub(r"\d+", lambda number: number[0].zfill(6), name)
-        return name == model.roles.get("lm_head"), padded
+        return name == model.roles.get("lm_head"), ".".join(map(padded, name.split(".")))
 
     return replace(model, tensors={n: model.tensors[n] for n in sorted(model.tensors, key=order)})

@@ -1,8 +1,10 @@
-"""Keeping Python's garbage collector out of planning."""
+"""Keep Python's garbage collector out of planning."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_MANY_OBJECTS = 200_000
 
 
 @contextmanager
@@ -17,4 +19,8 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+                # This moves the new objects to the oldest generation, without looking at them.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

@@ -5,6 +5,7 @@ differ in how Hugging Face stores the experts.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from unshard.arch.language.expr import Expr
@@ -61,17 +62,23 @@ class Experts(Rule):
     """The number that Hugging Face gives the first expert, if the layer has several pools."""
 
     def links(self, scope: Scope) -> Iterator[Link]:
-        width, hidden = scope.size(self.width), scope.size(self.hidden)
-        places = [(self.gate, "gate_up_proj", 0, 2), (self.up, "gate_up_proj", 1, 2)]
-        places = places if self.gate else [(self.up, "up_proj", 0, 1)]
-        places.append((self.down, "down_proj", 0, 1))
-        loaded = [
-            (f"{self.loaded_as}.{fused}", share, shares) for _, fused, share, shares in places
-        ]
-        for number, expert in enumerate(scope.experts(), scope.value(self.first)):
-            links = _matrices(self, expert, width, hidden, bool(self.gate))
-            for link, (module, *_), place in zip(links, places, loaded):
-                yield link._replace(hf=f"{self.hf}.{number}.{module}.weight", loaded_as=place)
+        sizes = scope.size(self.width), scope.size(self.hidden)
+        return iter(_links_apart(self, *sizes, scope.experts(), scope.value(self.first)))
+
+
+@lru_cache(maxsize=4)
+def _links_apart(rule: Experts, width: int, hidden: int, experts: range, first: int) -> list[Link]:
+    """Return the links of one layer's experts. They are cached, since all layers have the same."""
+    places = [(rule.gate, "gate_up_proj", 0, 2), (rule.up, "gate_up_proj", 1, 2)]
+    places = places if rule.gate else [(rule.up, "up_proj", 0, 1)]
+    places.append((rule.down, "down_proj", 0, 1))
+    loaded = [(f"{rule.loaded_as}.{fused}", share, shares) for _, fused, share, shares in places]
+    found = []
+    for number, expert in enumerate(experts, first):
+        links = _matrices(rule, expert, width, hidden, bool(rule.gate))
+        for link, (module, *_), place in zip(links, places, loaded):
+            found.append(link._replace(hf=f"{rule.hf}.{number}.{module}.weight", loaded_as=place))
+    return found
 
 
 class StackedExperts(Rule):

@@ -80,9 +80,10 @@ def _own_links(spec: "Spec", config: Config, scope: Scope) -> Iterator[Link]:
         return
     for here, own in each_layer(spec.layer, scope, scope.size("num_hidden_layers", MOST_LAYERS)):
         hf, layers = layer_name(spec.layer_prefix, here["layer"], here), _layers(spec, here)
+        prefixes = [layer.prefix for layer in layers]
         for link in own:
-            layer = layers[_sublayer(spec, link)]
-            yield link.under(layer.prefix, hf, layer)
+            index = _sublayer(spec, link) if spec.sublayers else 0
+            yield link.under(prefixes[index], hf, layers[index])
     for here in _mtp_scopes(spec, config, scope):
         layer = Layer(MTP, here["depth"], False, _keys(spec, here))
         hf = _mtp_name(spec.mtp_prefix, spec, here)

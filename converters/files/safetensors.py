@@ -13,7 +13,7 @@ from unshard.converters.storage.inputs import opened, parse_json, read_at
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.ranges import Handle
 from unshard.converters.tensors.dtypes import DTYPES, DType
-from unshard.converters.tensors.lazy import LazyTensor, Shape
+from unshard.converters.tensors.lazy import Blob, LazyTensor, Shape
 
 MOST_HEADER_BYTES = 100_000_000  # The format's own limit.
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
@@ -73,16 +73,17 @@ def _read(path: StoragePath, start: int) -> tuple[dict[str, LazyTensor], Any]:
     with opened(path) as (fd, size):
         header, data = _header(fd, start)
         metadata = header.pop("__metadata__", None)
-        tensors, end = {}, 0
+        tensors, end, file = {}, 0, str(path)
         with well_formed("header"):
             for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
                 if entry["dtype"] not in _BY_CODE:
                     raise UnshardError(f"{name} is {entry['dtype']}, a quantised or unknown dtype.")
                 dtype, shape = _BY_CODE[entry["dtype"]], sizes(entry["shape"])
-                tensors[name] = LazyTensor.in_file(str(path), data + end, shape, dtype.name)
-                if entry["data_offsets"] != [end, end + tensors[name].nbytes]:
+                nbytes = prod(shape) * dtype.size
+                tensors[name] = LazyTensor.view(Blob(file, data + end, nbytes), shape, dtype)
+                if entry["data_offsets"] != [end, end + nbytes]:
                     raise ValueError
-                end += tensors[name].nbytes
+                end += nbytes
         if data + end != size:
             fault = "truncated" if size < data + end else "longer than its header says"
             raise UnshardError(f"the file is {fault}. Copy it again.")

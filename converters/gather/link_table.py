@@ -169,9 +169,9 @@ class LinkTable:
 
         made = {}
         for name, links in self.by_megatron.items():
-            sources = [tensors.get(link.hf) for link in links if link.hf]
-            if all(sources):
-                own_dtype = next((source.dtype for source in sources if source), dtype)
+            sources = [link.hf for link in links if link.hf]
+            if all(map(tensors.__contains__, sources)):
+                own_dtype = tensors[sources[0]].dtype if sources else dtype
                 whole = overlay([rows_of(link, own_dtype) for link in links])
                 made[name] = shifted(name, whole, -self.shift(links[0]))
         return made
@@ -211,10 +211,12 @@ def _taken(link: Link, tensor: LazyTensor) -> LazyTensor:
 
 
 def _use_each_row_once(links: list[Link]) -> bool:
-    shape = links[0].megatron_shape
-    if any(link.megatron_shape != shape for link in links):
-        return False
-    return not shape or rows_tile(tuple(run for link in links for run in link.take), shape[0])
+    shape, taken = links[0].megatron_shape, list[range]()
+    for link in links:
+        if link.megatron_shape != shape:
+            return False
+        taken += link.take
+    return not shape or rows_tile(tuple(taken), shape[0])
 
 
 def _fill_each_row_once(links: list[Link]) -> bool:

@@ -270,6 +270,8 @@ def scattered(
     tensor: LazyTensor, ranges: Iterable[range], length: int, axis: int = 0
 ) -> LazyTensor:
     """Deal a tensor's rows out to ranges of a longer, unfilled tensor. `rows` undoes this."""
+    if ranges == (range(length),) and tensor.shape[axis] == length:
+        return tensor
     parts, start = [], 0
     for to in ranges:
         parts.append(tensor.take(axis, range(start, start + len(to))).spread(axis, to, length))

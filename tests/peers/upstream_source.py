@@ -102,6 +102,7 @@ def torchtitan_keys(folder):
     for file in sorted(folder.glob("torchtitan/models/*/state_dict_adapter.py")):
         (tree,) = _trees(file.parent, file.name)
         tables = (node for node in ast.walk(tree) if isinstance(node, ast.Dict))
-        pairs = ((k, v) for table in tables for k, v in zip(table.keys, table.values) if k)
-        texts = ((" ".join(_texts(key)), " ".join(_texts(value))) for key, value in pairs)
-        yield file.parent.name, [(hf, own) for hf, own in texts if "." in hf and "." in own]
+        items = (pair for table in tables for pair in zip(table.keys, table.values))
+        texts = ([getattr(side, "value", None) for side in pair] for pair in items)
+        keys = (pair for pair in texts if all(type(key) is str and "." in key for key in pair))
+        yield file.parent.name, [[key.replace("{}", "0") for key in pair] for pair in keys]

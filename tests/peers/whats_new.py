@@ -1,16 +1,16 @@
 """Report what the newest release of each peer, trainer and transformers has that unshard lacks.
 
 Families and settings are read from each package's source. For the keys, the newest bridges build a
-tiny model of every family that the tests have a checkpoint of, and unshard must export and load it.
+tiny model of every family that the tests have a checkpoint of, and unshard must export it exactly.
 The exit status is 1 if anything is reported.
 """
 
 import argparse
+import os
 import re
 import sys
 import tempfile
 from importlib.metadata import distribution
-from importlib.resources import files
 from pathlib import Path
 
 import yaml
@@ -21,6 +21,8 @@ from support import upstream
 from support.corpus import folder_of, packed, read_json
 from unshard.arch.megatron.settings import NEUTRAL
 from unshard.arch.names import transformers
+from unshard.arch.names.torchtitan import TORCHTITAN
+from unshard.registry import iter_hf_weights
 from unshard.registry.lookup import find_spec, spec_for
 
 OTHERS = "mbridge", "verl", "ms-swift", "torchtitan", "transformers", "peft"
@@ -62,33 +64,58 @@ def unknown_settings(newest, tested):
         yield f"{package}: settings that the tested release lacks", new - old - known
 
 
+def hf_names_of(key, rewrites):
+    """The names that a chain of rewrites gives one of a trainer's keys, in its first layer."""
+    names = [key]
+    for rewrite in rewrites:
+        results = ((name, rewrite.apply(name)) for name in names)
+        names = [new for name, made in results for new in ([name] if made is None else made)]
+    return {name.replace("*", "0") for name in names}
+
+
 def unknown_torchtitan_keys(newest):
-    """A piece of a key is unknown if HF's key lacks it, and unshard's table never mentions it."""
-    ours = files("unshard.arch.names").joinpath("torchtitan.py").read_text()
-    words = set(re.findall(r"[a-z0-9]+", ours.lower()))
+    """Each model's keys are compared with the table of whichever class explains most of them."""
+    unknown_models = []
     for model, pairs in upstream_source.torchtitan_keys(newest["torchtitan"]):
-        yield (
-            f"torchtitan's {model}: keys with unknown parts",
-            [
-                own
-                for hf, own in pairs
-                if set(re.findall(r"[a-z]{2,}\d*", own)) - words - set(re.findall(r"[a-z0-9]+", hf))
-            ],
+        saved = {own for _, own in pairs}
+        unexplained = (
+            saved - {own for hf, own in pairs if hf in hf_names_of(own, rewrites)}
+            for rewrites in TORCHTITAN.classes.values()
         )
+        keys = min(unexplained, key=len)
+        if 2 * len(keys) > len(saved):
+            unknown_models.append(model)
+        else:
+            yield f"torchtitan's {model}: keys that do not get the name that it gives them", keys
+    yield "torchtitan: models whose names are unknown", unknown_models
 
 
-def build_and_compare(peer, folder, out):
+def build_and_compare(peer, case):
     """Return why the peer cannot build a model, or why unshard does not agree with the peer."""
+    from recording import cases, own_code
+    from recording.__main__ import show_old_fields
+
     from peers import bridges, judging
 
+    for stream in 1, 2:  # The peers print their progress.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    folder, live = case / "expected", read_json(case / "case.json").get("live") or {}
+    settings, old_fields = live.get("settings", {}), live.get("old_config")
+    if recorded := cases.CASES.get(case.name.removeprefix("peer-")):
+        settings, old_fields = recorded.settings, recorded.old_fields
     try:
-        built = getattr(bridges, peer)(folder).fill()
+        own_code.install(folder)
+        if old_fields:
+            show_old_fields(old_fields)
+        settings = {name: v for name, v in settings.items() if name != "sequence_parallel"}
+        built = getattr(bridges, peer)(folder, **settings).fill()
     except Exception as error:
         return "peer", error_line(error)
     try:
-        arch = built.config.architectures[0]
-        judging.assert_exports(built.models, built.config, judging.read_folder(folder), out, arch)
-        judging.assert_loads(built.models, built.config, folder, arch)
+        config = read_json(folder / "config.json")
+        options = {"allow_mismatch": True} if live.get("allow_mismatch") else {}
+        exported = dict(iter_hf_weights(built.models, config, **options))
+        judging.assert_equal(exported, judging.read_folder(folder))
     except Exception as error:
         return "unshard", error_line(error)
     return None, ""
@@ -98,16 +125,24 @@ def error_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def unknown_keys(scratch, only):
+def is_whole_model(case):
+    """Whether the running model holds the whole of the expected model, and generates text."""
+    needs_base = "--base" in read_json(case / "case.json")["args"]
+    return not needs_base and "embedding" not in case.name
+
+
+def unknown_keys(only):
     """Let each newest bridge build one model of every family that it made a test checkpoint of."""
+    names = [name for name in packed("peer-*", "vision-*", "text-*") if re.search(only, name)]
     for producer, stack in zip(("bridge", "swift"), stacks.bridges(*stacks.CURRENT)):
-        cases = [case for case in packed("peer-*", "vision-*", "text-*") if re.search(only, case)]
-        folders = [folder_of(case) / "expected" for case in cases if producer_of(case) == producer]
+        cases = (folder_of(name) for name in names if producer_of(name) == producer)
+        by_family = {
+            spec_for(read_json(case / "expected" / "config.json")).name: case
+            for case in filter(is_whole_model, cases)
+        }
         faults = {"peer": [], "unshard": []}
-        by_family = {spec_for(read_json(f / "config.json")).name: f for f in folders}
-        for family, folder in by_family.items():
-            out = scratch / f"{producer}-{family}"
-            ((whose, text),) = stack.run(build_and_compare, producer.title(), folder, out)
+        for family, case in by_family.items():
+            ((whose, text),) = stack.run(build_and_compare, producer.title(), case)
             if whose:
                 faults[whose].append(f"{family}: {text}")
         print(
@@ -141,7 +176,7 @@ def main():
         sections = [unknown_families(newest), unknown_settings(newest, tested)]
         sections.append(unknown_torchtitan_keys(newest))
         if not options.quick:
-            sections.append(unknown_keys(Path(scratch), options.k))
+            sections.append(unknown_keys(options.k))
         count = 0
         for title, items in (section for group in sections for section in group):
             if items := sorted(set(items)):

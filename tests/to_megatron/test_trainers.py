@@ -110,6 +110,7 @@ def load_in_bridge(folder, model):
         (TIED, "all", {"pp": 2, "vpp": 2}),
         ("text-qwen3next-tp2-ep2", "all", {"tp": 2, "ep": 2}),
         ("vision-qwen25vl-bridge-tp2", "release", {}),
+        ("text-qwen35-hybrid-tp2", "all", {}),
     ],
 )
 def test_bridge_takes_it_as_a_pretrained_checkpoint(case, folder, layout, out):

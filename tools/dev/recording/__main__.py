@@ -23,7 +23,7 @@ WRITERS = {
 DROPPED_BY_BRIDGE = "llamanemotron-bridge", "nemotronvl-bridge"
 
 
-def _show(old_fields):
+def show_old_fields(old_fields):
     from transformers import AutoConfig
 
     load = AutoConfig.from_pretrained
@@ -58,7 +58,7 @@ def record(peer, folder, settings, old_fields):
 
     own_code.install(folder / "expected")
     if old_fields:
-        _show(old_fields)
+        show_old_fields(old_fields)
     hf = folder / "expected"
     built = getattr(bridges, peer.title())(hf, **settings).fill()
     if peer == "bridge":
