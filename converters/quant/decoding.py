@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 from typing import ClassVar
 
@@ -45,6 +46,9 @@ class _Values(Computed):
         codes = self.source.crop(divided(box, (1, self.shape[1] // self.source.shape[1])))
         scales = self.scales.crop(divided(box, self.block))
         return [codes, scales, self.overall] if self.overall else [codes, scales]
+
+    def whole_inputs(self) -> list[LazyTensor]:
+        return [each for each in (self.source, self.scales, self.overall) if each]
 
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
         assert isinstance(math, NumpyMath)  # Only files hold codes.
@@ -103,19 +107,23 @@ def _fitted(shape: Shape, scales: LazyTensor, blocks: list[Shape]) -> tuple[Lazy
     """Return the scales as a grid, and the first of the blocks that gives a grid of their shape."""
     if prod(scales.shape) == 1 and BY_MATRIX in blocks:
         return _repeated(scales, (shape[0], 1)), (1, shape[1])
-    grids = {}
-    for block in (sized(block, shape) for block in blocks):
-        wanted = grids[block] = grid(shape, block)
-        fits = _without_ones(scales.shape) == _without_ones(wanted)
+    grids = _grids(shape, tuple(blocks))
+    for block, wanted in grids.items():
         if scales.shape == wanted:
             return scales, block
-        if fits and len(scales.shape) != 2:
+        if len(scales.shape) != 2 and _without_ones(scales.shape) == _without_ones(wanted):
             return scales.reshaped(wanted), block
     implied = " or ".join(str(list(each)) for each in dict.fromkeys(grids.values()))
     raise UnshardError(
         f"its scales are {scales.dtype} {list(scales.shape)}, but the quantization_config implies "
         f"{implied}. Check that the config is this model's."
     )
+
+
+@lru_cache(maxsize=256)
+def _grids(shape: Shape, blocks: tuple[Shape, ...]) -> dict[Shape, Shape]:
+    """Return the grid of scales that each block makes. A model's experts all ask the same."""
+    return {block: grid(shape, block) for block in (sized(block, shape) for block in blocks)}
 
 
 def sized(block: Shape, shape: Shape) -> Shape:

@@ -84,6 +84,10 @@ class Computed(ABC):
         """Return the parts of the input tensors that a box of the result is made from."""
         return [self.source.crop(box)]
 
+    def whole_inputs(self) -> list[LazyTensor]:
+        """Return the inputs of the whole result."""
+        return self.inputs(whole_box(self.shape))
+
     @abstractmethod
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
         """Compute a box from the values of its `inputs`. Only the first may be overwritten."""
@@ -198,12 +202,13 @@ def operations(tensor: LazyTensor) -> Iterator[Computed]:
 def stored_pieces(tensor: LazyTensor) -> Iterator[Piece]:
     """Yield the stored pieces that a tensor is made from, through any computation."""
     for piece in tensor.pieces:
-        if isinstance(piece.store, Computed):
-            shape = piece.store.shape
-            is_whole = piece.shape == shape and piece.strides == row_major(shape)
-            for each in piece.store.inputs(whole_box(shape) if is_whole else window(piece)[0]):
+        store = piece.store
+        if type(store) is not Blob and isinstance(store, Computed):  # The second test is slow.
+            shape = store.shape
+            is_whole = piece.box == whole_box(shape) and piece.strides == row_major(shape)
+            for each in store.whole_inputs() if is_whole else store.inputs(window(piece)[0]):
                 yield from stored_pieces(each)
-        elif piece.store:
+        elif store:
             yield piece
 
 

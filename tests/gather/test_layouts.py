@@ -62,7 +62,9 @@ def check(config, layout, labels=0):
     tensors = hf_tensors(config, seed=0, labels=labels)
     with TemporaryDirectory() as folder:
         save_rank_files(Path(folder, "in"), config, tensors, layout)
-        convert(Path(folder, "in"), Path(folder, "out"), max_shard_size=4000)
+        # These runs pad by any number of rows, which no setting of Megatron explains.
+        options = {"max_shard_size": 4000, "allow_lossy": layout.padding > 0}
+        convert(Path(folder, "in"), Path(folder, "out"), **options)
         assert_same(load_tensors(Path(folder, "out")), tensors)
 
 
