@@ -1,4 +1,4 @@
-"""Which matrices may be quantised. That follows from the rules, not from names."""
+"""Decide from a spec's links which matrices may be quantised."""
 
 from unshard.arch.language.links import Link
 from unshard.arch.megatron.modules import MTP, MTP_LAYER
@@ -8,9 +8,9 @@ _ONE_ROW_A_HEAD = ".beta", ".alpha"
 
 
 def is_projection(link: Link) -> bool:
-    """One of a layer's large matrices, which are those that Megatron cuts over TP ranks.
+    """Return whether a link is of one of a layer's large matrices, which TP cuts over its ranks.
 
-    That leaves out embeddings, heads, norms, biases, convolutions, routers and gates, and the
+    This leaves out embeddings, heads, norms, biases, convolutions, routers and gates, and the
     matrix that feeds a multi-token-prediction layer.
     """
     if not (link.layer and link.hf and len(link.megatron_shape) == 2):
@@ -30,6 +30,7 @@ def is_interleaved(link: Link) -> bool:
 
 
 def _section(link: Link) -> str:
+    """Return the key of the section that the link's rows start in, if the sections have keys."""
     assert link.cut is not None
     end = 0
     for key, rows in zip(link.cut.keys, link.cut.sections):

@@ -159,7 +159,7 @@ def _corrections(given: Config, hf: HfModel) -> list[Mismatch]:
     found = []
     if hf.spec:
         every = disagreements(hf.spec, given, hf.origin.settings)
-        found = [mismatch for mismatch in every if mismatch.setting in ROUTING]
+        found = [mismatch for mismatch in every if mismatch.setting in (*ROUTING, "window_size")]
     if hf.head == "lm" and is_tied(given, hf.spec):
         # Merging an adapter into one of the two unties them too, but the user asked for that.
         apart = is_tied(hf.config, hf.spec) is False and not hf.origin.adapted

@@ -63,7 +63,7 @@ def check(config, layout, labels=0):
     with TemporaryDirectory() as folder:
         save_rank_files(Path(folder, "in"), config, tensors, layout)
         # These runs pad by any number of rows, which no setting of Megatron explains.
-        options = {"max_shard_size": 4000, "allow_lossy": layout.padding > 0}
+        options = {"max_shard_size": 4000, "fsync": False, "allow_lossy": layout.padding > 0}
         convert(Path(folder, "in"), Path(folder, "out"), **options)
         assert_same(load_tensors(Path(folder, "out")), tensors)
 
