@@ -14,6 +14,7 @@ from functools import cache
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
+from unshard.arch.names.adapters import factor_of
 from unshard.converters import lora
 from unshard.converters.configs.hf_config import class_of, finished
 from unshard.converters.findings import Findings
@@ -25,8 +26,10 @@ from unshard.converters.passes.choose_head import choose_head
 from unshard.converters.passes.completeness import check_counts
 from unshard.converters.passes.embedding_model import as_embedding_model
 from unshard.converters.passes.fix_config import described
+from unshard.converters.passes.inner_model import WholeModel
 from unshard.converters.passes.norm_offsets import report_conventions
-from unshard.converters.passes.tying import tied, without_copies
+from unshard.converters.passes.tying import tied, ties_head, without_copies
+from unshard.converters.passes.weights_beside import with_weights_beside
 from unshard.converters.passes.with_base import assemble, gaps
 from unshard.converters.quant.dequantise import decoded, holds_codes, quantization_of
 from unshard.converters.request import Request
@@ -45,6 +48,8 @@ def keeping_codes(catalogue: Catalogue, request: Request, findings: Findings) ->
     """
     if not holds_codes(catalogue) or request.quantize not in ("keep", "config"):
         return None
+    if any(factor_of(name, megatron=False) for name in catalogue.tensors):
+        return None  # Adapters merge only into plain weights.
     if quantization_of(request.config, request.config_folder) == catalogue.quantization:
         findings.assume(
             "The model stays quantised, so its tensors are copied by name, and nothing proves "
@@ -70,14 +75,19 @@ def gather_sources(
             catalogue, spec, config, findings, request.producer, request.hub_names, request.trainers
         )
 
+    start = gathered(decoded(base, request)) if base else None
+    if start and (start.factors or start.tokens):
+        raise UnshardError(
+            "the base has LoRA adapters of its own, which would not be applied. Convert it "
+            "first, and give the result as --base."
+        )
+    whole = WholeModel(start) if start else None
+    checkpoint = with_weights_beside(checkpoint, whole)
+    checkpoint, moves = whole.holding(checkpoint) if whole else (checkpoint, {})
     contents = gathered(checkpoint)
-    if base:
-        contents.base = gathered(decoded(base, request))
-        if contents.base.factors:
-            raise UnshardError(
-                "the base has LoRA adapters of its own, which would not be applied. Convert it "
-                "first, and give the result as --base."
-            )
+    contents.base, contents.moves = start, moves
+    if request.lora != "adapter":
+        lora.merge_tokens(contents, request.lora_settings, ties_head(request.config, request.spec))
     if request.spec:
         _choose_hf_form(contents, request.spec, request)
     return contents
@@ -103,7 +113,9 @@ def build_model(
     settings, adapters, adapter = request.lora_settings, [], None
     with findings.problems.noted():
         adapters = lora.find(model, checkpoint, settings, request.lora)
-        model = replace(model, origin=_origin(checkpoint, request, len(adapters)))
+        adapted = len(adapters) + len(checkpoint.tokens)
+        model = replace(model, origin=_origin(checkpoint, request, adapted))
+        lora.check_base(adapters, model, checkpoint, settings, request.lora)
         if adapters and request.lora in ("adapter", "beside"):
             adapter = lora.exported(adapters, model, checkpoint, settings, request.lora)
     log.debug("The model has the %s head, and adapters on %d matrices.", model.head, len(adapters))
@@ -115,6 +127,8 @@ def build_model(
                 "only the LoRA adapter was asked for, but the model has no adapters. Leave out "
                 "--lora, or give the checkpoint that has them."
             )
+        if request.qlora:
+            raise UnshardError("--qlora rounds the base for a merge. Leave it out, or merge.")
         if not checkpoint.adapter_only:
             findings.changed("It holds only the adapter.")
         return adapter
@@ -127,7 +141,11 @@ def build_model(
     if not (model.spec or findings.problems):
         check_counts(model)
     findings.problems.refuse()
-    if merging:
+    if request.qlora or request.run_qlora or checkpoint.quant_states:
+        from unshard.converters.quant.qlora import as_the_run_had_it  # Few conversions need it.
+
+        model = as_the_run_had_it(model, checkpoint, adapters, request)
+    if merging or checkpoint.tokens:
         findings.changed("The adapters are merged in.")
     return _in_layer_order(replace(lora.merged(merging, model, settings), adapter=adapter))
 

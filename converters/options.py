@@ -21,6 +21,8 @@ Quantize = str
 """`keep`, `none`, `config`, or the name of a scheme, which a plugin may provide."""
 LoraMode = Literal["merge", "adapter", "base", "beside"]
 """Adapters are folded in, given alone, left out, or given beside the weights that they adapt."""
+ExpertOrder = Literal["interleaved", "grouped", "interleaved-transposed", "grouped-transposed"]
+Rounding = Literal["nf4", "nf4-double", "fp4", "fp4-double", "int8"]
 
 
 class Flag(NamedTuple):
@@ -70,6 +72,20 @@ class SourceOptions:
         "the alpha of the LoRA adapters, if no file of the run records it",
         metavar="N",
         parse=float,
+        recorded=True,
+    )
+    lora_experts: ExpertOrder | None = option(
+        None,
+        "the order of the LoRA factors on stacked experts, if no file of the run shows it: "
+        "`interleaved` is PEFT's, and `grouped` is that of older releases of Unsloth",
+        choices=get_args(ExpertOrder),
+        recorded=True,
+    )
+    qlora: Rounding | None = option(
+        None,
+        "round the base's linear layers as bitsandbytes did in a QLoRA run, and then merge; "
+        "`-double` is for bnb_4bit_use_double_quant (default: merge into the base as it is)",
+        choices=get_args(Rounding),
         recorded=True,
     )
     allow_mismatch: bool = option(

@@ -9,7 +9,7 @@ from unshard.arch.language.spec import HeadKind
 from unshard.arch.names.trainer_names import TrainerNames
 from unshard.converters.configs.hf_config import Config
 from unshard.converters.lora import LoraSettings
-from unshard.converters.options import LoraMode, Quantize
+from unshard.converters.options import LoraMode, Quantize, Rounding
 from unshard.converters.runs.roles import Role
 from unshard.converters.runs.save import Save
 from unshard.converters.storage.hf_files import SideFile
@@ -53,6 +53,10 @@ class Request:
     """The id that the trainer will have padded a classifier's texts with, if no file has one."""
     lora: LoraMode = "merge"
     lora_settings: LoraSettings = field(default_factory=LoraSettings)
+    qlora: Rounding | None = None
+    """How to round the base before merging."""
+    run_qlora: str | None = None
+    """How the run's arguments say that it rounded the base."""
     tokens: int | None = None
     """How many ids the tokenizer has."""
     added_tokens: bool = False

@@ -47,6 +47,14 @@ class Contents:
     """The LoRA tensors of each adapted module."""
     saved: set[str] = field(default_factory=set)
     """The tensors that PEFT trained whole, as `modules_to_save`."""
+    tokens: Tensors = field(default_factory=dict)
+    """The rows of the trainable tokens of each embedding or head."""
+    frozen: Tensors = field(default_factory=dict)
+    """The weights that PEFT froze and the save holds anyway, under their names in memory."""
+    quant_states: dict[str, Tensors] = field(default_factory=dict)
+    """What bitsandbytes records about each quantised module whose weight the save left out."""
+    moves: dict[str, str] = field(default_factory=dict)
+    """If the run trained an inner model: its name for each root of the whole model's names."""
     left_out: Tensors = field(default_factory=dict)
     """The tensors that the Hub's model has no place for."""
     adapter_only: bool = False
@@ -64,6 +72,11 @@ class Contents:
     def with_base(self) -> list["Contents"]:
         """This source, and then its base if it has one."""
         return [self, self.base] if self.base else [self]
+
+    @property
+    def lacks_head(self) -> bool:
+        """Whether the run trained an inner model that has no head, as `AutoModel` builds."""
+        return bool(self.moves) and not any(map(adapters.UNDER_HEAD.match, self.moves.values()))
 
     @property
     def lacks_base(self) -> bool:
@@ -107,6 +120,9 @@ def gather(
         body=bare.body,
         factors=bare.factors,
         saved=bare.saved,
+        tokens=bare.tokens,
+        frozen=bare.frozen,
+        quant_states=bare.quant_states,
         adapter_only=bare.adapter_only,
     )
     if not producer_spec and hub_names and not is_quantised(contents.body):

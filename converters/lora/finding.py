@@ -1,22 +1,25 @@
-"""LoRA factors, from PEFT or Megatron-Bridge, as one adapter for each HF matrix."""
+"""Turn LoRA factors, from PEFT or Megatron-Bridge, into one adapter for each HF matrix."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.arch.names.adapters import FUSED_GATE_UP
+from unshard.arch.names.adapters import BASE_LAYER, FUSED_GATE_UP
 from unshard.arch.names.transformers import EXPERTS
 from unshard.converters.findings import Problems
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
-from unshard.converters.lora.adapter import Adapter, Factors, pair
-from unshard.converters.lora.experts import Stacks, split_stack, stacks_of
+from unshard.converters.lora.adapter import Adapter, pair
+from unshard.converters.lora.experts import split_stacks
 from unshard.converters.lora.megatron import megatron_adapters
+from unshard.converters.lora.run_model import RunModel, tower_of, with_root
 from unshard.converters.lora.settings import LoraSettings
+from unshard.converters.lora.stacks import Stacks, stacks_of
+from unshard.converters.lora.targets import check_targets
 from unshard.converters.options import LoraMode
-from unshard.converters.tensors.lazy import LazyTensor, Shape
+from unshard.converters.tensors.lazy import LazyTensor, Tensors
 
 _SHOWN = 8
 
@@ -24,50 +27,86 @@ _SHOWN = 8
 def find(
     model: HfModel, checkpoint: Contents, settings: LoraSettings, mode: LoraMode
 ) -> list[Adapter]:
-    """Every factor is used, or this refuses."""
+    """Return the checkpoint's adapters. A factor that would not be applied is refused.
+
+    Args:
+        model: The model that the adapters belong to, under Hugging Face's names.
+        checkpoint: The source that holds the factors.
+        settings: The run's settings, which give each adapter's alpha.
+        mode: What will be done with the adapters.
+    """
     if not checkpoint.factors or mode == "base":
         return []
     settings.refuse_variants(original_base=mode == "adapter" or checkpoint.adapter_only)
+    problems, run = Problems(), RunModel(model, checkpoint)
     adapters: list[Adapter] = []
-    problems, stacks = Problems(), {} if checkpoint.producer_spec else stacks_of(model.link_table)
-    for module, factors in checkpoint.factors.items():
-        with problems.noted(f"the adapter on {module}"):
-            if checkpoint.producer_spec:
+    if checkpoint.producer_spec:
+        for module, factors in checkpoint.factors.items():
+            with problems.noted(f"the adapter on {module}"):
                 adapters += megatron_adapters(module, factors, model)
-            else:
-                adapters += _peft_adapters(module, factors, model, stacks)
-    shapes = _shapes(model)
-    if not checkpoint.producer_spec:
-        adapters = _with_doubled_alphas(_oriented(adapters, shapes), settings)
+    else:
+        stacks = stacks_of(model)
+        adapters = _peft_adapters(checkpoint, model, stacks, settings, problems)
+        adapters = _with_doubled_alphas([_oriented(each, run) for each in adapters], settings)
     for adapter in adapters:
-        wanted = shapes.get(adapter.name, ())[adapter.slot is not None :]
-        # Without a base, the tensors that no spec describes are not known.
-        unknown = checkpoint.lacks_base and (not model.spec or (not wanted and model.spec.parts))
-        if wanted != adapter.shape and not unknown:
-            has = f"is {list(wanted)}" if wanted else "is not a tensor of this model"
-            problems.append(
-                f"the adapter on {adapter.module} makes a {list(adapter.shape)} update, but "
-                f"{adapter.name} {has}. Check that the base and the config are the run's."
-            )
+        with problems.noted():
+            _check_shape(adapter, model, checkpoint, run)
     del problems[_SHOWN:]
     with problems.noted():
-        adapters = [replace(x, alpha=x.joined * settings.alpha(x.module, x.a)) for x in adapters]
+        adapters = [_with_alpha(adapter, checkpoint, settings) for adapter in adapters]
     problems.refuse()
+    if not checkpoint.producer_spec:
+        check_targets(adapters, model, checkpoint, stacks, settings)
     return adapters
 
 
-def _shapes(model: HfModel) -> dict[str, Shape]:
-    shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    if model.link_table:
-        return {link.hf: link.hf_shape for link in model.link_table.links} | shapes
-    if model.roles.get("embedding") in shapes and model.roles["score"] not in shapes:
-        shapes.setdefault(model.roles["lm_head"], shapes[model.roles["embedding"]])
-    return shapes
+def _with_alpha(adapter: Adapter, checkpoint: Contents, settings: LoraSettings) -> Adapter:
+    module = with_root(adapter.module, checkpoint.moves) if checkpoint.moves else adapter.module
+    return replace(adapter, alpha=adapter.joined * settings.alpha(module, adapter.a))
+
+
+def _check_shape(adapter: Adapter, model: HfModel, checkpoint: Contents, run: RunModel) -> None:
+    wanted = run.shapes.get(adapter.name, ())
+    if adapter.slot is not None:
+        wanted = wanted[1:]
+    # Without a base, the tensors that no spec describes are not known.
+    unknown = checkpoint.lacks_base and (not model.spec or (not wanted and model.spec.parts))
+    if wanted != adapter.shape and not unknown:
+        has = f"is {list(wanted)}" if wanted else "is not a tensor of this model"
+        raise UnshardError(
+            f"the adapter on {adapter.module} makes a {list(adapter.shape)} update, but "
+            f"{adapter.name} {has}. Check that the base and the config are the run's."
+        )
 
 
 def _peft_adapters(
-    module: str, factors: Factors, model: HfModel, stacks: Stacks
-) -> Iterable[Adapter]:
+    checkpoint: Contents, model: HfModel, stacks: Stacks, settings: LoraSettings, problems: Problems
+) -> list[Adapter]:
+    adapters: list[Adapter] = []
+    wrappers: dict[str, dict[str, Tensors]] = defaultdict(dict)
+    for module, factors in checkpoint.factors.items():
+        holder = model.names.in_memory(BASE_LAYER.sub("", module) + ".").removesuffix(".")
+        if holder in stacks:
+            wrappers[holder][module] = factors
+        else:
+            with problems.noted(f"the adapter on {module}"):
+                adapters += _on_module(module, factors, model)
+    for holder, own in wrappers.items():
+        known = len(problems)
+        with problems.noted(f"the adapter on {holder}"):
+            adapters += split_stacks(own, stacks[holder], model, settings)
+        if len(problems) > known:
+            break  # Every other layer would repeat the message.
+    return adapters
+
+
+def _on_module(module: str, factors: Tensors, model: HfModel) -> Iterable[Adapter]:
+    """Return the adapters that PEFT's factors on a linear layer, embedding or convolution make."""
+    if BASE_LAYER.search(module) or module.endswith(f".{EXPERTS}"):
+        raise UnshardError(
+            "it is on a parameter (target_parameters) that is not one of this model's stacks of "
+            "experts. Give the run's base with --base, or merge it with PEFT."
+        )
     embedding = "embedding_A" in factors
     keys = [f"embedding_{side}" if embedding else side for side in "AB"]
     a, b = pair(factors, *keys)
@@ -78,61 +117,42 @@ def _peft_adapters(
         raise UnshardError("unshard does not apply DoRA to a convolution. Merge it with PEFT.")
     if magnitude and magnitude.shape != b.shape[:1]:
         raise UnshardError(f"its DoRA magnitude is {list(magnitude.shape)}, not one for each row.")
-    holder = module.removesuffix(".base_layer")
-    if (
-        stacked := stacks.get(holder) or stacks.get(model.names.on_hub(f"{holder}.")[:-1])
-    ) and not magnitude:
-        return split_stack(a, b, stacked)
-    if holder != module or module.endswith(f".{EXPERTS}"):
-        raise UnshardError(
-            "it is on a stack of experts (target_parameters), which unshard applies only in "
-            "registered architectures. Merge it with PEFT."
-        )
     whole = Adapter(name="", module=module, a=a, b=b, transposed=embedding, embedding=embedding)
-    ups, lengths = (_by_rows(module, rows, model) for rows in (b, magnitude))
+    lengths = _by_rows(module, magnitude, model) if magnitude else {}
     return [
-        replace(whole, name=name, b=up, magnitude=lengths.get(name)) for name, up in ups.items()
+        replace(whole, name=name, b=up, magnitude=lengths.get(name))
+        for name, up in _by_rows(module, b, model).items()
     ]
 
 
-def _by_rows(module: str, factor: LazyTensor | None, model: HfModel) -> dict[str, LazyTensor]:
-    """B has the rows of its weight, so it is split as the weight is where the Hub has several."""
+def _by_rows(module: str, factor: LazyTensor, model: HfModel) -> Tensors:
+    """Split a factor that has a weight's rows, where the Hub stores the weight in several parts."""
     name, hub = f"{module}.weight", model.names
-    splits = any(
-        r.apply(name) and [*map(list, r.steps)] == [["split", 0]] for r in hub.rewrites.reshapes
-    )
-    if factor and splits:
+    rewrites = (rewrite for rewrite in hub.rewrites.reshapes if rewrite.apply(name))
+    if any([list(step) for step in rewrite.steps] == [["split", 0]] for rewrite in rewrites):
         return hub.tensors({name: factor}, True, {}, [])
-    return {model.names.on_hub(name): factor} if factor else {}
+    return {hub.on_hub(name): factor}
 
 
-def _oriented(adapters: list[Adapter], shapes: Mapping[str, Shape]) -> list[Adapter]:
-    """A Conv1D is stored `[in, out]`, which shows in the bias of any that is not square.
-
-    PEFT goes by each layer's class, so the config's `fan_in_fan_out` proves nothing.
-    """
-
-    def tower(name: str) -> str:
-        return re.split(r"\.\d+\.", name)[0]
-
-    turned = {
-        tower(name)
-        for name, shape in shapes.items()
-        if len(set(shape)) == 2 and shapes.get(name.removesuffix("weight") + "bias") == shape[1:]
-    }
-    return [
-        replace(x, transposed=True) if tower(x.name) in turned and len(x.shape) == 2 else x
-        for x in adapters
-    ]
+def _oriented(adapter: Adapter, run: RunModel) -> Adapter:
+    """Mark an adapter as transposed if its module is a Conv1D."""
+    is_matrix = len(adapter.shape) == 2 and adapter.slot is None
+    if is_matrix and tower_of(adapter.name) in run.transposed_towers:
+        return replace(adapter, transposed=True)
+    return adapter
 
 
 def _with_doubled_alphas(adapters: list[Adapter], settings: LoraSettings) -> list[Adapter]:
-    """PEFT doubles rank and alpha where it fuses experts' gate and up. Only its config says so."""
+    """Double the alpha where PEFT fused the experts' gate and up, and no config says so.
+
+    PEFT doubles both rank and alpha there. verl records only the run's own rank and alpha.
+    """
     if "alpha_pattern" in settings.fields or not adapters:
         return adapters
     rank = settings.fields.get("r") or min(adapter.rank for adapter in adapters)
 
-    def doubled(x: Adapter) -> bool:
-        return x.module.endswith(FUSED_GATE_UP) and x.slot is None and x.rank == 2 * rank
+    def is_doubled(adapter: Adapter) -> bool:
+        is_fused = adapter.module.endswith(FUSED_GATE_UP) and adapter.slot is None
+        return is_fused and adapter.rank == 2 * rank
 
-    return [replace(x, joined=2) if doubled(x) else x for x in adapters]
+    return [replace(each, joined=2) if is_doubled(each) else each for each in adapters]

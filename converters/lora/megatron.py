@@ -1,4 +1,4 @@
-"""Adapters on a Megatron model, cut along the same rows as the layers that they adapt."""
+"""Split the adapters of a Megatron model along the same rows as the layers that they adapt."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,12 +7,16 @@ from unshard.arch import Link, UnshardError
 from unshard.arch.errors import listing
 from unshard.converters.gather.link_table import LinkTable
 from unshard.converters.hf_model import HfModel
-from unshard.converters.lora.adapter import Adapter, Factors, pair
-from unshard.converters.tensors.lazy import LazyTensor, concat, overlay, rows, zeros
+from unshard.converters.lora.adapter import Adapter, pair
+from unshard.converters.tensors.lazy import LazyTensor, Tensors, concat, overlay, rows, zeros
 
 
-def megatron_adapters(module: str, factors: Factors, model: HfModel) -> Iterator[Adapter]:
-    """A fused adapter's B has its base's rows, so it follows the base's links."""
+def megatron_adapters(module: str, factors: Tensors, model: HfModel) -> Iterator[Adapter]:
+    """Yield an adapter for each Hugging Face matrix that a Megatron module's factors change.
+
+    The B of a fused layer's adapter has the rows of the layer's weight, so it follows the same
+    links. Megatron-Bridge's canonical adapters have one pair of factors for each part instead.
+    """
     assert model.link_table is not None
     link_table = model.link_table
     links = link_table.by_megatron.get(f"{module}.weight")
@@ -46,7 +50,7 @@ def megatron_adapters(module: str, factors: Factors, model: HfModel) -> Iterator
         if len({a.shape for a, _ in pairs}) > 1:
             raise UnshardError("its parts differ in rank but share one HF matrix.")
         if pairs:
-            # Adapters side by side are one of their summed rank; alpha grows with it.
+            # Adapters side by side make one adapter whose rank and alpha are their sums.
             yield Adapter(
                 name=name,
                 module=model.names.in_memory(name).removesuffix(".weight"),
@@ -59,9 +63,9 @@ def megatron_adapters(module: str, factors: Factors, model: HfModel) -> Iterator
 
 
 def _placed_pair(
-    factors: Factors, part: str, links: list[Link], link_table: LinkTable
+    factors: Tensors, part: str, links: list[Link], link_table: LinkTable
 ) -> tuple[LazyTensor, LazyTensor]:
-    """One adapter's A, and its B in the rows of the HF matrix that `links` fill."""
+    """Return one adapter's A, and its B in the rows of the HF matrix that `links` fill."""
     prefix = f"{part}." if part else ""
     a, b = pair(factors, f"{prefix}A", f"{prefix}B")
     placed = []

@@ -1,4 +1,4 @@
-"""Folding adapters into the weights that they adapt."""
+"""Fold adapters into the weights that they adapt."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,20 +16,21 @@ from unshard.converters.tensors.lazy import Box, LazyTensor, Shape, stack
 
 @dataclass(frozen=True, eq=False)
 class Update(Computed):
-    """`source + scale * left @ right`."""
+    """The matrix `source + scale * left @ right`, summed in fp32 and rounded once."""
 
     left: LazyTensor
     right: LazyTensor
     scale: float
     magnitude: LazyTensor | None = None
-    """DoRA: each row is then rescaled to this length."""
+    """For DoRA: the length that each row of the sum is rescaled to."""
 
     exact: ClassVar[bool] = True
     roles: ClassVar[tuple[str, ...]] = "lora_left", "lora_right", "dora_magnitude"
 
     @property
     def grain(self) -> Shape:
-        return (1, *(size if self.magnitude else 1 for size in self.shape[1:]))
+        # DoRA needs whole rows to find their lengths.
+        return (1, *self.shape[1:]) if self.magnitude else super().grain
 
     def inputs(self, box: Box) -> list[LazyTensor]:
         rows, *columns = box
@@ -53,6 +54,7 @@ class Update(Computed):
 
 
 def merged(adapters: Sequence[Adapter], model: HfModel, settings: LoraSettings) -> HfModel:
+    """Return the model with the adapters folded into its weights. Nothing is computed yet."""
     by_name = defaultdict(list)
     for adapter in adapters:
         by_name[adapter.name].append(adapter)
@@ -65,6 +67,7 @@ def merged(adapters: Sequence[Adapter], model: HfModel, settings: LoraSettings) 
 def updated(
     name: str, weight: LazyTensor | None, adapters: Sequence[Adapter], settings: LoraSettings
 ) -> LazyTensor:
+    """Return one tensor with its adapters folded in. A stack of experts has one for each slot."""
     if weight is None:
         raise UnshardError(f"{name} has an adapter but no weight. Check the base.")
     if not weight.dtype.castable:

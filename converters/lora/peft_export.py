@@ -1,20 +1,31 @@
-"""Adapters as the folder that `PeftModel.from_pretrained` loads."""
+"""Give adapters the names and the config that `PeftModel.from_pretrained` loads."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import ROUTER
+from unshard.arch.names.adapters import (
+    RUNNING_STATISTICS,
+    factor_of,
+    in_bare_model,
+    without_wrappers,
+)
 from unshard.arch.names.transformers import EXPERT_LINEAR
 from unshard.converters.configs.hf_config import is_tied
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.adapter import Adapter
-from unshard.converters.lora.experts import Place, join_stack, stacks_of
+from unshard.converters.lora.expert_order import TODAY, transposed_by
+from unshard.converters.lora.experts import join_stack
+from unshard.converters.lora.frozen import is_unchanged
 from unshard.converters.lora.merge import updated
 from unshard.converters.lora.settings import LoraSettings
+from unshard.converters.lora.stacks import Place, stacks_of
+from unshard.converters.lora.targets import is_saved, is_trained_apart
+from unshard.converters.lora.tokens import token_indexes
 from unshard.converters.options import LoraMode
 from unshard.converters.tensors.computed import operations
 from unshard.converters.tensors.lazy import LazyTensor, concat
@@ -24,14 +35,16 @@ _TASKS = {"lm": "CAUSAL_LM", "token": "TOKEN_CLS", "sequence": "SEQ_CLS"}
 
 
 class _Target(NamedTuple):
+    """A module or parameter that PEFT will adapt."""
+
     name: str
-    """What the config calls it."""
+    """The target's name in the config."""
     key: str
-    """What its tensors' names start with."""
+    """The start of the names of the target's factors."""
     adapter: Adapter
     rank: int
     parameter: bool = False
-    """It is no linear module, so PEFT reaches it through `target_parameters`."""
+    """Whether PEFT reaches the target through `target_parameters`, as it is no linear module."""
 
 
 def exported(
@@ -47,7 +60,9 @@ def exported(
     adapters = [adapter for adapter in adapters if adapter.name != model.roles.get("score")]
     if not adapters:
         raise _cannot("only the value head has one")
-    whole = _saved_whole(model, checkpoint, adapters, settings, alone=mode == "adapter")
+    alone = mode == "adapter"
+    tokens = token_indexes(checkpoint, settings) if alone else {}
+    whole = _saved_whole(model, checkpoint, adapters, tokens, settings, alone)
     outputs = {
         _PREFIX + key: updated(
             name, model.tensors[name], [x for x in on_head if x.name == name], settings
@@ -55,7 +70,11 @@ def exported(
         for name, key in whole.items()
     }
     saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
-    if checkpoint.producer_spec and (head := _tied_head(model, whole)):
+    for module in tokens:
+        outputs[f"{_PREFIX}{module}.token_adapter.trainable_tokens_delta"] = checkpoint.tokens[
+            module
+        ]
+    if not tokens and (head := _tied_head(model, checkpoint, whole, settings)):
         outputs[_PREFIX + head] = model.tensors[model.roles["embedding"]]
         saved.add(head.rpartition(".")[0])
     as_trained = not checkpoint.producer_spec and _has_expert_modules(adapters, settings)
@@ -72,21 +91,36 @@ def exported(
         # From these short names alone, PEFT finds the experts under transformers 5 too.
         config["target_modules"] = sorted({t.name.rpartition(".")[2] for t in targets})
     config["modules_to_save"] = sorted(saved) or None
+    if tokens:
+        config["trainable_token_indices"] = tokens
     factors = dict(factor for target in targets for factor in _factors(target))
     return replace(model, tensors=factors | outputs, config=config, is_adapter=True)
 
 
 def _saved_whole(
-    model: HfModel, own: Contents, adapters: Sequence[Adapter], settings: LoraSettings, alone: bool
+    model: HfModel,
+    own: Contents,
+    adapters: Sequence[Adapter],
+    tokens: Collection[str],
+    settings: LoraSettings,
+    alone: bool,
 ) -> dict[str, str]:
-    """The tensors that go with the factors, such as a value head, and the key of each."""
+    """Return the tensors that go with the factors, such as a value head, and the key of each.
+
+    `tokens` names the modules that have trainable tokens. `alone` says that the adapter will meet
+    the base as it was before the run, and so must carry everything that the run changed.
+    """
     names = {model.roles.get("score"), model.roles.get("score_bias")}
-    names.update(
-        own.hf_tensors
-        if own.adapter_only and alone
-        else (model.names.in_base.get(name, name) for name in own.saved)
-    )
-    adapted = {adapter.name: adapter.module for adapter in adapters}
+    names.update(model.names.in_base.get(name, name) for name in own.saved)
+    if alone:
+        names.update(_changed_by_the_run(model, own, adapters, settings))
+    wrapped = {adapter.name: f"{adapter.module}.base_layer" for adapter in adapters}
+    for module in tokens:
+        wrapped[model.names.on_hub(f"{module}.weight")] = f"{module}.token_adapter.base_layer"
+    head = model.roles.get("lm_head", "")
+    has_own = head in wrapped or head in own.saved or is_saved(head, settings)
+    if tokens and is_tied(model.config, model.spec) and not has_own:
+        names.discard(head)  # The head shares the embedding's rows.
     keys = {name: model.names.in_memory(name) for name in model.tensors if name in names}
     bias = settings.fields.get("bias")
     if alone and bias not in (None, "none"):
@@ -96,24 +130,64 @@ def _saved_whole(
     if alone and any(any(operations(model.tensors[name])) for name in keys):
         raise _cannot("the run also trained zero-centred norms")
     for name in keys:
-        weight = f"{name.rpartition('.')[0]}.weight"
-        if weight not in keys or ((link := model.link(name)) and link.expert is not None):
-            raise _cannot(f"the run also trained {name}, which a PEFT adapter cannot hold")
-        if weight in adapted:
-            keys[name] = f"{adapted[weight]}.base_layer.{name.rpartition('.')[2]}"
+        module, _, kind = name.rpartition(".")
+        weight, link = f"{module}.weight", model.link(name)
+        if weight not in keys or (link and link.expert is not None):
+            raise _cannot(f"the run also changed {name}, which a PEFT adapter cannot hold")
+        if weight in wrapped:
+            keys[name] = f"{wrapped[weight]}.{kind}"
     return keys
 
 
-def _tied_head(model: HfModel, whole: Mapping[str, str]) -> str | None:
-    """Megatron's tied head follows a trained embedding. PEFT's does not, so it needs a copy."""
-    follows = model.head == "lm" and is_tied(model.config, model.spec)
-    if follows and model.roles["embedding"] in whole and model.roles["lm_head"] not in whole:
-        return model.names.in_memory(model.roles["lm_head"])
-    return None
+def _changed_by_the_run(
+    model: HfModel, own: Contents, adapters: Sequence[Adapter], settings: LoraSettings
+) -> set[str]:
+    """Return the checkpoint's tensors, other than the factors, that may differ from the base's."""
+    base = own.base.hf_tensors if own.base and not own.producer_spec else {}
+    if own.catalogue.trained is not None:
+        bare = (in_bare_model(without_wrappers(name)) for name in own.catalogue.trained)
+        weights = (n for n in bare if not factor_of(n, False) and ".trainable_tokens_" not in n)
+        trained = {model.names.on_hub(name) for name in weights}
+        if reshaped := sorted(trained - model.tensors.keys() - set(own.heads.names.values())):
+            raise _cannot(f"the run also trained {reshaped[0]}, which a PEFT adapter cannot hold")
+    elif own.adapter_only:
+        return set(own.hf_tensors)
+    else:
+        trained = set()
+    adapted = {adapter.name for adapter in adapters}
+
+    def has_changed(name: str, tensor: LazyTensor) -> bool:
+        if name in adapted or any(operations(tensor)):
+            return False  # `check_base` has compared the first kind, and the second was quantised.
+        if name in base:
+            return not is_unchanged(tensor, base[name])
+        if base and name in (model.roles.get("embedding"), model.roles.get("lm_head")):
+            return model.roles.get("embedding") not in base  # The run resized the vocabulary.
+        return name.endswith(RUNNING_STATISTICS) and own.adapter_only
+
+    return trained | {name for name, tensor in own.hf_tensors.items() if has_changed(name, tensor)}
+
+
+def _tied_head(
+    model: HfModel, own: Contents, whole: Mapping[str, str], settings: LoraSettings
+) -> str | None:
+    """Return the head's key, if the head followed an embedding that the run trained in place.
+
+    PEFT loads a saved embedding into a copy, which a tied head does not follow.
+    """
+    embedding, head = model.roles.get("embedding", ""), model.roles.get("lm_head", "")
+    if model.head != "lm" or embedding not in whole or head in whole:
+        return None
+    is_copied = ".base_layer." not in whole[embedding]
+    follows = is_tied(model.config, model.spec) and not is_trained_apart(model, own, settings)
+    return model.names.in_memory(head) if is_copied and follows else None
 
 
 def _has_expert_modules(adapters: Sequence[Adapter], settings: LoraSettings) -> bool:
-    """Whether PEFT trained experts one by one, under transformers 4, as it can load under both."""
+    """Tell whether the experts' adapters can stay one by one, as transformers 4 trained them.
+
+    PEFT loads that form under transformers 5 too, if all the adapters are plain and alike.
+    """
     found = filter(None, (EXPERT_LINEAR.search(x.module) for x in adapters))
     if not (linears := {match[1] for match in found}):
         return False
@@ -126,18 +200,15 @@ def _targets(
     adapters: Sequence[Adapter], model: HfModel, settings: LoraSettings
 ) -> Iterator[_Target]:
     places = {Place(adapter.name, adapter.slot): adapter for adapter in adapters}
-    for module, stacks in stacks_of(model.link_table).items():
-        key = model.names.in_memory(f"{module}.")[:-1]
+    for module, stacks in stacks_of(model).items():
+        key = module
         # Each adapted parameter wraps the module once more, so the last has the shortest key.
         for stack in reversed(stacks):
             own = [place for expert in stack.experts.values() for place in expert]
             if found := {place: places.pop(place) for place in own if place in places}:
-                yield _Target(
-                    model.names.in_memory(stack.name),
-                    key,
-                    *join_stack(stack, found, settings),
-                    parameter=True,
-                )
+                transposed = transposed_by(TODAY, model, stack)
+                joined, rank = join_stack(stack, found, settings, transposed)
+                yield _Target(stack.name, key, joined, rank, parameter=True)
                 key += ".base_layer"
     by_module = defaultdict(list)
     for adapter in places.values():
@@ -152,7 +223,7 @@ def _targets(
 
 
 def _rejoined(shares: list[Adapter]) -> Adapter:
-    """One module's adapter, where the Hub has the module's rows as several matrices."""
+    """Return one module's adapter, where the Hub has the module's rows as several matrices."""
     lengths = [share.magnitude for share in shares if share.magnitude]
     return replace(
         shares[0], b=concat([x.b for x in shares]), magnitude=concat(lengths) if lengths else None
@@ -178,6 +249,9 @@ def _config(targets: Sequence[_Target], settings: LoraSettings, model: HfModel) 
     ((alpha, _),) = Counter(alphas.values()).most_common(1)
     task = fields.get("task_type")
     parameters = sorted(target.name for target in targets if target.parameter)
+    # The version says how the factors on experts are laid out. Older releases of PEFT fail on a
+    # field that they do not know, so these two are written only where they are needed.
+    newer = {"target_parameters": parameters, "peft_version": ".".join(map(str, TODAY))}
     return {
         "peft_type": "LORA",
         "task_type": task if model.head == "lm" and isinstance(task, str) else _TASKS[model.head],
@@ -189,8 +263,7 @@ def _config(targets: Sequence[_Target], settings: LoraSettings, model: HfModel) 
         "rank_pattern": {target.name: target.rank for target in targets if target.rank != rank},
         "alpha_pattern": {name: own for name, own in alphas.items() if own != alpha},
         "target_modules": sorted(target.name for target in targets if not target.parameter),
-        # Older releases of PEFT fail on a field that they do not know.
-        **({"target_parameters": parameters} if parameters else {}),
+        **(newer if parameters else {}),
         "bias": "none",
         "fan_in_fan_out": any(x.transposed and not x.embedding for x in adapters),
         "use_rslora": bool(fields.get("use_rslora")),

@@ -23,7 +23,7 @@ def as_embedding_model(model: HfModel, checkpoint: Contents, stated: Config) -> 
     is_meant = (
         catalogue.settings.get("task_type") == "embedding"
         or class_of(stated) == headless_class
-        or bare_embedding in catalogue.tensors
+        or any(bare_embedding in source.catalogue.tensors for source in checkpoint.with_base)
     )
     if not (is_meant and transformers.has_class(headless_class)):
         return model

@@ -1,15 +1,29 @@
-"""Tied weights: a copy is left out, and a head that differs from its embedding is written."""
+"""Leave out a head that equals its embedding, and write one that differs from it."""
 
 from collections.abc import Set
 from dataclasses import replace
 
+from unshard.arch import Spec
 from unshard.arch.megatron.settings import TIED
 from unshard.arch.names import transformers
-from unshard.converters.configs.hf_config import class_of, generates, is_tied, with_tying
+from unshard.converters.configs.hf_config import Config, class_of, generates, is_tied, with_tying
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import LoraSettings
+from unshard.converters.lora.targets import is_trained_apart
 from unshard.converters.tensors.lazy import Equal
+
+
+def ties_head(config: Config, spec: Spec | None) -> bool:
+    """Tell whether the config, or else the default of its class, ties the head to the embedding."""
+    return bool(_stated(config, spec))
+
+
+def _stated(config: Config, spec: Spec | None) -> bool | None:
+    stated = is_tied(config, spec)
+    if stated is None and (facts := transformers.facts(class_of(config), None)):
+        return facts.tied
+    return stated
 
 
 def tied(
@@ -23,9 +37,7 @@ def tied(
     embedding, head = model.roles.get("embedding", ""), model.roles.get("lm_head")
     if model.head != "lm" or head is None or embedding not in tensors:
         return model
-    stated = is_tied(model.config, model.spec)
-    if stated is None and (facts := transformers.facts(class_of(model.config), None)):
-        stated = facts.tied
+    stated = _stated(model.config, model.spec)
     if stated is False:
         return replace(model, tensors={head: tensors[embedding]} | tensors) if run else model
     if head not in tensors and not (model.spec or _borrows_head(model, stated)):
@@ -36,7 +48,7 @@ def tied(
     changed = adapted & {embedding, head}
     if lora.fields.get("ensure_weight_tying"):
         changed = changed if head in changed else set()
-    elif checkpoint.base and _trained_apart(model, checkpoint):
+    elif checkpoint.base and is_trained_apart(model, checkpoint, lora):
         tensors.setdefault(head, checkpoint.base.hf_tensors.get(embedding, tensors[embedding]))
     copy = tensors.setdefault(head, tensors[embedding])
     same = not changed and (copy == tensors[embedding] or equal(tensors[embedding], copy))
@@ -59,9 +71,8 @@ def without_copies(model: HfModel, checkpoint: Contents, equal: Equal) -> HfMode
     facts = transformers.facts(class_of(model.config), None)
     if model.spec or not facts or not facts.copies or not model.names.known:
         return model
-    stated = is_tied(model.config, None)
     # An adapter may be on one tensor of a pair, and the two then differ once it is merged.
-    if checkpoint.factors or not (facts.tied if stated is None else stated):
+    if checkpoint.factors or not ties_head(model.config, None):
         return model
     tensors = dict(model.tensors)
     for pair in facts.copies.items():
@@ -77,11 +88,3 @@ def _borrows_head(model: HfModel, stated: bool | None) -> bool:
     shape = model.tensors[model.roles["embedding"]].shape
     alike = sum(tensor.shape == shape for tensor in model.tensors.values())
     return generates(model.config) and (alike == 1 or bool(stated))
-
-
-def _trained_apart(model: HfModel, checkpoint: Contents) -> bool:
-    """Tell whether PEFT trained a copy of the embedding, so that the head keeps the base's."""
-    embedding = model.roles["embedding"]
-    module = model.names.in_memory(embedding).removesuffix(".weight")
-    is_peft = checkpoint.adapter_only and not checkpoint.producer_spec
-    return is_peft and embedding in checkpoint.hf_tensors and module not in checkpoint.factors

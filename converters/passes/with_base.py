@@ -1,4 +1,4 @@
-"""The checkpoint's tensors, and its base's, as one model."""
+"""Put a checkpoint's tensors, and those that its base supplies, together as one model."""
 
 import re
 from collections import defaultdict
@@ -20,6 +20,7 @@ from unshard.converters.gather.to_hf import hf_tensors, link_table_of, missing, 
 from unshard.converters.hf_model import HfModel
 from unshard.converters.passes.completeness import stacks_in
 from unshard.converters.passes.norm_offsets import with_norm_offsets
+from unshard.converters.passes.tying import ties_head
 from unshard.converters.tensors.lazy import LazyTensor, Tensors, with_rows
 
 
@@ -27,14 +28,23 @@ def assemble(
     checkpoint: Contents, spec: Spec | None, config: Config, head: HeadKind, findings: Findings
 ) -> HfModel:
     """Return the checkpoint's tensors under Hugging Face's names, with the rest from its base."""
+    if checkpoint.base and _head_follows(checkpoint, config, spec):
+        checkpoint.base.heads.chosen.pop("lm_head", None)
     if spec:
         return _by_spec(checkpoint, spec, config, head, findings)
     return _by_name(checkpoint, config, head, findings)
 
 
+def _head_follows(own: Contents, config: Config, spec: Spec | None) -> bool:
+    """Tell whether the run saved a tied embedding alone. The base's copy of it is then stale."""
+    has_embedding = own.heads.names.get("embedding") in own.body
+    return has_embedding and "lm_head" not in own.heads.tensors and ties_head(config, spec)
+
+
 def _by_spec(
     own: Contents, spec: Spec, config: Config, head: HeadKind, findings: Findings
 ) -> HfModel:
+    """Assemble a model of a registered family, whose links prove each tensor's name and shape."""
     if own.producer_spec:
         findings.problems += spec.unmet_needs(config)
     link_table = _follow_links(own, spec, config, head, findings)
@@ -44,7 +54,7 @@ def _by_spec(
         _drop_resized(base, own.hf_tensors, roles)
         theirs = _follow_links(base, spec, config, head, findings)
         groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in base.hf_tensors}
-        tensors = _supplied(own, own.hf_tensors, base.hf_tensors, groups, findings) | tensors
+        tensors = _supplied(own, base.hf_tensors, groups, roles, findings) | tensors
         for name, tensor in base.hf_tensors.items():
             if name in tensors and any(link.padded for link in link_table.by_hf.get(name, ())):
                 tensors[name] = with_rows(tensors[name], tensor.shape[0])
@@ -85,14 +95,15 @@ def _drop_resized(base: Contents, trained: Tensors, roles: dict[str, str]) -> No
         is_role = name in roles.values() and name in trained
         return is_role and tensor.shape[:1] != trained[str(name)].shape[:1]
 
-    base.body = {name: tensor for name, tensor in base.body.items() if not is_resized(name, tensor)}
+    for name in [name for name, tensor in base.body.items() if is_resized(name, tensor)]:
+        base.left_out[name] = base.body.pop(name)
     head = base.heads.chosen.get("lm_head")
     if head and is_resized(roles.get("lm_head"), head):
         del base.heads.chosen["lm_head"]
 
 
 def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
-    """The part of the model that a run may freeze as a whole, if the tensor is in one."""
+    """Return the part that a tensor is in, if a run may freeze that part as a whole."""
     layer = links[0].layer if links else None
     for part in spec.parts:
         if part.hf and f"{name}.".startswith(f"{part.hf}."):
@@ -105,15 +116,28 @@ def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
 
 def _supplied(
     own: Contents,
-    from_own: Tensors,
     from_base: Tensors,
     groups: dict[str, str | None],
+    roles: dict[str, str],
     findings: Findings,
 ) -> Tensors:
-    """What the base gives. A gap in a part that the checkpoint has may be a missing shard."""
+    """Return the tensors that the base supplies.
+
+    A gap in a part that the checkpoint has begun may be a missing shard, so the base fills such a
+    gap only if the save is known to leave frozen weights out. `groups` has each tensor's part.
+    """
+    from_own = own.hf_tensors
+    emptied = [n for n, t in from_own.items() if not t.pieces and from_base.get(n, t).pieces]
+    if emptied:
+        findings.problems.append(
+            f"the checkpoint holds {listing(emptied, 3)} as empty tensors, as ZeRO-3 saves those "
+            "that it did not gather. Convert the run's DeepSpeed folder (global_step...) instead."
+        )
     if own.adapter_only:
         return from_base
     groups = groups | _bodies(groups, from_own)
+    if own.lacks_head and "lm_head" in roles:
+        groups[roles["lm_head"]] = roles["lm_head"]
     begun = {None, *(groups.get(name) for name in from_own)}
     wanted = (name for name in from_base if name not in from_own)
     frozen = own.catalogue.only_trained
@@ -129,7 +153,7 @@ def _supplied(
 
 
 def _bodies(groups: dict[str, str | None], from_own: Tensors) -> dict[str, str]:
-    """Runs often freeze a tower but train its projector, so then each of its modules is a part."""
+    """Make each module of a tower a part, if the run trained the projector and not the layers."""
     modules: dict[str, str] = {}
     for part in set(filter(None, groups.values())):
         names = [name for name in groups if groups[name] == part and name.startswith(f"{part}.")]
@@ -163,13 +187,18 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
     tensors = dict(own.hf_tensors)
     if base:
         base.hf_tensors = from_base = named(base)
-        if strays := [name for name in own.body if renamed.get(name, name) not in base.body]:
+        strays = [name for name in own.body if renamed.get(name, name) not in base.body]
+        if not own.hub.known:
+            # A model with its own code may add a module to its base, as LLaVA adds a projector.
+            added = {t for tensors in own.catalogue.beside.values() for t in tensors.values()}
+            strays = [name for name in strays if own.body[name] not in added]
+        if strays:
             findings.problems.append(
                 f"the checkpoint holds {listing(strays, 4)}, which the base does not have. "
                 "Check that the base is the run's."
             )
         groups = {name: _top_module(name, roles) for name in from_base}
-        tensors = _supplied(own, own.hf_tensors, from_base, groups, findings) | tensors
+        tensors = _supplied(own, from_base, groups, roles, findings) | tensors
         if gaps := [n for n in from_base if n not in tensors and n != roles["lm_head"]]:
             findings.problems.append(
                 f"the checkpoint lacks {listing(gaps, 4)}, which the base has. That is no whole "
@@ -187,6 +216,7 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
 
 
 def _roles(own: Contents, stored: Contents, head: HeadKind) -> dict[str, str]:
+    """Return the names of the embedding and the heads in a model that has no spec."""
     language = stored.heads.names.get("lm_head") or USUAL_HEAD
     score = own.heads.names.get("score", "").removesuffix(".weight")
     score = token_head(score, stored.body) if head == "token" else SCORE
@@ -196,7 +226,7 @@ def _roles(own: Contents, stored: Contents, head: HeadKind) -> dict[str, str]:
 
 
 def _top_module(name: str, roles: dict[str, str]) -> str | None:
-    """A module beside the language model that has modules of its own, such as a tower."""
+    """Return the tower, or other large module beside the language model, that holds a tensor."""
     steps, language = name.split("."), roles.get("embedding", "").split(".")[:-2]
     shared = next((n for n, (a, b) in enumerate(zip(steps, language)) if a != b), len(language))
     inner = steps[shared + 1 : -1]
@@ -206,7 +236,7 @@ def _top_module(name: str, roles: dict[str, str]) -> str | None:
 
 
 def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str]:
-    """For each name that is not known, the only known one that differs by its containers."""
+    """Map each name that is not known to the only known name that differs just by containers."""
 
     def core(name: str) -> tuple[str, ...]:
         return tuple(step for step in name.split(".") if step not in CONTAINERS)
@@ -219,7 +249,7 @@ def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str
 
 
 def gaps(model: HfModel, own: Contents, syncs_weights: bool = False) -> Iterator[str]:
-    """What keeps this from being a whole model."""
+    """Yield a message for each thing that the model lacks."""
     if own.lacks_base:
         yield (
             "the checkpoint holds LoRA adapters but not the weights that they adapt. Give the "
@@ -243,7 +273,7 @@ def gaps(model: HfModel, own: Contents, syncs_weights: bool = False) -> Iterator
         ]
         way_out = "Check the config, and that the checkpoint was copied whole."
         if own.catalogue.only_trained and own.base is None:
-            way_out = "If the run froze that and left it out, give its first model with --base."
+            way_out = "If the run froze those weights and left them out, give its base with --base."
         elif [link.role for link in absent] == ["lm_head"]:
             way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
             way_out += f" For an embedding model, set architectures to {model.spec.classes}Model."
@@ -260,14 +290,14 @@ def gaps(model: HfModel, own: Contents, syncs_weights: bool = False) -> Iterator
 
 
 def _left_frozen_out(model: HfModel, own: Contents) -> bool:
-    """As far as that shows with no spec to say what a whole model has."""
+    """Tell whether a save lacks its frozen weights, as far as that shows without a spec."""
     catalogue, embedding = own.catalogue, model.roles.get("embedding")
     lacks_embedding = embedding is not None and embedding not in model.tensors
     return catalogue.excludes_frozen or (catalogue.only_trained and lacks_embedding)
 
 
 def _lacks_source(own: Contents, name: str) -> bool:
-    """Of an HF tensor that is made of several, one may be absent."""
+    """Tell whether a Megatron tensor is absent. Others may still fill part of its HF tensor."""
     return (
         bool(own.producer_spec)
         and name not in own.catalogue.tensors

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
+from unshard.arch.names.adapters import QUANT_STATE
 from unshard.converters.configs.hf_config import Config, levels
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.quant.scheme import Scheme, Stated
@@ -39,9 +40,18 @@ def holds_codes(catalogue: Catalogue) -> bool:
     return stated and catalogue.naming == "hf" and is_quantised(catalogue.tensors)
 
 
+def holds_bitsandbytes(catalogue: Catalogue) -> bool:
+    """Return whether a source has bitsandbytes' codes with their scales, which need no config."""
+    suspects = (name for name in catalogue.tensors if name.endswith((".absmax", ".SCB")))
+    states = filter(None, map(QUANT_STATE.fullmatch, suspects))
+    return any(f"{state['module']}.weight" in catalogue.tensors for state in states)
+
+
 def decoded(catalogue: Catalogue, request: Request) -> Catalogue:
     """Return a catalogue with plain tensors in place of any quantised ones."""
-    if not holds_codes(catalogue):
+    if holds_bitsandbytes(catalogue):
+        catalogue = replace(catalogue, quantization={"quant_method": "bitsandbytes"})
+    elif not holds_codes(catalogue):
         return catalogue
     stated = catalogue.quantization
     plain, note = decoded_tensors(catalogue.tensors, stated, request.config, request.schemes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from unshard.converters.quant.bitsandbytes import BitsAndBytes
 from unshard.converters.quant.compressed_tensors import CompressedTensors
 from unshard.converters.quant.fp8 import Fp8
 from unshard.converters.quant.modelopt import ModelOpt
@@ -9,6 +10,7 @@ from unshard.converters.quant.mxfp4 import Mxfp4
 from unshard.converters.quant.scheme import Scheme, Stated, unreadable
 
 BUILT_IN: tuple[type[Scheme], ...] = (
+    BitsAndBytes,
     Fp8,
     CompressedTensors,
     Mxfp4,

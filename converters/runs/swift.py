@@ -43,6 +43,16 @@ class SwiftRun:
         """Whether the run trained a classifier of whole texts, such as a reward model."""
         return self.arguments.get("task_type") in ("seq_cls", "reranker")
 
+    @property
+    def qlora(self) -> str | None:
+        """How bitsandbytes rounded the run's base, as `--qlora` names it, if the run used QLoRA."""
+        if self.arguments.get("quant_method") != "bnb":
+            return None
+        if self.arguments.get("quant_bits") == 8:
+            return "int8"
+        kind = self.arguments.get("bnb_4bit_quant_type") or "nf4"
+        return f"{kind}-double" if self.arguments.get("bnb_4bit_use_double_quant") else str(kind)
+
     def edited_config(self, config: Config, spec: Spec | None, findings: Findings) -> Config:
         """Return the base model's config with the RoPE scaling and length that the run set."""
         scaling, length = self.arguments.get("rope_scaling"), self.arguments.get("max_model_len")

@@ -74,6 +74,10 @@ class Catalogue:
     """Whether the names are `torch_dist`'s keys, which hold the sections of a tensor apart."""
     frozen: set[str] = field(default_factory=set)
     """Tensors that the save names, but left out because they were not trained."""
+    trained: set[str] | None = None
+    """The tensors that the optimizer updated, if the save lists them."""
+    beside: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
+    """The tensors of each file that lies beside an adapter, by the file's name."""
     only_trained: bool = False
     """Whether the save is proven to hold all trained tensors, and may have left out the rest."""
     excludes_frozen: bool = False

@@ -224,5 +224,8 @@ def _complete(catalogue: Catalogue, tensors: Tensors, model: ModelStates, hints:
     own, others = without_prefix(names, hints)
     catalogue.tensors = {name: tensors[stored] for stored, name in own.items() if stored in tensors}
     catalogue.frozen = {name for stored, name in own.items() if stored not in tensors}
+    if trained:
+        trained |= {alias for alias, owner in model.shared.items() if owner in trained}
+        catalogue.trained = {name for stored, name in own.items() if stored in trained}
     catalogue.others += others
     catalogue.only_trained = model.frozen is None or bool(catalogue.frozen)

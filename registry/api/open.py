@@ -11,7 +11,7 @@ from unshard.converters.checks.divergence import note_divergence
 from unshard.converters.checks.duplicates import check_duplicates
 from unshard.converters.findings import Findings
 from unshard.converters.hf_model import HfModel
-from unshard.converters.options import ReadOptions
+from unshard.converters.options import ReadOptions, flag_name
 from unshard.converters.read_model import read_model
 from unshard.converters.runs.locate import locate
 from unshard.converters.runs.save import Save
@@ -99,7 +99,8 @@ def with_inner_adapter(save: Save, options: ReadOptions) -> tuple[Save, ReadOpti
 
 def check_lora_options(model: HfModel, options: ReadOptions) -> None:
     """Record a problem if an option for LoRA was given and the checkpoint has no adapters."""
-    flags = ["--lora-alpha"] if options.lora_alpha is not None else []
+    names = "lora_alpha", "lora_experts", "qlora"
+    flags = [flag_name(name) for name in names if getattr(options, name) is not None]
     flags += ["--lora"] if options.lora == "merge" else []
     if flags and not model.origin.adapted:
         model.findings.problems.append(

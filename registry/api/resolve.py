@@ -16,7 +16,15 @@ from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.gather.hf_forms import form_of
 from unshard.converters.gather.producers import producer_named
 from unshard.converters.lora.settings import LoraSettings, alpha_disagreement
-from unshard.converters.options import HeadChoice, LoraMode, Quantize, ReadOptions
+from unshard.converters.options import (
+    ExpertOrder,
+    HeadChoice,
+    LoraMode,
+    Quantize,
+    ReadOptions,
+    Rounding,
+)
+from unshard.converters.passes.inner_model import in_whole_config
 from unshard.converters.quant.dequantise import quantization_of
 from unshard.converters.request import Request
 from unshard.converters.runs.describe import Description, Sources, describe
@@ -147,8 +155,13 @@ def _request(
         trainers_pad=described.trainers_pad,
         lora=one_of("lora", options.lora or "merge", get_args(LoraMode)),
         lora_settings=LoraSettings.of(
-            save.lora_records, options.lora_alpha, public_name(base_names + save.base_names, save)
+            save.lora_records,
+            options.lora_alpha,
+            public_name(base_names + save.base_names, save),
+            one_of("lora_experts", options.lora_experts, (None, *get_args(ExpertOrder))),
         ),
+        qlora=one_of("qlora", options.qlora, (None, *get_args(Rounding))),
+        run_qlora=save.swift.qlora,
         tokens=described.tokens,
         added_tokens=described.added_tokens,
         vocab_known=not derived or bool(run.get("vocab_size")),
@@ -254,6 +267,9 @@ def _find_config(
     """Return the config and its folder. With neither, the config has to be derived."""
     if options.hf_config is not None:
         return read_config(hub.local_path(options.hf_config, "--hf-config", weights=False))
+    if save.config_folder and base and base.config_folder:
+        own, config = _found_config(save.config_folder)
+        return own, in_whole_config(config, read_config(base.config_folder)[1])
     if folder := save.config_folder or (base and base.config_folder):
         return _found_config(folder)
     if isinstance(fallback, dict):

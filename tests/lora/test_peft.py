@@ -12,6 +12,7 @@ PATTERNS = {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"layers\.1\..*": 1
 EMBEDDING = {"target_modules": ["embed_tokens", "q_proj"]}
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj"]}
 BOTH_STACKS = EXPERTS | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+BOTH_ENDS = {"embed_tokens": [4, 9], "lm_head": [5]}
 RUNS = {
     "plain": ("qwen2", {}, {}),
     "rslora with patterns": ("llama", {}, {"use_rslora": True, **PATTERNS}),
@@ -31,31 +32,15 @@ RUNS = {
     "renamed router and experts": ("mixtral", {}, {}),
     "shared and routed experts": ("deepseek_v3", {}, {}),
     "one stack of experts": ("qwen2_moe", {}, EXPERTS),
+    "unregistered experts": ("granitemoeshared", {}, BOTH_STACKS),
+    "unregistered experts stored apart": ("phimoe", {}, BOTH_STACKS),
+    "trainable tokens": ("llama", {}, {"trainable_token_indices": [30, 7, 8, 4]}),
+    "tied trainable tokens": ("llama", TIED, {"trainable_token_indices": [7, 4]}),
+    "tokens of both ends": ("llama", TIED, {"trainable_token_indices": BOTH_ENDS}),
+    "some layers": ("llama", {}, {"target_modules": ["q_proj"], "layers_to_transform": [1]}),
+    "excluded modules": ("llama", {}, {"exclude_modules": r".*\.0\.mlp\..*"}),
     "transposed experts": ("gpt_oss", {}, BOTH_STACKS | {"use_rslora": True}),
 }
-
-
-@pytest.fixture(scope="module")
-def hf():
-    from support import hf_models
-
-    return hf_models
-
-
-@pytest.fixture
-def train(hf, tmp_path):
-    """Writes `base/`, PEFT's `peft/` and verl's `shards/`, and returns the adapted model."""
-
-    def run(family="llama", config=None, hf_class=None, **lora):
-        model = hf.tiny(family, hf_class, **config or {})
-        model.save_pretrained(tmp_path / "base")
-        model = hf.adapted(model, **lora)
-        model.save_pretrained(tmp_path / "peft")
-        hf.save_alone(model.state_dict(), tmp_path / "shards", model.config)
-        model.peft_config["default"].save_pretrained(tmp_path / "shards" / "lora_adapter")
-        return model
-
-    return run
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -208,12 +193,10 @@ def test_experts_adapted_one_by_one_load_under_transformers_5(cli, hf, tmp_path,
     ("family", "lora", "words"),
     [
         ("qwen2", {"lora_bias": True, "target_modules": ["q_proj"]}, "lora_bias"),
-        ("llama", {"trainable_token_indices": [3]}, "trainable tokens"),
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ("llama", {"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ("gpt2", {"use_dora": True}, "DoRA"),
         ("llava", {"target_modules": ["patch_embedding"], "use_dora": True}, "convolution"),
-        ("granitemoe", EXPERTS, "target_parameters"),
     ],
 )
 def test_a_variant_that_cannot_be_merged_is_refused_by_name(

@@ -58,7 +58,7 @@ def test_rslora_may_never_have_reached_its_layers(cli, refused, tmp_path):
 
     base, save = folder_of(RUNS["dense"][0]) / "expected", tmp_path / "checkpoint-7"
     STACK.run(train, base, tmp_path, {"use_rslora": True})
-    refused(save, "--base", base, words=["rsLoRA", "adapter_config.json"])
+    refused(save, "--base", base, words=["rsLoRA", "mcore-bridge 1.8", "adapter_config.json"])
     (save / "adapter_config.json").write_text('{"use_rslora": true, "peft_version": "0.19.0"}')
     refused(save, "--base", base, words="rsLoRA")
     (save / "adapter_config.json").write_text('{"use_rslora": false}')

@@ -134,7 +134,6 @@ def weights(**changes):
     [
         (INT4, {"quant_method": "gptq", "bits": 4}, "gptq"),
         (INT4, {"quant_method": "awq"}, "awq"),
-        (INT4, {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"}, "bitsandbytes"),
         (INT4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "not in the config's ModelOpt"),
         (INT4, {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (INT4, weights() | {"format": "marlin-24"}, "marlin-24"),

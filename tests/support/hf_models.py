@@ -14,6 +14,7 @@ _WIDTHS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 _TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT = _WIDTHS | _TOKENS | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 _VISION = _WIDTHS | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
 OTHERS = {
     "gpt2": ("GPT2LMHeadModel", _TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2}),
     "gemma2": ("Gemma2ForCausalLM", _TEXT),
@@ -24,6 +25,9 @@ OTHERS = {
         "GraniteMoeForCausalLM",
         _TEXT | {"num_local_experts": 3, "num_experts_per_tok": 2},
     ),
+    "granitemoeshared": ("GraniteMoeSharedForCausalLM", _TEXT | _EXPERTS),
+    "phimoe": ("PhimoeForCausalLM", _TEXT | _EXPERTS),
+    "llama4_text": ("Llama4ForCausalLM", _TEXT | {"num_local_experts": 4}),
     "llava": (
         "LlavaForConditionalGeneration",
         {
@@ -90,8 +94,9 @@ def load(folder, hf_class=None):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     if hf_class and "Classification" in hf_class:
         options["num_labels"] = 1
-    model, info = kind.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **options
+    # Qwen2.5-Omni's own method also wants a file of speakers, and cannot return the report.
+    model, info = transformers.PreTrainedModel.from_pretrained.__func__(
+        kind, folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert hf_class or not any(info.values()), info
     return model.eval()
