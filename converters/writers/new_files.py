@@ -15,7 +15,7 @@ from unshard.converters.storage.uploads import PART, Upload
 from unshard.converters.writers.output_files import OutputFile
 
 _LIBC = ctypes.CDLL(None)
-_WRITE_BACK_BYTES = 16 << 20
+_WRITE_BACK_BYTES = 128 << 20  # Smaller batches keep the disk from writing at its full speed.
 _SYNC_FILE_RANGE_WRITE = 2
 
 
