@@ -57,9 +57,9 @@ def load(start: Path) -> GPTModel:
         position_embedding_type="rope",
         rotary_base=hf.rope_parameters["rope_theta"],
     ).to(torch.cuda.current_device())
-    # Besides the weights, this returns the arguments that Megatron-LM and Bridge look for.
     loaded = dist_checkpointing.load(model.sharded_state_dict(), str(start))
-    model.load_state_dict({name: loaded[name] for name in model.state_dict()})
+    del loaded["args"], loaded["checkpoint_version"], loaded["iteration"]  # For Megatron-LM.
+    model.load_state_dict(loaded)
     return model
 
 

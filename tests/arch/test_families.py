@@ -179,7 +179,8 @@ def load_in_megatron(folder, names):
             (model,) = build(name)
             # With its `_extra_state` entries, as a trainer loads it.
             loaded = dist_checkpointing.load(sharded_state(model), str(folder / name))
-            model.load_state_dict({key: loaded[key] for key in model.state_dict()})
+            del loaded["args"], loaded["checkpoint_version"], loaded["iteration"]
+            model.load_state_dict(loaded)
             logits.setdefault(name, []).append(megatron.logits([model], token_ids()))
     return logits
 
