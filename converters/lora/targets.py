@@ -67,7 +67,7 @@ def _unadapted_modules(
     verl's merger lists the last steps of the adapted names and forgets the run's exclusions.
     """
     targets = settings.fields.get("target_modules")
-    if not targets:
+    if not targets or not isinstance(targets, str | list):
         return
     adapted = {adapter.name for adapter in adapters}
     towers = set(map(tower_of, adapted))
@@ -86,7 +86,11 @@ def _unadapted_modules(
         if name in ends:
             expected = targets != _ALL_LINEAR and not settings.fields.get("ensure_weight_tying")
         elif tower_of(name) in towers:
-            expected = targets != _ALL_LINEAR or not is_new_kind
+            # A short config, written by hand, lists kinds of modules and says nothing of layers.
+            names_layers = "layers_to_transform" in settings.fields or isinstance(targets, str)
+            expected = is_new_kind or names_layers or module in targets
+            if targets == _ALL_LINEAR:
+                expected = not is_new_kind
         else:
             expected = isinstance(targets, list) and is_new_kind
         if expected and _is_targeted(module, settings) and run.has(name):

@@ -13,7 +13,7 @@ from unshard.arch.names.adapters import (
 from unshard.converters.runs.folder_names import INNER
 from unshard.converters.sources.catalogue import Catalogue
 from unshard.converters.sources.checkpoint import Checkpoint
-from unshard.converters.sources.hf_folder import PeftFolder, read_tensors
+from unshard.converters.sources.hf_folder import read_tensors
 from unshard.converters.sources.trainer_state import other_files
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.protocol import StoragePath
@@ -29,8 +29,7 @@ def add_weights_beside(
     `homes` has the checkpoint's folder, and then the folders around it that belong to the save.
     Whether the other files are applied depends on the base: see `passes.weights_beside`.
     """
-    is_peft = isinstance(checkpoint, PeftFolder)
-    if is_peft and not catalogue.tensors:
+    if checkpoint.adapter and not catalogue.tensors:
         raise UnshardError(
             f"the adapter in {checkpoint.path} is empty: its file holds no tensors. Trainers save "
             "such a file when they filter the state dict twice, or do not gather it from the "
@@ -44,7 +43,7 @@ def add_weights_beside(
         for path in (folder / name for name in other_files(names_in(folder))):
             if path.name.rpartition(".")[0] in TRAINED_FILES:
                 catalogue.beside[path.name] = read_tensors(path)
-            elif is_peft and path.name not in VALUE_HEAD_FILES:
+            elif checkpoint.adapter and path.name not in VALUE_HEAD_FILES:
                 with suppress(UnshardError):  # Such a file need not be a state dict.
                     catalogue.beside[path.name] = read_tensors(path)
 
@@ -57,7 +56,7 @@ def _add_value_head(
     folder = checkpoint.path
     folders = [folder] if held else [folder, *around]
     paths = [each / name for each in folders for name in names_in(each) if name in VALUE_HEAD_FILES]
-    if isinstance(checkpoint, PeftFolder):
+    if checkpoint.adapter:
         for path in (folder / name for name in names_in(folder) if name in BESIDE_ADAPTER):
             keys: list[str] = []
             with suppress(UnshardError):  # Older trainers leave an empty or broken file.

@@ -32,7 +32,7 @@ def adapter_folder(folder, **fields):
     stem = f"base_model.model.{Q_PROJ}"
     factors = {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
     save_file(factors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": [Q_PROJ]}
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "target_modules": ["q_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(settings | fields))
     return 2 * b @ a
 
