@@ -78,11 +78,12 @@ MISTRAL4 = DEEPSEEK_V2.derive(
         "norm_topk_prob": True,
         "rope_interleave": True,
     },
+    values={"unscaled_length": "rope_scaling.original_max_position_embeddings"},
     layer=(stacked_experts(),),
     expects={
         "seq_length": (
-            "min(run, rope_scaling.original_max_position_embeddings) "
-            "if run and rope_scaling.llama_4_scaling_beta else run"
+            "min(run or unscaled_length, unscaled_length) "
+            "if rope_scaling.llama_4_scaling_beta else run"
         )
     },
     needs={"rope_interleave": DEEPSEEK_V3.needs["rope_interleave"]},

@@ -117,7 +117,7 @@ def as_arguments(settings: Settings) -> Settings:
         "untie_embeddings_and_output_weights": not args.pop(TIED),
         "group_query_attention": "num_query_groups" in args,
         "num_experts": args.pop("num_moe_experts", None) or None,
-        "seq_length": args.get("max_position_embeddings"),
+        "seq_length": args.get("seq_length") or args.get("max_position_embeddings"),
         # Otherwise the tokenizer's length would decide, and many models have more rows than tokens.
         "padded_vocab_size": -(-args["vocab_size"] // _VOCABULARY_STEP) * _VOCABULARY_STEP,
         "window_size": (window - 1, 0) if window else None,
