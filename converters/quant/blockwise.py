@@ -13,7 +13,7 @@ import numpy as np
 from unshard.converters.quant import kernel
 from unshard.converters.quant.elements import Element
 from unshard.converters.tensors.computed import Block, Math
-from unshard.converters.tensors.dtypes import DType
+from unshard.converters.tensors.dtypes import E8M0, DType
 from unshard.converters.tensors.lazy import Shape
 from unshard.converters.tensors.numpy_math import Array, NumpyMath
 
@@ -28,6 +28,16 @@ class Encoding(NamedTuple):
     codes: Block
     error: Block
     norm: Block
+
+
+class ScaleRule(NamedTuple):
+    """How a block's scale follows from the block's largest magnitude."""
+
+    divisor: float
+    smallest: float
+    largest: float
+    dtype: DType
+    """The scale is rounded to the nearest value of this dtype, or up to a power of two for E8M0."""
 
 
 @dataclass(frozen=True)
@@ -50,17 +60,32 @@ class Blocks:
         largest = _by_block(self.math, xp.amax, sizes, self.block)
         return self.math.floats(largest.view(self.data.dtype), self.dtype)
 
+    def scales(self, peaks: Block, rule: ScaleRule, factor: Block | None) -> Block:
+        """Return each block's scale in fp32. `factor` multiplies a scale before it is rounded."""
+        if (math := self._compiled()) and rule.dtype in kernel.SCALE_DTYPES:
+            numbers = rule.divisor, 1 if factor is None else factor[0], rule.smallest, rule.largest
+            return kernel.scales(math, peaks, numbers, rule.dtype)
+        xp = self.math.xp
+        # On a GPU, torch would multiply by the reciprocal of a plain number, and round otherwise.
+        scales = peaks / xp.full_like(peaks, rule.divisor)
+        scales = (scales if factor is None else scales * factor).clip(rule.smallest, rule.largest)
+        if rule.dtype == E8M0:
+            scales = ((scales.view(xp.int32) + 0x7FFFFF) & 0x7F800000).view(xp.float32)
+        else:
+            scales = narrowed(self.math, scales, rule.dtype)
+        return xp.where((peaks == 0) | (scales == 0), 1, scales)
+
     def misfits(self, element: Element, scales: Block, peaks: Block) -> Block:
         """Return each block's squared error under these scales, in 1024ths of the block's peak.
 
         The errors are cut to whole numbers, so their sum does not depend on its order. Codes and
         scales are computed apart, maybe on different machines, and must make the same choices.
         """
+        if math := self._compiled(element):
+            return kernel.misfits(math, self.data, self.block, element, scales, peaks)
         xp, scales = self.math.xp, scales.clip(min=SMALLEST_SCALE)
         inverses = xp.ones_like(scales) / scales
         units = (scales / peaks.clip(min=SMALLEST_SCALE)).clip(max=_MISFIT_UNITS) * _MISFIT_UNITS
-        if math := self._compiled(element):
-            return kernel.misfits(math, self.data, self.block, element, inverses, units)
         scaled = self._floats()
         for rows, inverse in _with_scales(self.math, scaled, inverses, self.block):
             rows *= inverse

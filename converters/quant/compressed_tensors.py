@@ -251,7 +251,7 @@ class CompressedTensors(Scheme):
         made, overall = {}, None
         if group.scales == E4M3:
             key = f"{name}_global_scale"
-            made[key] = overall = overall_scale(matrix, self._peak(matrix), published.get(key))
+            made[key] = overall = overall_scale(matrix, self._peaks(matrix), published.get(key))
         if group.element == INT4:
             key = f"{name}_shape"
             kind = published[key].dtype if key in published else _INT64
@@ -272,12 +272,12 @@ class CompressedTensors(Scheme):
             )
 
     @cached_property
-    def _peaks(self) -> dict[tuple[str, ...], LazyTensor]:
+    def _peak_of(self) -> Tensors:
         return {}
 
-    def _peak(self, matrix: Matrix) -> LazyTensor:
-        """Return the peak of the matrices that servers join, which must share a global scale."""
-        names = tuple(matrix.fused)
-        if names not in self._peaks:
-            self._peaks[names] = peak_of(matrix.name, list(matrix.fused.values()))
-        return self._peaks[names]
+    def _peaks(self, matrix: Matrix) -> list[LazyTensor]:
+        """Return the peaks of the matrices that servers join, which must share a global scale."""
+        for name in matrix.fused.keys() - self._peak_of.keys():
+            self._peak_of[name] = peak_of(name, matrix.fused[name])
+        # With its own peak first, each matrix's thread begins on different weights.
+        return [self._peak_of[name] for name in dict.fromkeys([matrix.name, *matrix.fused])]

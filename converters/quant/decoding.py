@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from unshard.arch import UnshardError
-from unshard.converters.quant import blockwise
+from unshard.converters.quant import blockwise, kernel
 from unshard.converters.quant.blockwise import grid
 from unshard.converters.quant.elements import Element
 from unshard.converters.tensors.computed import Block, Computed, Math
@@ -41,6 +41,10 @@ class _Values(Computed):
     @property
     def grain(self) -> Shape:
         return self.block
+
+    @property
+    def is_compiled(self) -> bool:
+        return kernel.takes(BFLOAT16, self.element, self.block)
 
     def inputs(self, box: Box) -> list[LazyTensor]:
         codes = self.source.crop(divided(box, (1, self.shape[1] // self.source.shape[1])))

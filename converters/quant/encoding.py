@@ -16,21 +16,24 @@ import numpy as np
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import RoundingErrors
-from unshard.converters.quant.blockwise import SMALLEST_SCALE, Blocks, grid, narrowed
+from unshard.converters.quant import kernel
+from unshard.converters.quant.blockwise import SMALLEST_SCALE, Blocks, ScaleRule, grid
+from unshard.converters.quant.by_products import Shelf
 from unshard.converters.quant.decoding import divided, sized
 from unshard.converters.quant.elements import FP4, FP8, Element
 from unshard.converters.quant.scheme import Matrix
 from unshard.converters.quant.side_inputs import beside, maximum
 from unshard.converters.tensors.computed import Block, Computed, Math
 from unshard.converters.tensors.dtypes import E4M3, E8M0, FLOAT16, FLOAT32, DType
-from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Shape, overlay, stack
+from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Shape, concat, overlay, stack
 
 _ON_A_GRID = 400
 """A block whose mean misfit is under this was rounded to that grid before. The misfit is a seventh
-of a step of INT4, squared. Fewer than one in a billion blocks of normal values fit so well."""
+of a step of INT4, squared. Hardly one in a million blocks of normal values fits so well."""
 _BFLOAT16_NOISE = 2
 """The mean misfit of values that were decoded to bfloat16, and have not changed since."""
 _SMALLEST_E4M3, _LARGEST_FLOAT16, _LARGEST_BFLOAT16 = 2.0**-9, 65504.0, 255 * 2.0**120
+_SHELF = Shelf()
 
 
 class Recipe(NamedTuple):
@@ -74,7 +77,8 @@ def encoded_matrix(
     else:
         old_scales = None
     given = name, source, recipe.block, recipe, old_scales, overall
-    return _Codes(*given, matrix.errors).tensor(recipe.codes), _Scales(*given).tensor(recipe.scales)
+    scales = _Scales(*given)
+    return _Codes(*given, scales, matrix.errors).tensor(recipe.codes), scales.tensor(recipe.scales)
 
 
 def encoded_stack(
@@ -112,6 +116,11 @@ class _Peaks(Computed):
     @property
     def density(self) -> int:
         return prod(self.span)
+
+    @property
+    def is_compiled(self) -> bool:
+        stored = not any(isinstance(piece.store, Computed) for piece in self.source.pieces)
+        return stored and kernel.takes(self.source.dtype, None, self.block)
 
     def source_box(self, box: Box) -> Box:
         sides = zip(box, self.span, self.source.shape)
@@ -177,7 +186,7 @@ class _Scales(_Peaks):
         def misfits(scales: Block) -> Block:
             return values.misfits(element, effective(scales), peaks)
 
-        scales = self._storable(math, peaks, element.peak, overall)
+        scales = values.scales(peaks, self._rule(element.peak), overall)
         if self.old:
             old = math.floats(blocks[1], self.old.dtype)
             holds_peak = (peaks / element.reach <= effective(old)) & (old > 0) & xp.isfinite(old)
@@ -187,42 +196,58 @@ class _Scales(_Peaks):
         else:
             best = _ON_A_GRID * size
             for peak in element.other_peaks:
-                other = self._storable(math, peaks, peak, overall)
+                other = values.scales(peaks, self._rule(peak), overall)
                 misfit = misfits(other)
-                scales, best = xp.where(misfit < best, other, scales), misfit.clip(max=best)
+                better = misfit < best
+                scales, best = xp.where(better, other, scales), xp.where(better, misfit, best)
         return scales, effective(scales)
 
-    def _storable(self, math: Math, peaks: Block, peak: float, overall: Block | None) -> Block:
-        """Return the scales that bring each block's peak to `peak`, as their dtype holds them."""
-        xp, recipe = math.xp, self.recipe
-        # On a GPU, torch would multiply by the reciprocal of a plain number, and round otherwise.
-        scales = peaks / xp.full_like(peaks, peak)
-        if overall is not None:
-            return narrowed(math, (scales * overall).clip(_SMALLEST_E4M3, FP8.largest), E4M3)
+    def _rule(self, peak: float) -> ScaleRule:
+        """Return how to find the scales that bring each block's largest magnitude to `peak`."""
+        recipe = self.recipe
+        if self.overall:
+            return ScaleRule(peak, _SMALLEST_E4M3, FP8.largest, E4M3)
         # No code may decode to inf, so the largest values of a dtype are clipped.
         limit = _LARGEST_FLOAT16 if self.source.dtype == FLOAT16 else _LARGEST_BFLOAT16
         largest = limit / recipe.element.largest
         if recipe.powers_of_two:
-            bits = scales.clip(SMALLEST_SCALE, 2.0 ** floor(log2(largest))).view(xp.int32)
-            return ((bits + 0x7FFFFF) & 0x7F800000).view(xp.float32)
+            return ScaleRule(peak, SMALLEST_SCALE, 2.0 ** floor(log2(largest)), E8M0)
         # A scale below the normal numbers would have too few digits for 8-bit codes.
         smallest = SMALLEST_SCALE if recipe.element.bits == 8 else 0
-        scales = narrowed(math, scales.clip(smallest, largest * (1 - 2.0**-8)), recipe.scales)
-        return xp.where((peaks == 0) | (scales == 0), 1, scales)
+        return ScaleRule(peak, smallest, largest * (1 - 2.0**-8), recipe.scales)
 
-    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
-        scales, _ = self.chosen(Blocks(math, blocks[0], self.source.dtype, self.block), blocks)
+    @property
+    def is_by_product(self) -> bool:
+        return True
+
+    def known(self, box: Box, read: object) -> Block | None:
+        return _SHELF.take(self, box)
+
+    def stored(self, math: Math, scales: Block, dtype: DType) -> Block:
+        """Return fp32 scales in the dtype that stores them."""
+        if dtype == E4M3 and math.xp is np:
+            # The scales are values of e4m3 already, so only their exponents need another bias.
+            return ((scales * np.float32(2.0**-120)).view(np.uint32) >> 20).astype(np.uint8)
         if dtype.size > 1 or dtype == E4M3:
             return math.rounded(scales, dtype, self.name)
         exponents = math.xp.asarray(scales.view(math.xp.int32) >> 23, dtype=math.xp.uint8)
         return _bytes_as(math, exponents, dtype)
+
+    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+        scales, _ = self.chosen(Blocks(math, blocks[0], self.source.dtype, self.block), blocks)
+        return self.stored(math, scales, dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class _Codes(_Scales):
     """The packed codes of the matrix `source`."""
 
+    scales: _Scales
     errors: RoundingErrors
+
+    @property
+    def is_by_product(self) -> bool:
+        return False
 
     @property
     def span(self) -> Shape:
@@ -230,23 +255,30 @@ class _Codes(_Scales):
 
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
         values = Blocks(math, blocks[0], self.source.dtype, self.block)
-        made = values.encoded(self.recipe.element, self.chosen(values, blocks)[1])
+        scales, effective = self.chosen(values, blocks)
+        if math.xp is np:  # A running model's values change, so its scales are never kept.
+            stored = self.stored(math, scales, self.recipe.scales).copy()
+            _SHELF.put(self.scales, divided(self.source_box(box), self.block), stored)
+        made = values.encoded(self.recipe.element, effective)
         math.later(partial(self.errors.add, self.name), made.error, made.norm)
         return _bytes_as(math, made.codes, dtype)
 
 
-def peak_of(name: str, matrices: Sequence[LazyTensor]) -> LazyTensor:
-    """Return the largest magnitude in several matrices, as an fp32 tensor of one element."""
-    return maximum(name, (_Peaks(name, each, (128, 128)).tensor(FLOAT32) for each in matrices))
+def peak_of(name: str, matrix: LazyTensor) -> LazyTensor:
+    """Return a matrix's largest magnitude, as an fp32 tensor of one element."""
+    return maximum(name, _Peaks(name, matrix, (128, 128)).tensor(FLOAT32))
 
 
-def overall_scale(matrix: Matrix, peak: LazyTensor, old: LazyTensor | None) -> LazyTensor:
+def overall_scale(
+    matrix: Matrix, peaks: Sequence[LazyTensor], old: LazyTensor | None
+) -> LazyTensor:
     """Return NVFP4's scale for a whole matrix, which brings the blocks' scales into e4m3's range.
 
-    `old` is the published model's overall scale, which is kept if it still does so.
+    `peaks` are those of the matrices that share the scale. `old` is the published model's
+    overall scale, which is kept if it still does so.
     """
     old = beside(matrix.tensor, matrix.name, old) if old and old.shape == (1,) else None
-    return _Overall(matrix.name, peak, old, prod(matrix.tensor.shape)).tensor(FLOAT32)
+    return _Overall(matrix.name, concat(peaks), old, prod(matrix.tensor.shape)).tensor(FLOAT32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,6 +289,10 @@ class _Overall(Computed):
     roles: ClassVar[tuple[str, ...]] = ("published scale",)
 
     @property
+    def shape(self) -> Shape:
+        return (1,)
+
+    @property
     def density(self) -> int:
         return self.elements
 
@@ -264,7 +300,8 @@ class _Overall(Computed):
         return [self.source, self.old] if self.old else [self.source]
 
     def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
-        xp, peak, top = math.xp, math.floats(blocks[0], FLOAT32), FP8.largest * FP4.largest
+        xp, top = math.xp, FP8.largest * FP4.largest
+        peak = math.floats(blocks[0], FLOAT32).max().reshape(1)
         scale = xp.full_like(peak, top) / peak.clip(min=2.0**-64)
         if self.old:
             old = math.floats(blocks[1], self.old.dtype)

@@ -28,6 +28,7 @@
                         : function(INT4, __VA_ARGS__))
 
 enum { FP8, FP4, INT4 };
+enum { FLOAT32, BFLOAT16, E4M3, E8M0 };
 #define SIGN 0x80000000u
 
 typedef struct {
@@ -128,7 +129,7 @@ INLINE void row_peaks(int64_t width, const uint16_t *values, int64_t columns, ui
     if (columns) *out = peak_of(values, columns);
 }
 
-/* In each function, `scratch` has room for four rows of floats. */
+/* In each function, `scratch` has room for six rows of floats. */
 FOR_EACH_CPU void unshard_peaks(const Matrix *m, uint16_t *restrict scratch,
                                 const uint16_t *restrict values, uint32_t *out) {
     int64_t columns = m->columns;
@@ -145,6 +146,29 @@ FOR_EACH_CPU void unshard_peaks(const Matrix *m, uint16_t *restrict scratch,
         }
         BY_WIDTH(row_peaks, m->width, strip, columns, out + first_block(m, top));
     }
+}
+
+INLINE float at_least(float value, float bound) { return value < bound ? bound : value; }
+INLINE float at_most(float value, float bound) { return value > bound ? bound : value; }
+
+INLINE void find_scales(int dtype, int64_t count, const float *rule, const float *peaks,
+                        float *restrict out) {
+    float divisor = rule[0], factor = rule[1], smallest = rule[2], largest = rule[3];
+    for (int64_t i = 0; i < count; i++) {
+        float scale = at_most(at_least(peaks[i] / divisor * factor, smallest), largest);
+        if (dtype == BFLOAT16) scale = as_float(to_bfloat16(scale) << 16);
+        if (dtype == E4M3) scale = nearest(FP8, scale).value;
+        if (dtype == E8M0) scale = as_float((as_bits(scale) + 0x7FFFFF) & 0x7F800000);
+        out[i] = (peaks[i] == 0) | (scale == 0) ? 1 : scale;
+    }
+}
+
+FOR_EACH_CPU void unshard_scales(int64_t count, int dtype, const float *rule, const float *peaks,
+                                 float *out) {
+    if (dtype == FLOAT32) find_scales(FLOAT32, count, rule, peaks, out);
+    if (dtype == BFLOAT16) find_scales(BFLOAT16, count, rule, peaks, out);
+    if (dtype == E4M3) find_scales(E4M3, count, rule, peaks, out);
+    if (dtype == E8M0) find_scales(E8M0, count, rule, peaks, out);
 }
 
 INLINE void row_misfits(int element, const uint16_t *values, const float *inverses,
@@ -169,52 +193,62 @@ INLINE void add_by_block(int64_t width, const uint32_t *numbers, int64_t columns
     if (columns) *out += sum_of(numbers, columns);
 }
 
-/* `out` starts as zeros. */
 FOR_EACH_CPU void unshard_misfits(const Matrix *m, float *scratch, const uint16_t *values,
-                                  const float *inverses, const float *units, int64_t *out) {
-    int64_t columns = m->columns;
+                                  const float *scales, const float *peaks, int64_t *out) {
+    int64_t columns = m->columns, across = first_block(m, m->height);
     float *inverse = scratch, *unit = scratch + columns;
     uint32_t *squares = (uint32_t *)(scratch + 2 * columns);
+    float *restrict inverses = scratch + 3 * columns, *restrict units = scratch + 4 * columns;
     for (int64_t row = 0; row < m->rows; row++, values += columns) {
         int64_t first = first_block(m, row);
         if (row % m->height == 0) {
-            BY_WIDTH(spread, m->width, inverses + first, columns, inverse);
-            BY_WIDTH(spread, m->width, units + first, columns, unit);
+            for (int64_t i = 0; i < across; i++) {
+                float scale = at_least(scales[first + i], 0x1p-126f);
+                inverses[i] = 1 / scale;
+                units[i] = at_most(scale / at_least(peaks[first + i], 0x1p-126f), 1024) * 1024;
+                out[first + i] = 0;
+            }
+            BY_WIDTH(spread, m->width, inverses, columns, inverse);
+            BY_WIDTH(spread, m->width, units, columns, unit);
         }
         BY_ELEMENT(row_misfits, m->element, values, inverse, unit, columns, squares);
         BY_WIDTH(add_by_block, m->width, squares, columns, out + first);
     }
 }
 
+/* The codes are left in 32 bits, because a loop over types of one width vectorises best. */
 INLINE void encode_row(int element, const uint16_t *values, const float *scales, int64_t columns,
-                       uint8_t *restrict codes, double *sums) {
-    float errors = 0, norm = 0;
-#pragma omp simd reduction(+ : errors, norm)
+                       uint32_t *restrict codes, float *restrict errors, float *restrict norms) {
     for (int64_t i = 0; i < columns; i++) {
         float value = widened(values[i]), scaled = value / scales[i];
         if (element == INT4) scaled = as_float(to_bfloat16(scaled) << 16);
-        codes[i] = nearest(element, scaled).code;
-        float error = nearest(element, scaled).value * scales[i] - value;
-        errors += error * error;
-        norm += value * value;
+        Rounded rounded = nearest(element, scaled);
+        float error = rounded.value * scales[i] - value;
+        codes[i] = rounded.code;
+        errors[i] += error * error;
+        norms[i] += value * value;
     }
-    sums[0] += errors;
-    sums[1] += norm;
 }
 
 /* The squared error and the squared norm are added to `sums`. */
 FOR_EACH_CPU void unshard_encode(const Matrix *m, float *scratch, const uint16_t *values,
                                  const float *scales, uint8_t *restrict out, double *sums) {
-    int64_t columns = m->columns;
-    uint8_t *halves = (uint8_t *)(scratch + columns);
-    for (int64_t row = 0; row < m->rows; row++, values += columns) {
+    int64_t columns = m->columns, bytes = m->element == FP8 ? columns : columns / 2;
+    float *errors = scratch + columns, *norms = scratch + 2 * columns;
+    uint32_t *codes = (uint32_t *)(scratch + 3 * columns);
+    memset(errors, 0, 2 * columns * sizeof *errors);
+    for (int64_t row = 0; row < m->rows; row++, values += columns, out += bytes) {
         if (row % m->height == 0)
             BY_WIDTH(spread, m->width, scales + first_block(m, row), columns, scratch);
-        uint8_t *codes = m->element == FP8 ? out + row * columns : halves;
-        BY_ELEMENT(encode_row, m->element, values, scratch, columns, codes, sums);
-        if (m->element != FP8)
-            for (int64_t i = 0; i < columns / 2; i++)
-                out[row * (columns / 2) + i] = halves[2 * i] | halves[2 * i + 1] << 4;
+        BY_ELEMENT(encode_row, m->element, values, scratch, columns, codes, errors, norms);
+        if (m->element == FP8)
+            for (int64_t i = 0; i < bytes; i++) out[i] = codes[i];
+        else
+            for (int64_t i = 0; i < bytes; i++) out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    }
+    for (int64_t i = 0; i < columns; i++) {
+        sums[0] += errors[i];
+        sums[1] += norms[i];
     }
 }
 

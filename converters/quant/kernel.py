@@ -5,19 +5,21 @@ Each function has a counterpart in `blockwise.py`, which is used if the kernel i
 
 import ctypes
 import logging
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
 from unshard.converters.quant.elements import FP4, FP8, INT4, Element
-from unshard.converters.tensors.dtypes import BFLOAT16, DType
+from unshard.converters.tensors.dtypes import BFLOAT16, E4M3, E8M0, FLOAT32, DType
 from unshard.converters.tensors.lazy import Shape
 from unshard.converters.tensors.numpy_math import Array, NumpyMath
 
 log = logging.getLogger(__name__)
-_ELEMENTS = FP8, FP4, INT4
-"""In the order of the kernel's own numbers for them."""
+_ELEMENTS, SCALE_DTYPES = (FP8, FP4, INT4), (FLOAT32, BFLOAT16, E4M3, E8M0)
+"""Both are in the order of the kernel's own numbers for them."""
 _WIDEST_BLOCK = 1 << 16
 """The kernel adds up the misfits of a block's row in 32 bits."""
 _Matrix = ctypes.c_int64 * 5
@@ -45,12 +47,21 @@ def peaks(math: NumpyMath, values: Array, block: Shape) -> Array:
     return out
 
 
+def scales(math: NumpyMath, peaks: Array, numbers: Sequence[float], dtype: DType) -> Array:
+    """Return the blocks' scales. `numbers` are the divisor, the factor and the two bounds."""
+    peaks = np.ascontiguousarray(peaks)
+    out, given = math.empty(peaks.shape, peaks.dtype), (ctypes.c_float * 4)(*numbers)
+    count, kind = ctypes.c_int64(peaks.size), SCALE_DTYPES.index(dtype)
+    _function("scales")(count, kind, given, _pointer(peaks), _pointer(out))
+    return out
+
+
 def misfits(
-    math: NumpyMath, values: Array, block: Shape, element: Element, inverses: Array, units: Array
+    math: NumpyMath, values: Array, block: Shape, element: Element, scales: Array, peaks: Array
 ) -> Array:
-    """Return each block's sum of squared errors, given the reciprocals of its scales."""
-    out = np.zeros(inverses.shape, np.int64)
-    _call("misfits", math, values.shape, block, element, values, inverses, units, out)
+    """Return each block's sum of squared errors under these scales."""
+    out = math.empty(scales.shape, np.dtype(np.int64))
+    _call("misfits", math, values.shape, block, element, values, scales, peaks, out)
     return out
 
 
@@ -76,6 +87,13 @@ def _call(
     name: str, math: NumpyMath, shape: Shape, block: Shape, element: Element, *arrays: Array
 ) -> int:
     matrix = _Matrix(*shape, *block, _ELEMENTS.index(element))
-    held = [math.scratch("kernel", 16 * shape[1]), *map(np.ascontiguousarray, arrays)]
-    pointers = [ctypes.c_void_p(array.ctypes.data) for array in held]
-    return int(getattr(library(), f"unshard_{name}")(matrix, *pointers))
+    held = [math.scratch("kernel", 24 * shape[1]), *map(np.ascontiguousarray, arrays)]
+    return int(_function(name)(matrix, *map(_pointer, held)))
+
+
+def _function(name: str) -> Any:
+    return getattr(library(), f"unshard_{name}")
+
+
+def _pointer(array: Array) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)

@@ -1,14 +1,13 @@
 """Small inputs of an encoder that lie outside the box in hand, and are fetched separately."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from unshard.converters.reading.reader import Reader, batches
-from unshard.converters.tensors.computed import Block, Computed, Math, stored_pieces
+from unshard.converters.reading.reader import Reader
+from unshard.converters.tensors.computed import Block, Computed, Math, operations, stored_pieces
 from unshard.converters.tensors.dtypes import FLOAT32, DType
 from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Shape, zeros
 
@@ -21,7 +20,7 @@ class _Memo:
 
 @dataclass(frozen=True, eq=False)
 class Maximum(Computed):
-    """The largest number in several fp32 tensors, as a tensor of one element.
+    """The largest number in the fp32 tensors `parts`, as a tensor of one element.
 
     Every block of an NVFP4 matrix needs this number, so it is found only once. From files, the
     first thread that needs the number reads `parts`. A running job gathers `parts` and calls
@@ -30,48 +29,35 @@ class Maximum(Computed):
 
     parts: tuple[LazyTensor, ...]
 
-    @cached_property
-    def _memo(self) -> _Memo:
-        return _Memo()
+    def __post_init__(self) -> None:
+        self._memo: _Memo
+        object.__setattr__(self, "_memo", _Memo())
 
     def remember(self, value: float) -> None:
-        """Store the largest number in `parts`."""
+        """Store the largest of the numbers."""
         self._memo.value = value
 
-    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+    def known(self, box: Box, read: Callable[[LazyTensor], Iterator[Block]]) -> Block:
         with self._memo.lock:
             if self._memo.value is None:
-                self.remember(self._read())
-        values = math.xp.full_like(math.floats(blocks[0], FLOAT32), self._memo.value)
-        return math.rounded(values, dtype, self.name)
+                blocks = (block for part in self.parts for block in read(part))
+                self.remember(max(float(block.view(np.float32).max()) for block in blocks))
+        return np.array([self._memo.value], np.float32).view(FLOAT32.bits)
 
-    def _read(self) -> float:
-        largest = 0.0
-        with Reader() as reader:
-            for batch in batches(self.parts):
-                blocks = [tensor.crop(box) for tensor, box in batch]
-                with reader.expecting(blocks):
-                    for block in blocks:
-                        largest = max(largest, float(reader.block(block).view(np.float32).max()))
-        return largest
+    def compute(self, math: Math, blocks: Sequence[Block], box: Box, dtype: DType) -> Block:
+        assert self._memo.value is not None
+        return math.xp.full_like(blocks[0], self._memo.value)
 
 
-def maximum(name: str, parts: Iterable[LazyTensor]) -> LazyTensor:
-    """Return the largest number in several fp32 tensors."""
-    return Maximum(name, zeros((1,), FLOAT32), tuple(parts)).tensor(FLOAT32)
+def maximum(name: str, numbers: LazyTensor) -> LazyTensor:
+    """Return the largest number in an fp32 tensor."""
+    return Maximum(name, zeros((1,), FLOAT32), (numbers,)).tensor(FLOAT32)
 
 
 def maxima_in(tensors: Iterable[LazyTensor]) -> list[Maximum]:
-    """Return every `Maximum` that the tensors are computed from, in a repeatable order."""
-    found: dict[Maximum, None] = {}
-    for tensor in tensors:
-        if tensor.dtype == FLOAT32 and tensor.shape == (1,):
-            for store in (piece.store for piece in tensor.pieces):
-                while isinstance(store, Computed) and not isinstance(store, Maximum):
-                    store = store.source.pieces[0].store
-                if isinstance(store, Maximum):
-                    found[store] = None
-    return list(found)
+    """Return each `Maximum` that the tensors' single numbers are made from, in a fixed order."""
+    steps = (step for tensor in tensors if tensor.shape == (1,) for step in operations(tensor))
+    return list(dict.fromkeys(step for step in steps if isinstance(step, Maximum)))
 
 
 @dataclass(frozen=True, eq=False)

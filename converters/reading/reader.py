@@ -33,8 +33,13 @@ _WORTH_SKIPPING = 16 << 10
 
 def boxes(tensor: LazyTensor) -> Iterator[Box]:
     """Return the blocks to read a tensor in, in the order of its bytes."""
-    # A transposed block draws on every row of its source, so small ones would read it many times.
-    return _boxes(tensor, BLOCK * (8 if _is_transposed(tensor) else 1))
+    if _is_transposed(tensor):
+        # Such a block draws on every row of its source, so small ones would read it many times.
+        return _boxes(tensor, 8 * BLOCK)
+    stores = (piece.store for piece in tensor.pieces)
+    compiled = all(isinstance(store, Computed) and store.is_compiled for store in stores)
+    # Python's time for each block is what holds the interpreter's lock.
+    return _boxes(tensor, TASK if compiled else BLOCK)
 
 
 def batches(tensors: Iterable[LazyTensor]) -> Iterator[list[tuple[LazyTensor, Box]]]:
@@ -213,18 +218,27 @@ class Reader:
     def _computed(self, piece: Piece, dtype: DType) -> Array:
         assert isinstance(piece.store, Computed)
         box, view = window(piece)
-        main, *others = piece.store.inputs(box)
+        made = piece.store.known(box, self._in_blocks)
+        if made is None:
+            made = self._from_inputs(piece.store, box, dtype)
+        made = np.ascontiguousarray(made)
+        steps = [stride * made.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, made.dtype, made.data, view.offset * made.itemsize, steps)
+
+    def _from_inputs(self, store: Computed, box: Box, dtype: DType) -> Any:
+        main, *others = store.inputs(box)
         blocks: Any
-        if isinstance(piece.store, Mean):
+        if isinstance(store, Mean):
             blocks = self._one_by_one([main, *others])
         else:
             blocks = [self._assembled(main), *map(self._operand, others)]
         with np.errstate(all="ignore"):
-            made = np.ascontiguousarray(piece.store.compute(self.math, blocks, box, dtype))
-        steps = [stride * made.itemsize for stride in view.strides]
-        return np.ndarray(view.shape, made.dtype, made.data, view.offset * made.itemsize, steps)
+            return store.compute(self.math, blocks, box, dtype)
 
-    def _one_by_one(self, tensors: Sequence[LazyTensor]) -> Iterator[Array]:
+    def _in_blocks(self, tensor: LazyTensor) -> Iterator[Array]:
+        return self._one_by_one(map(tensor.crop, boxes(tensor)))
+
+    def _one_by_one(self, tensors: Iterable[LazyTensor]) -> Iterator[Array]:
         """Yield the blocks in turn, each in the buffers of the one before."""
         in_use = self.math.in_use
         for tensor in tensors:

@@ -76,6 +76,23 @@ class Computed(ABC):
         """How many elements of `source` make one element of the result."""
         return 1
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether numpy's part is one compiled pass, which needs no block that fits the cache."""
+        return False
+
+    @property
+    def is_by_product(self) -> bool:
+        """Whether computing the tensor before this one from files makes this one `known`."""
+        return False
+
+    def known(self, box: Box, read: Callable[[LazyTensor], Iterator[Block]]) -> Block | None:
+        """Return a box without its inputs, if that is possible. Only readers of files ask.
+
+        `read` yields the blocks of any other tensor that the answer needs.
+        """
+        return None
+
     def tensor(self, dtype: DType) -> LazyTensor:
         """Return the result as a lazy tensor of this dtype."""
         return LazyTensor.view(self, self.shape, dtype)

@@ -15,13 +15,16 @@ from unshard.converters.tensors.numpy_fp8 import to_e4m3
 
 Array = NDArray[Any]
 STEP = 1 << 17
-"""Elements that stay in cache through several passes."""
+"""The number of elements that stay in the CPU's cache through several passes."""
 _INFINITY = {BFLOAT16: 0x7F80, FLOAT16: 0x7C00}
 _BYTE, _U32, _F32 = np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.float32)
 
 
 class NumpyMath:
-    """One thread's buffers. A block is the bits of its values, as unsigned integers."""
+    """The `Math` for files, with one thread's buffers.
+
+    A block holds the bits of its values as unsigned integers, because numpy has no bfloat16.
+    """
 
     xp: Any = np
 
@@ -30,20 +33,22 @@ class NumpyMath:
         self.in_use = 0
 
     def scratch(self, purpose: int | str, size: int) -> Array:
-        """Bytes that are valid until the next call with this purpose."""
+        """Return bytes that are valid until the next call with the same purpose."""
         if purpose not in self._buffers or len(self._buffers[purpose]) < size:
             self._buffers[purpose] = np.empty(size, _BYTE)
         return self._buffers[purpose][:size]
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        """An array that is valid until `release` frees it."""
+        """Return an unfilled array that is valid until `release` frees its buffer."""
         self.in_use += 1
         return self.scratch(self.in_use, prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def release(self, in_use: int) -> None:
+        """Free the arrays that `empty` has returned since `self.in_use` had this value."""
         self.in_use = in_use
 
     def floats(self, block: Array, dtype: DType) -> Array:
+        """Return a block's values in fp32. They may share the block's memory."""
         if dtype == FLOAT32:
             return block.view(_F32)
         out = self.empty(block.shape, _F32)
@@ -56,6 +61,7 @@ class NumpyMath:
         return out
 
     def rounded(self, values: Array, dtype: DType, name: str) -> Array:
+        """Return fp32 values as a block of a dtype. An overflow is an error that names `name`."""
         if dtype == FLOAT32:
             return values.view(_U32)
         out = self.empty(values.shape, dtype.bits)
@@ -72,6 +78,7 @@ class NumpyMath:
         return out
 
     def cast(self, block: Array, source: DType, target: DType, name: str) -> Array:
+        """Return a block in another dtype. An overflow is an error that names `name`."""
         if (source, target) == (BFLOAT16, FLOAT16):
             out = self.look_up(_bfloat16_as_float16(), block, self.empty(block.shape, target.bits))
         else:
@@ -82,6 +89,7 @@ class NumpyMath:
         return out
 
     def product(self, left: Array, right: Array) -> Array:
+        """Return the product of two fp32 matrices."""
         return np.matmul(left, right, out=self.empty((len(left), right.shape[1]), _F32))
 
     def later(self, function: Callable[..., None], *scalars: Any) -> None:
@@ -89,6 +97,7 @@ class NumpyMath:
         function(*map(float, scalars))
 
     def look_up(self, table: Array, indexes: Array, out: Array) -> Array:
+        """Fill `out` with `table[indexes]`, without making a wide copy of all indexes."""
         source, target = np.ascontiguousarray(indexes).reshape(-1), out.reshape(-1)
         wide = self.scratch("indexes", STEP * np.dtype(np.intp).itemsize).view(np.intp)
         for start in range(0, len(source), STEP // 4):
@@ -102,7 +111,7 @@ class NumpyMath:
             raise overflow(name, dtype)
 
     def _to_bfloat16(self, bits: Array, out: Array) -> None:
-        """Rounds to nearest even in integer arithmetic, which is twice as fast as ml_dtypes."""
+        """Round to the nearest even value with integers, since ml_dtypes is slow to import."""
         scratch = self.scratch("rounding", 4 * STEP + 4)
         work = scratch.view(_U32)[: len(bits)]
         np.right_shift(bits, 16, out=work)
@@ -115,7 +124,7 @@ class NumpyMath:
             out[np.isnan(bits.view(_F32))] = 0x7FC0
 
     def _to_float16(self, bits: Array, out: Array) -> None:
-        """numpy's own cast branches on each value, and is ten times slower on tiny ones.
+        """Round to float16. numpy's own cast is ten times slower on tiny values.
 
         Adding a power of two that is 2^13 times a value leaves its 10 leading bits, rounded, at
         the low end of the sum. Small values share one such power, which makes them subnormal.
@@ -139,7 +148,7 @@ class NumpyMath:
 
 
 def all_finite(values: Array, dtype: DType) -> bool:
-    """`values` may be typed, or bits."""
+    """Return whether no value is NaN or inf. The array may hold the values or their bits."""
     if dtype not in _INFINITY:
         return bool(np.isfinite(values.view(dtype.numpy)).all())
     # For 16-bit floats, one integer maximum for each sign is much quicker.
@@ -149,7 +158,7 @@ def all_finite(values: Array, dtype: DType) -> bool:
 
 @cache
 def values_of(dtype: DType) -> Array:
-    """Each bit pattern of a narrow type, in fp32."""
+    """Return the value of each bit pattern of a narrow dtype, in fp32."""
     return np.arange(1 << 8 * dtype.size).astype(dtype.bits).view(dtype.numpy).astype(_F32)
 
 

@@ -1,17 +1,21 @@
 """Dividing a model's tensors among safetensors files."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 from unshard.arch import UnshardError
 from unshard.converters.files.safetensors import make_header
+from unshard.converters.tensors.computed import Computed
 from unshard.converters.tensors.lazy import LazyTensor
 
 Named = tuple[str, LazyTensor]
 Write = Callable[[bytes | memoryview, int], None]
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_LAG = 16 << 20
 _MOST_TENSORS = 200_000  # Keeps a header well under the format's 100 MB.
 _HEADER, _ENTRY = 104, 90  # The most that a header takes, and a tensor besides its name and shape.
 
@@ -55,8 +59,41 @@ def parse_size(size: int | str) -> int:
 
 def one_file(name: str, tensors: Sequence[Named]) -> OutputFile:
     """Lay tensors out in a single file."""
-    # Wider types first, so that every tensor is aligned.
-    return OutputFile(name, sorted(tensors, key=lambda named: -named[1].dtype.size))
+    order = _with_by_products_late(tensors)
+    starts = accumulate((tensor.nbytes for _, tensor in order), initial=0)
+    if any(start % tensor.dtype.size for start, (_, tensor) in zip(starts, order)):
+        order = _widest_first(tensors)
+    return OutputFile(name, order)
+
+
+def _widest_first(tensors: Iterable[Named]) -> list[Named]:
+    """Sort tensors so that each starts at a multiple of its element's size."""
+    return sorted(tensors, key=lambda named: -named[1].dtype.size)
+
+
+def _with_by_products_late(tensors: Sequence[Named]) -> list[Named]:
+    """Put each matrix's scales a little after its codes, whose computation leaves them behind.
+
+    The weights are then read only once. The lag lets other threads finish the codes first.
+    """
+    following = {name: then for (name, _), then in pairwise(tensors) if _is_by_product(then[1])}
+    late = {name for name, _ in following.values()}
+    order, end = [], 0
+    waiting: deque[tuple[int, Named]] = deque()
+    for name, tensor in _widest_first(named for named in tensors if named[0] not in late):
+        order.append((name, tensor))
+        end += tensor.nbytes
+        while name in following:
+            waiting.append((end + _LAG, following[name]))
+            name = following[name][0]
+        while waiting and waiting[0][0] <= end:
+            order.append(waiting.popleft()[1])
+    return order + [named for _, named in waiting]
+
+
+def _is_by_product(tensor: LazyTensor) -> bool:
+    store = tensor.pieces[0].store if tensor.pieces else None
+    return isinstance(store, Computed) and store.is_by_product
 
 
 def model_files(tensors: Sequence[Named], most: int) -> list[OutputFile]:

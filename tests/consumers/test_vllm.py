@@ -131,6 +131,7 @@ def _codes(tensors):
         *(("int4", f) for f in ("qwen2", "qwen2_moe", "qwen3_next")),
         ("fp8", "qwen3_5_moe_text"),
         ("fp8", "mixtral"),
+        ("int4", "qwen3_5_moe_text"),
         ("int4", "mixtral"),
         ("mxfp4", "gpt_oss"),
     ],

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from support.corpus import CASES, CORPUS, assert_converted, case_args
+from support.corpus import CASES, CORPUS, assert_converted, case_args, folder_of
+from support.quantised import raw
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = "arch", "converters", "registry", "tools"
@@ -56,17 +57,23 @@ def environment(tmp_path_factory):
 
 def test_the_wheel_holds_every_source_file_under_one_namespace(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    packed = {name for name in packed if "/quant/_kernel." not in name}
     sources = (
         p
         for name in FOLDERS
         for p in (ROOT / name).rglob("*")
-        if p.suffix in (".py", ".typed", ".json") and not p.is_relative_to(ROOT / "tools" / "dev")
+        if p.suffix in (".py", ".typed", ".json", ".c")
+        and not p.is_relative_to(ROOT / "tools" / "dev")
     )
     assert packed == {f"unshard/{path.relative_to(ROOT)}" for path in sources}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_converts_when_installed_without_torch(environment, wheel, repository, tmp_path, origin):
+def test_it_converts_when_installed_without_torch(
+    environment, wheel, repository, tmp_path, origin, monkeypatch
+):
+    compiled = origin == "wheel" and shutil.which("cc") is not None
+    monkeypatch.setenv("CC", "false")  # The install from git finds no compiler that works.
     run(environment / "pip", "uninstall", "--yes", "unshard")
     run(environment / "pip", "install", wheel if origin == "wheel" else f"git+file://{repository}")
     assert "torch" not in run(environment / "pip", "list")
@@ -80,6 +87,19 @@ def test_it_converts_when_installed_without_torch(environment, wheel, repository
         assert_converted(tmp_path / case, case)
     run(environment / "unshard", "to-megatron", case, "back", cwd=tmp_path)
     run(environment / "unshard", "verify", case, "--against", "back", cwd=tmp_path)
+    ask = "from unshard.converters.quant.kernel import library; print(library() is not None)"
+    assert run(environment / "python", "-c", ask, cwd=tmp_path).strip() == str(compiled)
+    int4 = folder_of("quantised-int4-deepseekv3")
+    run(
+        environment / "unshard",
+        "convert",
+        int4 / "source",
+        "int4",
+        "--quantize",
+        "int4",
+        cwd=tmp_path,
+    )
+    assert raw(tmp_path / "int4") == raw(int4 / "quantised")
 
 
 def test_converting_imports_nothing_slow(tmp_path):

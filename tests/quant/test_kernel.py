@@ -50,6 +50,9 @@ def results(math, data, element, block):
     blocks = blockwise.Blocks(math, data, BFLOAT16, block)
     peaks = blocks.peaks() * 1
     found = [peaks]
+    for dtype in kernel.SCALE_DTYPES:
+        rule = blockwise.ScaleRule(element.peak, 2.0**-9, 256, dtype)
+        found += [blocks.scales(peaks, rule, factor) for factor in (None, peaks[0, :1] * 3)]
     for scales in (peaks / 7).clip(min=1e-9), (peaks / 300).clip(min=1e-9), peaks * 0 + 1:
         codes, error, norm = blocks.encoded(element, scales)
         found += [blocks.misfits(element, scales, peaks), codes * 1, float(error) / float(norm)]

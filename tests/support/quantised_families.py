@@ -1,7 +1,7 @@
 """Each family that transformers builds, wide enough for every scheme, and outside readers."""
 
 import shutil
-from functools import cache
+from functools import cache, lru_cache
 from math import gcd
 
 from support.corpus import CASES, edit_json, folder_of, packed, read_json
@@ -116,6 +116,9 @@ def load(folder):
     return model.apply(disable_quantization)
 
 
+load_source = lru_cache(maxsize=1)(load)
+
+
 def logits(model):
     import torch
 
@@ -153,8 +156,9 @@ def confirm(family, scheme, source, scratch):
     convert(out, meant, quantize="none", fsync=False)
     if "misreads experts" in notes or scheme in FAILS_IN_TRANSFORMERS.get(family, ()):
         out = decompress(out, scratch / f"{scheme}-decompressed")
+        # transformers takes some families' experts only as stacks, into which this copies them.
         convert(out, out := scratch / f"{scheme}-stacked", fsync=False)
-    original, meant = load(source), load(meant)
+    original, meant = load_source(source), load(meant)
     got, wanted = logits(load(out)), logits(meant)
     assert (got - wanted).norm() < 0.02 * wanted.norm()
     errors = [
