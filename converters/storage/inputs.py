@@ -29,7 +29,7 @@ from unshard.converters.storage.url import Url
 MOST_TEXT_BYTES = 100 << 20
 MOST_JSON_ITEMS = 3_000_000
 """Large tokenizers and indexes come near this."""
-MOST_SETTINGS_ITEMS = 200_000
+MOST_SETTINGS_ITEMS = 400_000
 """The limit for JSON that is copied, compared and written again, such as a config."""
 MOST_JSON_NESTING = 100
 _PAGE = 4096
@@ -104,9 +104,9 @@ def read_bytes(path: StoragePath, most: int = MOST_TEXT_BYTES) -> bytes:
 
 @gc_paused()
 def parse_json(text: str | bytes, most: int = MOST_JSON_ITEMS) -> dict[str, Any]:
-    """Parse a JSON object of at most `most` items. Items are counted by commas and brackets."""
+    """Parse a JSON object of at most `most` items. Items are counted by its punctuation."""
     data = text.encode() if isinstance(text, str) else text
-    if sum(map(data.count, b",[{")) > most:
+    if sum(map(data.count, b",:[{")) > most:
         raise UnshardError(f"it holds over {most:,} items, the limit for such a file.")
     try:
         value = json.loads(text)

@@ -147,11 +147,11 @@ def test_stacked_layers_and_experts_are_counted(refused, dist, shape, words):
     refused(dist, words=["linear_fc2.weight", words])
 
 
-@pytest.mark.parametrize("items", ["[]," * 110_000, "0," * 210_000], ids=["lists", "numbers"])
+@pytest.mark.parametrize("items", ["[]," * 210_000, "0," * 410_000], ids=["lists", "numbers"])
 def test_a_config_of_too_many_items_is_refused_unparsed(refused, dist, little_memory, items):
     config = dist.parent / "huggingface/config.json"
     config.write_text('{"a": [' + items + "0]," + config.read_text()[1:])
-    refused(dist, words=[str(config), "over 200,000 items"])
+    refused(dist, words=[str(config), "over 400,000 items"])
 
 
 def test_large_metadata_that_lists_no_chunks_is_refused_unread(refused, dist):

@@ -154,6 +154,30 @@ def test_the_adapter_files_of_verl_0_7_go_into_the_adapters(tmp_path):
     run_ranks(4, run)
 
 
+@pytest.mark.parametrize("contents", [["model"], EVERYTHING])
+def test_a_config_that_contradicts_the_model_is_refused_when_the_manager_is_made(
+    tmp_path, contents
+):
+    def run():
+        mcore.init_parallel()
+        models, _, _ = start(QWEN2, 0)
+        keywords = {"model": models, "checkpoint_contents": contents}
+        wrong = QWEN2 | {"rms_norm_eps": 0.01}
+        with pytest.raises(UnshardError, match=r"rms_norm_eps.*allow_mismatch"):
+            CheckpointManager(**keywords, hf_config=wrong)
+        with pytest.raises(UnshardError, match=r"vocab_size|word_embeddings"):
+            CheckpointManager(**keywords, hf_config=QWEN2 | {"vocab_size": 999})
+        allowed = CheckpointManager(**keywords, hf_config=wrong, allow_mismatch=True)
+        allowed.save_checkpoint(tmp_path / "save")
+        allowed.load_checkpoint(tmp_path / "save")
+        # verl frees the parameters before it makes the manager.
+        for parameter in models[0].parameters():
+            parameter.untyped_storage().resize_(0)
+        CheckpointManager(**keywords, hf_config=QWEN2)
+
+    run_ranks(1, run)
+
+
 def test_the_keywords_of_verls_releases(tmp_path):
     def run():
         mcore.init_parallel()

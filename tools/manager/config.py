@@ -30,8 +30,16 @@ class ManagerConfig:
     peft: Any
     """Megatron-Bridge's description of the adapters, if the caller has one."""
     adapters_only: bool
+    allow_mismatch: bool
+    allow_lossy: bool
     reshardable: bool
     """Whether the optimizer's state is to be saved in the form that loads at any layout."""
+
+    @property
+    def live_options(self) -> dict[str, Any]:
+        """The keywords that every call of a live function gets."""
+        allowed = {"allow_mismatch": self.allow_mismatch, "allow_lossy": self.allow_lossy}
+        return {"arch": self.arch, **allowed}
 
 
 def contents(given: Any, has_optimizer: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -13,16 +13,34 @@ from unshard.converters.configs.hf_config import class_of, language_config
 from unshard.converters.findings import Findings
 from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict, config_folder, save_tokenizer
+from unshard.converters.live.modules import unwrap
 from unshard.converters.runs.describe import files_for_job
 from unshard.converters.runs.local_paths import without_local_paths
 from unshard.converters.storage.hf_files import CONFIG
 from unshard.converters.writers.new_files import copy_file
 from unshard.registry import get_spec, save_hf
+from unshard.registry.api.live.check_config import check_config
 from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.failures import jointly
 from unshard.tools.manager.manifest import Manifest
 
 _HEADS: dict[str, HeadKind] = {"critic": "token", "reward": "sequence"}
+
+
+def check(group: Group, job: ManagerConfig) -> None:
+    """Refuse a config that contradicts the model, and a model that could not be exported."""
+    check_config(
+        job.models, job.hf_config, exports="hf_model" in job.save_contents, **job.live_options
+    )
+    with jointly(group, "the model could not be described"):
+        wanted = language_config(config_dict(job.hf_config)).get("vocab_size") or 0
+        # Megatron's settings lack the vocabulary. The language model has its size, with padding.
+        modules = (module for chunk in unwrap(job.models) for module in chunk.modules())
+        language = next((m for m in modules if hasattr(m, "position_embedding_type")), None)
+        findings = Findings(allow_mismatch=job.allow_mismatch)
+        if (rows := getattr(language, "vocab_size", None) or wanted) < wanted:
+            findings.mismatch(f"the config's vocab_size is {wanted}, but the model's is {rows}")
+        findings.refuse()
 
 
 def write(group: Group, folder: Path, job: ManagerConfig, manifest: Manifest, doing: str) -> None:
@@ -37,7 +55,7 @@ def write(group: Group, folder: Path, job: ManagerConfig, manifest: Manifest, do
         with jointly(group, doing):
             if group.rank == 0:
                 folder.rename(described)
-        save_hf(job.models, described, folder, arch=job.arch, fsync=True)
+        save_hf(job.models, described, folder, optimizer=job.optimizer, **job.live_options)
         with jointly(group, doing):
             if group.rank == 0:
                 for path in described.iterdir():

@@ -14,7 +14,7 @@ from unshard.converters.live.modules import unwrap
 from unshard.converters.live.param_gather import check_param_gather, finish_param_gather
 from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.storage.paths import Location, text_of
-from unshard.tools.manager import foreign, loading, retention, saving, weights
+from unshard.tools.manager import foreign, hf_side, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.config import (
     ManagerConfig,
@@ -42,6 +42,8 @@ class CheckpointManager:
         optimizer: What `get_megatron_optimizer` returned.
         optimizer_scheduler: Any object with `state_dict` and `load_state_dict`.
         checkpoint_contents: The parts to save and load: `model`, `optimizer`, `extra`, `hf_model`.
+        allow_mismatch: Go on although the config contradicts the model.
+        allow_lossy: Go on although an export or a load would leave out weights.
 
     docs/checkpoint-manager.md describes the other keywords, which are verl's.
 
@@ -62,6 +64,8 @@ class CheckpointManager:
         optimizer: Any = None,
         optimizer_scheduler: Any = None,
         checkpoint_contents: Any = None,
+        allow_mismatch: bool = False,
+        allow_lossy: bool = False,
         use_checkpoint_opt_param_scheduler: bool = True,
         model_config: Any = None,
         processing_class: Any = None,
@@ -108,9 +112,13 @@ class CheckpointManager:
             load_contents=load,
             peft=peft_cls,
             adapters_only=bool(setting(given, "save_lora_only")),
+            allow_mismatch=allow_mismatch,
+            allow_lossy=allow_lossy,
             reshardable=wants_resharding(config, role),
         )
-        saving.require_resumable(TorchGroup(), self._job)
+        group = TorchGroup()
+        hf_side.check(group, self._job)
+        saving.require_resumable(group, self._job)
         self._saved: list[Path] = []
 
     def save_checkpoint(

@@ -41,11 +41,11 @@ def config_of_lists(case):
 
 
 def config_of_keys(case):
-    return edit_config(case, **dict.fromkeys(map(str, range(below(inputs.MOST_SETTINGS_ITEMS)))))
+    return edit_config(case, **dict.fromkeys(map(str, range(below(inputs.MOST_SETTINGS_ITEMS, 2)))))
 
 
 def tokenizer(case):
-    keys = ",".join(f'"{n:024}":{n}' for n in range(below(inputs.MOST_JSON_ITEMS)))
+    keys = ",".join(f'"{n:024}":{n}' for n in range(below(inputs.MOST_JSON_ITEMS, 2)))
     (case / "ckpt/huggingface/tokenizer.json").write_text('{"model":{"vocab":{' + keys + "}}}")
 
 
@@ -90,7 +90,7 @@ def zip_members(case):
 
 def safetensors_header(case):
     entry = '{"dtype":"F32","shape":[0],"data_offsets":[0,0]}'
-    count = below(inputs.MOST_JSON_ITEMS, 7)
+    count = below(inputs.MOST_JSON_ITEMS, 11)
     header = ("{" + ",".join(f'"t{n}":{entry}' for n in range(count)) + "}").encode()
     shutil.rmtree(case / "ckpt/dist_ckpt")
     (case / "ckpt/huggingface/model.safetensors").write_bytes(
