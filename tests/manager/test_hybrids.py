@@ -9,7 +9,7 @@ from unshard.registry import convert
 pytestmark = pytest.mark.slow
 
 
-def save_and_resume(folder, path, own):
+def save_and_resume(folder, path):
     from peers import bridges, judging, training
 
     from unshard.tools import CheckpointManager
@@ -24,14 +24,14 @@ def save_and_resume(folder, path, own):
         )
         return models, optimizer, manager
 
-    built = bridges.Bridge(folder, **own).fill()
+    built = bridges.Bridge(folder).fill()
     models, optimizer, manager = start(built)
     training.step(models, optimizer)
     manager.save_checkpoint(path, global_step=1)
     judging.assert_equal(judging.read_folder(path / "huggingface"), built.export())
     training.step(models, optimizer)
 
-    resumed, optimizer, manager = start(bridges.Bridge(folder, **own))
+    resumed, optimizer, manager = start(bridges.Bridge(folder))
     assert manager.load_checkpoint(path) == 1
     training.step(resumed, optimizer)
     judging.assert_equal(judging.held(resumed), judging.held(models))
@@ -48,8 +48,6 @@ def save_and_resume(folder, path, own):
 )
 def test_it_resumes_and_converts_with_no_flag(case, layout, tmp_path, out):
     path = tmp_path / "actor"
-    # Bridge assumes the published sections, which a tiny model cannot have.
-    own = {"mrope_section": [2, 3, 1]} if "qwen25vl" in case else {}
-    BRIDGE.run(save_and_resume, folder_of(case) / "expected", path, own, **layout)
+    BRIDGE.run(save_and_resume, folder_of(case) / "expected", path, **layout)
     convert(path, out)
     assert_same(load_tensors(out), load_tensors(path / "huggingface"))

@@ -64,6 +64,9 @@ class Bridge:
         text = self.bridge.hf_pretrained.config.get_text_config()
         if factor := (getattr(text, "rope_parameters", None) or {}).get("partial_rotary_factor"):
             text.partial_rotary_factor = factor
+        # Bridge assumes the published sections, which a tiny model cannot have.
+        if sections := (getattr(text, "rope_parameters", None) or {}).get("mrope_section"):
+            settings = {"mrope_section": sections} | settings
         settings = _settings() | settings
         if getattr(self.bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False):
             self._build_from_model_config(settings)
