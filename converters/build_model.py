@@ -14,7 +14,6 @@ from functools import cache
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
-from unshard.arch.names.adapters import factor_of
 from unshard.converters import lora
 from unshard.converters.configs.hf_config import class_of, finished
 from unshard.converters.findings import Findings
@@ -31,7 +30,12 @@ from unshard.converters.passes.norm_offsets import report_conventions
 from unshard.converters.passes.tying import tied, ties_head, without_copies
 from unshard.converters.passes.weights_beside import with_weights_beside
 from unshard.converters.passes.with_base import assemble, gaps
-from unshard.converters.quant.dequantise import decoded, holds_codes, quantization_of
+from unshard.converters.quant.dequantise import (
+    decoded,
+    holds_adapters,
+    holds_codes,
+    quantization_of,
+)
 from unshard.converters.request import Request
 from unshard.converters.runs.local_paths import without_local_paths
 from unshard.converters.sources.catalogue import Catalogue
@@ -48,7 +52,7 @@ def keeping_codes(catalogue: Catalogue, request: Request, findings: Findings) ->
     """
     if not holds_codes(catalogue) or request.quantize not in ("keep", "config"):
         return None
-    if any(factor_of(name, megatron=False) for name in catalogue.tensors):
+    if holds_adapters(catalogue):
         return None  # Adapters merge only into plain weights.
     if quantization_of(request.config, request.config_folder) == catalogue.quantization:
         findings.assume(

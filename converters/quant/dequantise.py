@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.arch.names.adapters import QUANT_STATE
+from unshard.arch.names.adapters import QUANT_STATE, factor_of
 from unshard.converters.configs.hf_config import Config, levels
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.quant.scheme import Scheme, Stated
@@ -47,11 +47,23 @@ def holds_bitsandbytes(catalogue: Catalogue) -> bool:
     return any(f"{state['module']}.weight" in catalogue.tensors for state in states)
 
 
+def holds_adapters(catalogue: Catalogue) -> bool:
+    """Return whether a source has PEFT's LoRA factors."""
+    return any(factor_of(name, megatron=False) for name in catalogue.tensors)
+
+
+def _is_qlora(catalogue: Catalogue) -> bool:
+    """Return whether a source is a QLoRA run's, whose base replaces codes that have no scales."""
+    return catalogue.quantization.get("quant_method") == "bitsandbytes" and holds_adapters(
+        catalogue
+    )
+
+
 def decoded(catalogue: Catalogue, request: Request) -> Catalogue:
     """Return a catalogue with plain tensors in place of any quantised ones."""
     if holds_bitsandbytes(catalogue):
         catalogue = replace(catalogue, quantization={"quant_method": "bitsandbytes"})
-    elif not holds_codes(catalogue):
+    elif not holds_codes(catalogue) or _is_qlora(catalogue):
         return catalogue
     stated = catalogue.quantization
     plain, note = decoded_tensors(catalogue.tensors, stated, request.config, request.schemes)

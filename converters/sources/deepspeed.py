@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
+from unshard.arch.names.adapters import QUANT_STATE
 from unshard.converters.findings import Problems, about
 from unshard.converters.sources.catalogue import Catalogue, Hints, Replica
 from unshard.converters.sources.checkpoint import Checkpoint
@@ -93,6 +94,9 @@ class DeepSpeedZero(Checkpoint):
             catalogue.replicas += _masters_vs_saved_weights(masters, model.module)
             if not masters:
                 catalogue.notes += _note_on_saved_weights(model)
+            if any(map(QUANT_STATE.fullmatch, tensors)):
+                # A QLoRA run is rebuilt as it computed, so its factors are rounded like its base.
+                masters = {name: t for name, t in masters.items() if name not in tensors}
         with about(self.path):
             _complete(catalogue, tensors | masters, model, hints)
         return catalogue

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.corpus import read_json
+from support.corpus import assert_same, case_args, expected, folder_of, load_tensors, read_json
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -188,3 +188,21 @@ def test_ms_swifts_arguments_say_how_the_run_rounded(cli, refused, train, adapte
     (adapter / "args.json").write_text(json.dumps(arguments))
     refused(adapter, "--base", base, "--qlora", "nf4", words="says nf4-double")
     assert "--qlora nf4-double" in cli("convert", adapter, out, "--base", base).out
+
+
+@pytest.mark.parametrize("storage", ["uint8", "float32"])
+def test_the_base_stands_in_for_codes_that_were_saved_without_their_scales(
+    cli, hf, judging, quantised, base, tmp_path, out, storage
+):
+    model = quantised(NF4 | {"bnb_4bit_quant_storage": storage})
+    model = hf.adapted(model, target_modules=["q_proj"])
+    parameters = {name: parameter.data for name, parameter in model.named_parameters()}
+    shards = hf.save_alone(parameters, tmp_path / "shards", model.config, lora_alpha=5)
+    cli("convert", shards, out, "--base", base, "--qlora", "nf4")
+    assert_weights(judging, out, dequantised(model), atol=1e-6)
+
+
+def test_trls_qlora_run_under_zero2_gives_the_trainers_model(cli, out):
+    case = "qlora-trl-zero2"
+    cli("convert", folder_of(case) / "ckpt", out, *case_args(case))
+    assert_same(load_tensors(out), expected(case), atol=1e-6)
