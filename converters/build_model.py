@@ -14,6 +14,7 @@ from functools import cache
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
+from unshard.arch.names.tensor_names import class_tensors
 from unshard.converters import lora
 from unshard.converters.configs.hf_config import class_of, finished
 from unshard.converters.findings import Findings
@@ -189,7 +190,11 @@ def _assembled(checkpoint: Contents, request: Request, equal: Equal, findings: F
     _report_left_out(checkpoint, equal, findings)
     stays_quantised = checkpoint.catalogue.quantization and is_quantised(checkpoint.body)
     if not (request.spec or stays_quantised):
-        kept = "have the Hub's names" if checkpoint.hub.known else "keep their names"
+        kept = "keep their names"
+        if checkpoint.hub.known:
+            tensors = None if "auto_map" in config else class_tensors(class_of(config), config)
+            is_checked = tensors and tensors.has_usual_parts
+            kept = "have the Hub's names" if is_checked else "are taken to have transformers' names"
         findings.assume(
             f"{class_of(config) or config.get('model_type')} is not a registered architecture: "
             f"its tensors {kept}, and nothing proves that all are there."

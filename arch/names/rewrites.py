@@ -1,4 +1,4 @@
-"""Namings that need no spec: patterns that turn a stored name into the Hub's."""
+"""Patterns that turn a stored name into the Hub's, with no need for a spec."""
 
 import re
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ _compiled = lru_cache(maxsize=1024)(re.compile)
 
 
 class Rewrite(NamedTuple):
-    """What `pattern` finds in a name is replaced by each of `names`, which may use `\\1`."""
+    """A rule that replaces `pattern` in a name by each of `names`, which may use `\\1`."""
 
     pattern: str
     names: Sequence[str]
-    """With none, the Hub's model has no place for the tensor."""
+    """If this is empty, the Hub's model has no place for the tensor."""
     steps: Sequence[Sequence[Any]] = ()
     """What happens to the tensor. Each step is a list of a word and its arguments:
 
@@ -33,12 +33,12 @@ class Rewrite(NamedTuple):
     Groups, shares, lengths and sizes are expressions over the config.
     """
     within: Sequence[str] = ("",)
-    """It applies to what follows the first of these that the name starts with."""
+    """The rule applies to the rest of a name, after the first of these prefixes that it has."""
 
     def apply(self, name: str, once: bool = False) -> list[str] | None:
-        """The new names, or `None` if it does not apply.
+        """Return the new names, or `None` if the rule does not apply.
 
-        With `once`, it does not apply to its own result, as `conv` would to `q_conv`.
+        With `once`, the rule skips its own results. Otherwise `conv` to `q_conv` would apply again.
         """
         start = next((start for start in self.within if name.startswith(start)), None)
         rest = name.removeprefix(start or "")
@@ -58,15 +58,18 @@ def _filled(name: str, found: re.Match[str]) -> str:
 
 
 class Rewrites(NamedTuple):
+    """The rules between a class's names in memory and on the Hub."""
+
     reshapes: Sequence[Rewrite] = ()
-    """The first that applies is used."""
+    """The rules that change a tensor. The first one that applies is used."""
     renames: Sequence[Rewrite] = ()
-    """All of these are then applied in turn."""
+    """The rules that change only a name. All are applied in turn, after the reshaping."""
     to_stored: Sequence[Rewrite] = ()
     """The reverse of `renames`."""
 
 
 def renamed(name: str, renames: Sequence[Rewrite], once: bool = False) -> str:
+    """Return a name after each of the renames in turn."""
     for rename in renames:
         (name,) = rename.apply(name, once) or (name,)
     return name

@@ -22,13 +22,13 @@ MTP_COUNTS = (
     *("num_mtp_modules", "num_mtp_layers"),
 )
 MTP_NAME = re.compile(r"(?<![^._])(mtp|nextn)(?![^._])|eh_proj")
-"""Shows an MTP layer in a model that has no spec to declare one."""
+"""The names that show an MTP layer in a model with no spec."""
 EXPERT_COUNTS = (
     *("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
     "num_routed_experts",
 )
 ROUTER_BIASES = "e_score_correction_bias", "expert_bias"
-"""For a config that does not count its experts in any of those fields."""
+"""These tensors show the number of experts where the config has no field for it."""
 ATTENTION_SCALES = "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"
 """The scales of a quantised attention or cache, which lie beside no quantised weight."""
 TOKEN_TABLES = (".tid2eid",)
@@ -42,7 +42,7 @@ EMBEDDINGS = (
     *("embed_tokens", "wte", "word_embeddings", "embed_in", "embeddings", "tok_embeddings"),
 )
 HEADS = "lm_head", "embed_out"
-"""The usual modules, for a class that transformers does not have."""
+"""The usual embeddings and heads, for a class that transformers does not have."""
 USUAL_HEAD = f"{HEADS[0]}.weight"
 SCORE, OLDER_SCORE = "score", "classifier"
 """A classifier's head. The second is of older classes, whose body is not one of `_BODIES`."""
@@ -51,6 +51,8 @@ LAYERS, EXPERTS = "layers", "experts"
 EXPERT_LINEAR = re.compile(rf"\.{EXPERTS}\.\d+\.(\w+)$")
 CONTAINERS = "model", "language_model", "vision_model", "transformer"
 """transformers adds, drops and moves these steps between a name on disk and in memory."""
+MISNAMED = {"nemotron_h": {"backbone.embedding.weight": "backbone.embeddings.weight"}}
+"""Names that some releases of transformers 5 saved wrongly, with the Hub's, by `model_type`."""
 
 ROPE_ALIASES = {"mrope": "default", "deepseek_yarn": "yarn"}
 _GEMMA3 = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
@@ -66,7 +68,7 @@ OLD_ROPE_NAMES: dict[str, dict[str, str]] = {
 
 
 class Facts(NamedTuple):
-    """Of a class that generates text. Tensors have their names in memory."""
+    """The embedding and head of a class that generates text, under their names in memory."""
 
     embedding: str | None
     head: str | None
@@ -76,14 +78,14 @@ class Facts(NamedTuple):
 
 
 def token_head(stored: str, body: Collection[str]) -> str:
-    """The module in which a token classifier looks for its head. `stored` is the checkpoint's."""
+    """Return the module that a token classifier has as its head. `stored` is the checkpoint's."""
     if stored in (SCORE, OLDER_SCORE):
         return stored
     return OLDER_SCORE if body and not any(name.startswith(_BODIES) for name in body) else SCORE
 
 
 def unbuilt_layers(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """How the names begin of the MTP layers that a folder may hold, and no class builds."""
+    """Return the prefixes of the MTP layers that a folder may hold and no class builds."""
     first, count = config.get("num_hidden_layers") or 0, config.get(MTP_COUNTS[0]) or 0
     return tuple(f"model.{LAYERS}.{first + layer}." for layer in range(count))
 
@@ -95,22 +97,31 @@ def _data() -> dict[str, Any]:
 
 
 def version() -> str:
+    """Return the release of transformers that the names were derived from."""
     return str(_data()["version"])
 
 
 def has_class(name: str) -> bool:
+    """Return whether transformers has a model class of this name."""
     return name in _data()["classes"] or name in _data()["other_classes"]
 
 
-def _entry(name: str, model_type: object) -> Any:
-    """A classifier has the body of its model type's generating class."""
+def generating_class(name: str, model_type: object) -> str | None:
+    """Return the class itself if it generates, or the class that shares a classifier's body."""
     classes = _data()["classes"]
-    if name in classes or not (not name or name.endswith("Classification")):
-        return classes.get(name)
-    return next((entry for entry in classes.values() if entry["model_type"] == model_type), None)
+    if name in classes:
+        return name
+    if name and not name.endswith("Classification"):
+        return None
+    return next((own for own, entry in classes.items() if entry["model_type"] == model_type), None)
+
+
+def _entry(name: str, model_type: object) -> Any:
+    return _data()["classes"].get(generating_class(name, model_type))
 
 
 def facts(name: str, model_type: object) -> Facts | None:
+    """Return what is known about a generating class, or about the body of a classifier."""
     entry = _entry(name, model_type)
     return entry and Facts(
         entry["embedding"], entry["head"], entry["tied"], entry.get("copies", {})
@@ -118,7 +129,7 @@ def facts(name: str, model_type: object) -> Facts | None:
 
 
 def rewrites(name: str, config: Mapping[str, Any]) -> Rewrites | None:
-    """`None` if the class is not known, or changes its tensors in a way that unshard lacks."""
+    """Return a class's rewrites, or `None` if the class is unknown or needs an unsupported step."""
     tables, model_type = _data()["rewrites"], config.get("model_type")
     if entry := _entry(name, model_type):
         if entry["uses"] is None:
@@ -134,7 +145,7 @@ def rewrites(name: str, config: Mapping[str, Any]) -> Rewrites | None:
 def from_tables(
     tables: Mapping[str, Any], uses: Sequence[tuple[list[str], str]]
 ) -> Rewrites | None:
-    """`uses` has the prefixes of each part of a model, and its key among the tables."""
+    """Join the rewrites of a model's parts. `uses` has each part's prefixes and table's key."""
     found = [(within, tables[key]) for within, key in uses if key in tables]
     if any(table is None for _, table in found):
         return None
@@ -147,7 +158,7 @@ def from_tables(
 
 
 def _key(key: str, path: list[str] | None, config: Mapping[str, Any]) -> str:
-    """A part may be of any model type, which its own config names."""
+    """Return the key of a part's table. The part's own config may name another model type."""
     for step in path or ():
         config = config[step] if isinstance(config.get(step), dict) else {}
     return (

@@ -1,8 +1,9 @@
-"""From the names that an HF model has in a trainer's memory to those that the Hub has."""
+"""Translate between the names that transformers holds tensors under and those on the Hub."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 from re import escape
 from typing import Any
 
@@ -11,6 +12,7 @@ from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MARKER_NAME
 from unshard.arch.names import transformers
 from unshard.arch.names.rewrites import Rewrite, Rewrites, renamed
+from unshard.arch.names.tensor_names import class_tensors, pattern_of
 from unshard.converters.configs.hf_config import Config, class_of
 from unshard.converters.gather.rewrite_steps import Stepper
 from unshard.converters.tensors.lazy import (
@@ -19,12 +21,16 @@ from unshard.converters.tensors.lazy import (
     Tensors,
 )
 
+_MOST_CONTAINERS = 6
+
 
 @dataclass(frozen=True)
 class HfNames:
+    """The two namings of one class's tensors."""
+
     rewrites: Rewrites = field(default_factory=Rewrites)
     known: bool = False
-    """If not, the tensors keep their names."""
+    """Whether the class's naming is known. If it is not, the tensors keep their names."""
     spec: Spec | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
     in_base: Mapping[str, str] = field(default_factory=dict)
@@ -32,7 +38,7 @@ class HfNames:
 
     @classmethod
     def of(cls, spec: Spec | None, config: Config, names: Sequence[str] = ()) -> "HfNames":
-        """`names` are the stored ones, which may show that they are not transformers' at all."""
+        """Return the naming of a config's class. `names` are the checkpoint's, if it is at hand."""
         name = spec.hf_class() if spec else class_of(config)
         found = transformers.rewrites(name, config)
         if odd := next(filter(MARKER_NAME.search, names), None):
@@ -68,7 +74,7 @@ class HfNames:
 
     @cached_property
     def _by_name_in_memory(self) -> dict[str, str]:
-        """Return the spec's names by what transformers calls them. Its renames do not invert."""
+        """Return the spec's names by what transformers calls them. The renames have no inverse."""
         return {self.in_memory(name): name for name in self._shapes} if self._dropped_prefix else {}
 
     def in_memory(self, name: str) -> str:
@@ -80,7 +86,7 @@ class HfNames:
         return name if name.partition(".")[0] in transformers.HEADS else prefix + name
 
     def on_hub(self, name: str) -> str:
-        """A name that is the Hub's already, or that of an older transformers, works too."""
+        """Return the Hub's name for a tensor, given its name in any release of transformers."""
         if name in self.in_base:
             return self.in_base[name]
         if name in self._shapes:
@@ -94,7 +100,12 @@ class HfNames:
     def tensors(
         self, stored: Tensors, in_memory: bool, left_out: Tensors, notes: list[str]
     ) -> Tensors:
-        """`in_memory`: transformers 5 held them, which some tensors' names do not show."""
+        """Return tensors under the Hub's names and in the Hub's shapes.
+
+        `in_memory` says that the tensors are as transformers 5 held them, which not every name
+        shows. Tensors that the Hub's model has no place for are moved to `left_out`.
+        """
+        stored = self._repaired(stored, notes)
         if not (self.rewrites.reshapes or self.rewrites.renames):
             return stored
         made: Tensors = {}
@@ -114,10 +125,39 @@ class HfNames:
             _add(made, self._renamed(name), part)
         return made
 
+    def _repaired(self, stored: Tensors, notes: list[str]) -> Tensors:
+        """Correct the names that some releases of transformers 5 saved wrongly.
+
+        Those wrote `model.language_model.language_model.layers` or `model.language_model.visual`.
+        """
+        if misnamed := transformers.MISNAMED.get(str(self.config.get("model_type"))):
+            stored = {misnamed.get(name, name): tensor for name, tensor in stored.items()}
+        nested = [name for name in stored if len(_containers_in(name)) > 1]
+        hf_class = self.spec.hf_class() if self.spec else class_of(self.config)
+        tensors = class_tensors(hf_class, self.config) if nested and self.known else None
+        if tensors is None:
+            return stored
+        known = tensors.known | set(map(pattern_of, self._shapes))
+        surplus: dict[str, tuple[int, ...]] = {}
+        for pattern, name in {pattern_of(name): name for name in nested}.items():
+            places = _containers_in(name)[:_MOST_CONTAINERS]
+            choices = (each for n in range(len(places)) for each in combinations(places, n))
+            fitting = (c for c in choices if pattern_of(self.on_hub(_without(name, c))) in known)
+            if steps := next(fitting, ()):
+                surplus[pattern] = steps
+        if not surplus:
+            return stored
+        made: Tensors = {}
+        for name, tensor in stored.items():
+            _add(made, _without(name, surplus.get(pattern_of(name), ())), tensor)
+        example = next(name for name in nested if pattern_of(name) in surplus)
+        notes.append(f"Names such as {example} had a surplus prefix, which is removed.")
+        return made
+
     def _is_due(
         self, name: str, tensor: LazyTensor, rewrite: Rewrite, in_memory: bool, notes: list[str]
     ) -> bool:
-        """A tensor that changes under one name may have changed already."""
+        """Return whether to reshape a tensor. One that keeps its name may be reshaped already."""
         if rewrite.apply(name) != [name]:
             return True
         wanted = self._shapes.get(self.on_hub(name))
@@ -130,6 +170,15 @@ class HfNames:
                 "loaders as [in, out]."
             )
         return tensor.shape != wanted
+
+
+def _containers_in(name: str) -> list[int]:
+    """Return the places of a name's steps that only wrap a model, such as `language_model`."""
+    return [at for at, step in enumerate(name.split(".")) if step in transformers.CONTAINERS]
+
+
+def _without(name: str, places: Collection[int]) -> str:
+    return ".".join(step for at, step in enumerate(name.split(".")) if at not in places)
 
 
 def _add(made: Tensors, name: str, tensor: LazyTensor) -> None:

@@ -2,11 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from unshard.arch.errors import spans
+from unshard.arch.errors import listing, spans
 from unshard.arch.names import transformers
-from unshard.arch.names.transformers import DEPTHS, EXPERT_COUNTS, EXPERTS, LAYERS, TOWER_CONFIGS
+from unshard.arch.names.tensor_names import class_tensors, pattern_of
+from unshard.arch.names.transformers import (
+    DEPTHS,
+    EXPERT_COUNTS,
+    EXPERTS,
+    LAYERS,
+    MTP_NAME,
+    TOWER_CONFIGS,
+)
 from unshard.converters.configs.hf_config import (
     Config,
     class_of,
@@ -15,6 +23,7 @@ from unshard.converters.configs.hf_config import (
     language_config,
     levels,
 )
+from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
 
 _NUMBER = re.compile(r"\.(\d{1,6})(?=\.)")
@@ -30,7 +39,8 @@ def check_counts(model: HfModel) -> None:
     facts = transformers.facts(class_of(model.config), model.config.get("model_type"))
     # The model's own code may read these fields otherwise.
     if facts and model.names.known and "auto_map" not in model.config:
-        for text in _absent(model, facts):
+        # A missing layer or head would only be reported a second time by its tensors' names.
+        for text in list(_absent(model, facts)) or _unlike_class(model, facts):
             model.findings.mismatch(text)
 
 
@@ -80,6 +90,45 @@ def _absent(model: HfModel, facts: transformers.Facts) -> Iterator[str]:
                     f"the checkpoint has no layers for the config's {field} (if the run froze that "
                     "part and did not save it, --base supplies it)"
                 )
+
+
+def _unlike_class(model: HfModel, facts: transformers.Facts) -> Iterator[str]:
+    """Describe the tensors that transformers would not find, and so would fill at random."""
+    hf_class = class_of(model.config)
+    tensors = class_tensors(hf_class, model.config)
+    if tensors is None or not tensors.has_usual_parts or is_quantised(model.tensors):
+        return
+    unbuilt = transformers.unbuilt_layers(language_config(model.config))
+    names = (n for n in model.tensors if not (n.startswith(unbuilt) or MTP_NAME.search(n)))
+    held = {pattern_of(name): name for name in names}
+    heads = {name for role, name in model.roles.items() if role != "embedding"}
+    absent = sorted(n for n in tensors.known - held.keys() - heads if not n.endswith("bias"))
+    for pattern, name in held.items():
+        is_matrix = len(model.tensors[name].shape) > 1 and not name.endswith(("bias", "mask"))
+        if pattern in tensors.known or name in heads or not is_matrix:
+            continue
+        # A matrix that the class lacks, where the class has one that is not stored, is misnamed.
+        module = _deepest_module(pattern, tensors.known)
+        wanted = [each for each in absent if each.startswith(module)]
+        if wanted and ("#" in module or tensors.required & {*wanted}):
+            yield (
+                f"the checkpoint has {name}, which {hf_class} does not load, and lacks "
+                f"{listing(wanted, 3)}. The names seem to be the trainer's own, and transformers "
+                "would fill in random weights. Export the model with the trainer's own tool"
+            )
+            return
+    body = model.names.on_hub(facts.embedding or "").rsplit(".", 2)[0]
+    lacking = [name for name in absent if name in tensors.required and name.startswith(f"{body}.")]
+    # A config may give every layer experts, or none, in ways that the patterns do not foresee.
+    mixed = tuple(name.partition(f"{EXPERTS}.")[0] for name in held if f".{EXPERTS}." in name)
+    if lacking := [name for name in lacking if not name.startswith(mixed)]:
+        yield f"the checkpoint lacks {listing(lacking, 3)}, to which {hf_class} gives random values"
+
+
+def _deepest_module(pattern: str, known: Collection[str]) -> str:
+    """Return the longest start of a name that is a module of the class, with its dot."""
+    starts = (pattern[: dot.end()] for dot in re.finditer(r"\.", pattern))
+    return max((s for s in starts if any(name.startswith(s) for name in known)), default="")
 
 
 def _depth(level: Config) -> int:

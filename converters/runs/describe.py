@@ -59,12 +59,16 @@ def describe(
     if origin and not is_runs_tokenizer:
         findings.notes.append(f"The save has no tokenizer, so the tokenizer is that of {origin}.")
     save.swift.edit_tokenizer(tokenizer, findings)
-    add_stop_tokens(config, files, tokenizer, save.swift.stop_tokens(tokenizer), findings)
+    stops = save.swift.stop_tokens(tokenizer)
+    is_runs_config = sources.config_folder in save.side_folders
+    if is_runs_config and files.folders.get(hf_files.GENERATION_CONFIG) not in save.side_folders:
+        stops += stated_ids(config, "eos_token_id")  # The base's settings would hide these.
+    add_stop_tokens(config, files, tokenizer, stops, findings)
 
     ids, pad = tokenizer.special_ids(), None
     if sources.config_folder is None:
         config = config | ids
-    elif sources.config_folder != save.config_folder:
+    elif not is_runs_config:
         config = save.swift.edited_config(config, spec, findings)
         config = with_token_ids(
             config, spec, files, _runs_ids(ids, config, save, is_runs_tokenizer)
@@ -103,7 +107,7 @@ def _fills_in(named: StoragePath, save: Save, config: Config) -> bool:
         return save.config_folder is None  # Otherwise the save is a model's whole folder.
     with suppress(UnshardError):
         return read_config(named)[1].get("model_type") == config.get("model_type")
-    return True
+    return hf_files.TOKENIZER_CONFIG in names_in(named)
 
 
 def _runs_ids(ids: Config, config: Config, save: Save, is_runs_tokenizer: bool) -> Config:

@@ -1,4 +1,4 @@
-"""The folders that trainers keep a run in."""
+"""The names of the folders and files that trainers keep a run in."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt", "last-checkpoint"
 """Files, or links, that name a run's latest save."""
 TRAINER_STATE, TRAINER_ARGUMENTS = "trainer_state.json", "training_args.bin"
 SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", TRAINER_STATE
-"""Files that a user may name for the folder that they are in."""
+"""Files that stand for their folder when a user names one."""
 
 SAVE = re.compile(
     r"(?:iter_|(?:best_)?global_step_?|checkpoint[-_]|(?:epoch_\d+_)?step[-_])(\d+)|release"
@@ -33,7 +33,7 @@ CONFIG_FOLDERS = (
 TOKENIZER_FOLDERS = *CONFIG_FOLDERS, "tokenizer"
 PEFT_FOLDERS = ".", "lora_adapter", "huggingface/adapter", "model/huggingface/adapter"
 EXPORTS = "huggingface", "model/huggingface", "model/dist_ckpt", "adapter_checkpoint"
-"""Where a save with no weights of its own may have put them."""
+"""The folders that may hold the weights of a save that has only the trainer's state."""
 
 UNFINISHED = ".incomplete"
 """NeMo AutoModel keeps this file in a save until all of it is written."""
@@ -55,7 +55,7 @@ ACCELERATE_STATE = re.compile(
     r"|rng_state(_\d+)?\.pth|random_states_\d+\.pkl"
 )
 FURTHER_MODEL = re.compile(r"(pytorch_model(_fsdp)?|model)_[1-9]\d*(_rank\d+)?(\.\w+)?")
-"""Accelerate numbers the models of a save, and their optimizers apart from them."""
+"""A second model in one of Accelerate's saves. Its optimizer may have any number."""
 
 UNREAD = {
     r".*\.nemo|model_config\.yaml": "a NeMo 1 checkpoint",
@@ -68,15 +68,18 @@ UNREAD = {
     r".*rank-?\d+-of-\d+.*\.pth": "a PyTorch/XLA FSDP checkpoint",
     r".*_pp-rank-\d+-of-\d+_tp-rank-.*|checkpoint_metadata\.json": "a Nanotron checkpoint",
 }
-"""Files of formats that unshard does not read, so that it can at least name them."""
+"""Files of formats that unshard does not read, so that a refusal can name the format."""
 
 
 def step_of(name: str) -> int | None:
+    """Return the step that the name of a save's folder gives."""
     save = SAVE.fullmatch(name)
     return int(save[1]) if save and save[1] else None
 
 
 def in_step_order(paths: Iterable[StoragePath]) -> list[StoragePath]:
+    """Sort paths so that the numbers in them count by their value."""
+
     def key(path: StoragePath) -> list[tuple[str, int]]:
         return [
             (text, int(number or 0)) for text, number in re.findall(r"(\D*)(\d{0,18})", str(path))
@@ -86,4 +89,5 @@ def in_step_order(paths: Iterable[StoragePath]) -> list[StoragePath]:
 
 
 def unread_format(name: str) -> str | None:
+    """Return the description of the unsupported format that a file is in, if any."""
     return next((kind for pattern, kind in UNREAD.items() if re.fullmatch(pattern, name)), None)

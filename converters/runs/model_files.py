@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unshard.converters.runs.file_set import FileSet
+from unshard.converters.runs.folder_names import CONFIG_FOLDERS
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.hf_files import matches
 from unshard.converters.storage.inputs import names_in
@@ -89,9 +90,13 @@ class ModelFolder:
         for name in self._named_files(prefix):
             self.take_data(prefix + name)
         if prefix.count("/") < _DEEPEST_SUBMODEL:
-            tokenizers = [name for name in names if name.endswith("_tokenizer")]
+            is_model = any(
+                matches(name, hf_files.CONFIG, "*processor_config.json") for name in names
+            )
+            tokenizers = [n for n in names if is_model and n.endswith("_tokenizer")]
             for name in dict.fromkeys([*tokenizers, *self._named_folders(prefix)]):
-                if _is_plain(name) and is_folder(self.path / prefix / name):
+                is_own = _is_plain(name) and name not in CONFIG_FOLDERS
+                if is_own and is_folder(self.path / prefix / name):
                     self._list(f"{prefix}{name}/")
 
     def _named_files(self, prefix: str) -> Iterator[str]:

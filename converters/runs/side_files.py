@@ -18,6 +18,7 @@ from unshard.converters.runs.tokenizer import Tokenizer
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.hf_files import (
     ADDED_TOKENS,
+    CONFIG,
     NAMED_TEMPLATES,
     PROCESSOR_CONFIG,
     PROCESSOR_TEMPLATE,
@@ -60,7 +61,9 @@ def side_files_of(
     _choose_templates(files, layers)
     _choose_processors(files, layers)
     _choose_the_rest(files, layers)
-    if missing := add_code(files, config, folders):
+    # A folder that merely holds the run, such as a project's, has no code of the model.
+    with_code = [f for f in folders if f.files.matching(*_SETTINGS) or (f.path / CONFIG).exists()]
+    if missing := add_code(files, config, with_code):
         findings.notes.append(
             f"The model's auto_map needs {', '.join(missing)}, which was not found. Copy the base "
             "model's code into the output, or give that model with --base."

@@ -13,7 +13,7 @@ from unshard.converters.storage.protocol import StoragePath
 
 
 def state_files(checkpoint: Checkpoint, homes: Sequence[StoragePath]) -> Iterator[StoragePath]:
-    """`homes` are the checkpoint's folder and those around it. The first few are its save."""
+    """Yield a save's state files. `homes` are the checkpoint's folder and the folders around it."""
     if checkpoint.state_beside == "nothing":
         return
     if checkpoint.state_beside == "above":
@@ -36,12 +36,12 @@ def _of_accelerate(home: StoragePath) -> Iterator[StoragePath]:
 
 def _in_folders(home: StoragePath) -> Iterator[StoragePath]:
     def own(folder: str) -> list[str]:
-        """What a link leads to may be another save's."""
+        """List a folder, unless it is a link, which may lead to another save's files."""
         linked = (home / folder).resolve() != home.resolve() / folder
         return [] if linked else names_in(home / folder)
 
     for folder in folder_names.STATE_CHECKPOINTS:
-        with suppress(UnshardError):  # What cannot be read is not known to hold no weights.
+        with suppress(UnshardError):  # A checkpoint that cannot be read might hold weights.
             kinds = (k for k in (TorchDist, PlainDcp) if k.detect(home / folder, own(folder)))
             state = next((kind(home / folder) for kind in kinds), None)
             if state and not state.holds_weights():

@@ -117,7 +117,7 @@ class SwiftRun:
             and (is_another or not templates)
             and self.arguments.get("template_backend") != "jinja"
         ):
-            if built := _as_jinja(self._template):
+            if built := _as_jinja(self._template, tokenizer):
                 templates = {"default": built}
                 system = self._template.get("default_system") if system is None else system
                 findings.notes.append(f"The chat template is the run's, ms-swift's {name}.")
@@ -175,19 +175,21 @@ def _with_system(template: str, system: str) -> str:
     return template if template.startswith(start) else start + template
 
 
-def _as_jinja(template: Mapping[str, Any]) -> str | None:
+def _as_jinja(template: Mapping[str, Any], tokenizer: Tokenizer) -> str | None:
     """Write one of ms-swift's templates in Jinja, if its fields are all that there is to it."""
     if not str(template.get("template_cls")).endswith(".base.Template"):
         return None
     parts = {key: template.get(key) or [] for key in ("prefix", "prompt", "chat_sep", "suffix")}
     parts["system_prefix"] = template.get("system_prefix") or parts["prefix"]
-    if template.get("auto_add_bos"):
-        return None  # Whether a token is added then depends on the tokenizer's own habits.
+    follows_tokenizer = template.get("auto_add_bos")
+    if follows_tokenizer and tokenizer.adds("eos"):
+        return None
+    start = "{{ bos_token }}" if follows_tokenizer and tokenizer.adds("bos") else ""
     jinja = {key: _pieces_as_jinja(pieces) for key, pieces in parts.items()}
     if None in jinja.values() or "{{SYSTEM}}" in str(parts["prompt"]):
         return None
     return (
-        f"{{% if messages[0]['role'] == 'system' %}}{jinja['system_prefix']}"
+        f"{start}{{% if messages[0]['role'] == 'system' %}}{jinja['system_prefix']}"
         f"{{% else %}}{jinja['prefix']}{{% endif %}}"
         "{% for message in messages %}"
         f"{{% if message['role'] == 'user' %}}{jinja['prompt']}"

@@ -27,6 +27,7 @@ The value is the side that each class pads on.
 """
 _REBUILDS_POST_PROCESSOR = "Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX"
 """In transformers 4, these tokenizers take `add_bos_token` and `add_eos_token` over the file."""
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _EXTRA = "additional_special_tokens"
 
 
@@ -110,6 +111,13 @@ class Tokenizer:
                 found = {str(each["name"]): str(each["template"]) for each in stated}
         return {name: text for name, text in found.items() if text}
 
+    def adds(self, role: str) -> bool:
+        """Return whether the tokenizer puts its `bos` token before a text, or its `eos` after."""
+        if TOKENIZER not in self.files:
+            return bool(self.settings.get(f"add_{role}_token"))
+        pieces = _template_of(self.files.fields(TOKENIZER).get("post_processor"))
+        return "SpecialToken" in pieces[0 if role == "bos" else -1]
+
     def set_templates(self, templates: Mapping[str, str]) -> None:
         """Write chat templates to their own files, where processors find them too."""
         for name, text in templates.items():
@@ -158,29 +166,35 @@ class Tokenizer:
         if isinstance(settings.get("extra_special_tokens"), list):
             listed = settings.pop("extra_special_tokens")
             settings[_EXTRA] = listed or settings.get(_EXTRA) or []
-        if named := settings.pop("model_specific_special_tokens", None):
-            settings.setdefault("extra_special_tokens", named)
         kind = str(settings.get("tokenizer_class"))
         by_5 = settings.get("backend") == "tokenizers" or kind in _ONLY_IN_5
+        # transformers 4 has an attribute such as `image_token` only if this field names it.
+        named = settings.pop("model_specific_special_tokens", None) or {
+            role: token
+            for role, token in settings.items()
+            if by_5 and role.endswith("_token") and role not in _ROLES and isinstance(token, str)
+        }
+        if named:
+            settings.setdefault("extra_special_tokens", named)
         if by_5 and TOKENIZER in self.files and "auto_map" not in settings:
             settings |= self._as_the_file_says(kind.removesuffix("Fast"), settings)
         self.files.set_fields(TOKENIZER_CONFIG, settings)
 
     def _as_the_file_says(self, kind: str, settings: Fields) -> Fields:
         """Return the settings under which transformers 4 leaves `tokenizer.json` as it is."""
-        whole, changes = self.files.fields(TOKENIZER), {}
+        changes: Fields = {}
         if kind in _WANTS_SENTENCEPIECE and settings.get("add_prefix_space") is not None:
             changes["padding_side"] = settings.get("padding_side", _WANTS_SENTENCEPIECE[kind])
-        if changes or kind in _ONLY_IN_5:
+        # transformers 5 gives this class a post-processor of its own, without special tokens.
+        loses_tokens = kind == "GPTNeoXTokenizer" and (self.adds("bos") or self.adds("eos"))
+        if changes or loses_tokens or kind in _ONLY_IN_5:
             changes["tokenizer_class"] = _GENERIC
             # Otherwise transformers 4 also returns token_type_ids, which `generate` refuses.
             inputs = settings.get("model_input_names", ["input_ids", "attention_mask"])
             changes["model_input_names"] = inputs
         elif kind.removesuffix("Tokenizer") in _REBUILDS_POST_PROCESSOR:
-            pieces = _template_of(whole.get("post_processor"))
-            changes["add_bos_token"] = "SpecialToken" in pieces[0]
-            changes["add_eos_token"] = "SpecialToken" in pieces[-1]
-        splitter = whole.get("pre_tokenizer")
+            changes |= {f"add_{role}_token": self.adds(role) for role in ("bos", "eos")}
+        splitter = self.files.fields(TOKENIZER).get("pre_tokenizer")
         if isinstance(splitter, dict) and splitter.get("add_prefix_space"):
             changes["add_prefix_space"] = True
         return changes

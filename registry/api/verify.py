@@ -241,7 +241,11 @@ def against_source(
         result.problems += (found.text for found in findings.mismatches if found.setting != TIED)
     _check_config(folder, record, model, options, result)
     result.problems += folders.file_faults(folder, stored)
-    result.problems += side_file_faults(folder, model)
+    faults = list(side_file_faults(folder, model))
+    if record.version == 1:  # That release said in its summary that it wrote no token ids.
+        result.notes += (f"An earlier release wrote it, and {text}." for text in faults)
+    else:
+        result.problems += faults
     result.unproven += _unproven_by_source(model)
     differing = (expected[found.name] for found in result.tensors.findings if found.differing)
     if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):

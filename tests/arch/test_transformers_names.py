@@ -107,3 +107,14 @@ def test_the_shipped_names_are_those_of_the_pinned_transformers():
     both = derived["classes"].keys() & shipped["classes"].keys()
     assert len(both) > 0.95 * len(derived["classes"]), advice
     assert not [n for n in both if derived["classes"][n] != shipped["classes"][n]], advice
+
+
+@pytest.mark.parametrize("name", ["AfmoeForCausalLM", "Qwen3_5ForConditionalGeneration"])
+def test_so_are_the_shipped_tensors(name):
+    import transformers
+
+    import derive_tensor_names
+
+    shipped = json.loads(derive_tensor_names.DATA.read_text())[name]
+    advice = "run tools/dev/derive_tensor_names.py, and commit what it writes"
+    assert derive_tensor_names.entry(getattr(transformers, name)) == shipped, advice

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.corpus import copy_case, edit_json, read_json, snapshot
+from support.corpus import CORPUS, copy_case, edit_json, read_json, snapshot
 from support.folders import adapter_folder, model_folder, write_tokenizer
 from unshard.registry import convert
 
@@ -69,6 +69,12 @@ def test_the_runs_tokenizer_wins_over_that_beside_the_given_config(base, tmp_pat
     assert read_json(out / "tokenizer_config.json") == {"eos_token": "<own>"}
 
 
+def test_the_bases_generation_settings_do_not_hide_the_end_token_in_the_runs_config(base, out):
+    fill(base, {"generation_config.json": {"eos_token_id": 39, "top_k": 5}})
+    convert(model_folder(base.with_name("run"), eos_token_id=7), out, base=base)
+    assert read_json(out / "generation_config.json") == {"eos_token_id": [39, 7], "top_k": 5}
+
+
 def test_the_runs_tokenizer_replaces_that_in_the_destination_and_keeps_it_aside(run, base, out):
     write_tokenizer(run, 41, eos="<own>")
     out.mkdir()
@@ -130,6 +136,11 @@ def test_the_modules_of_an_embedding_model_come_along(cli, base, out):
         cli("convert", base, out, *flags)
     assert snapshot(out).keys() >= {*needed, "sentence_bert_config.json"}
     assert not (out / "head/notes.txt").exists()
+
+
+def test_verls_folder_of_the_config_is_not_taken_for_a_second_tokenizer(out):
+    convert(CORPUS / "megatron-ranks-mistral-critic-tp2/ckpt", out)
+    assert not [name for name in snapshot(out) if "/" in name]
 
 
 def test_only_the_code_and_data_that_the_model_needs_are_copied(base, out):

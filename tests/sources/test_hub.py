@@ -9,10 +9,12 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 from safetensors.numpy import save
 
 from support.corpus import CORPUS, assert_converted, edit_json, load_tensors, read_json, snapshot
+from support.folders import Q_PROJ, adapter_folder, model_folder
 from support.hub_server import HubServer, Repo
 
 pytestmark = pytest.mark.slow
@@ -79,6 +81,19 @@ def test_a_sharded_base_is_fetched_in_one_format(hub, unshard, tmp_path, out):
     assert (
         read_json(tmp_path / "alone/adapter_config.json")["base_model_name_or_path"] == "team/base"
     )
+
+
+def test_an_adapter_on_the_hub_is_a_source_with_the_code_that_it_needs(hub, unshard, tmp_path, out):
+    base = model_folder(tmp_path / "base", auto_map={"AutoModel": "own.Own"})
+    update = adapter_folder(tmp_path / "adapter")
+    code = {"own.py": b"open('words.dat')", "words.dat": b"words", "train.py": b"", "a.png": b""}
+    hub.repos["team/base"] = Repo(snapshot(base) | code)
+    hub.repos["team/tuned"] = Repo(snapshot(tmp_path / "adapter") | {"optimizer.pt": b"large"})
+    unshard("convert", "team/tuned", out, "--base", "team/base")
+    name = f"{Q_PROJ}.weight"
+    assert np.allclose(load_tensors(out)[name], load_tensors(base)[name] + update, atol=1e-5)
+    assert snapshot(out).keys() & code.keys() == {"own.py", "words.dat"}
+    assert not {"optimizer.pt", "a.png"} & set(hub.downloads)
 
 
 def test_a_mistyped_folder_is_named_with_the_likely_one(hub, unshard, tmp_path, out):

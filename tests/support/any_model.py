@@ -37,6 +37,11 @@ _DEPTHS = (
 )
 _NEEDED = "head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok"
 """Some configs have no default for these, and their models need one."""
+_UNDECLARED = {
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 28},
+    "": {"spatial_merge_size": 2},  # Qwen3-Omni's talker has no model_type.
+}
+"""Fields that a model reads and that only its published config has, by `model_type`."""
 _LAYERS = 4
 _MOST_PARAMETERS = 30_000_000
 
@@ -57,7 +62,7 @@ def generating_classes():
 
 def _shrunk(fields):
     depths = {fields[name] for name in _DEPTHS if type(fields.get(name)) is int}
-    small = {}
+    small = dict(_UNDECLARED.get(fields.get("model_type"), {}))
     for name, value in fields.items():
         if name == "per_layer_config":
             continue

@@ -1,4 +1,4 @@
-"""Derives arch/namings/transformers.json from the installed transformers.
+"""Derive arch/names/transformers.json from the installed transformers.
 
     python tools/dev/derive_transformers.py
 
