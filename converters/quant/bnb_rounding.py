@@ -73,7 +73,11 @@ def _snap(math: Math, values: Block, table: Sequence[float], block: int) -> tupl
     xp, maxima = math.xp, _maxima(math, values, block)
     scale_blocks(values, 1 / maxima.clip(_TINY, None), block)
     entries = xp.asarray(table, dtype=xp.float32)
-    return entries[xp.searchsorted((entries[:-1] + entries[1:]) / 2, values)], maxima
+    # Counting the midpoints below each value is several times quicker than a binary search.
+    codes = xp.zeros_like(values, dtype=xp.uint8)
+    for midpoint in (entries[:-1] + entries[1:]) / 2:
+        codes += (values > midpoint).view(xp.uint8)
+    return entries[xp.asarray(codes, dtype=xp.int64)], maxima
 
 
 @cache
