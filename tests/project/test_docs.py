@@ -189,3 +189,14 @@ def test_the_benchmarks_run(tmp_path):
     command = sys.executable, ROOT / "tools" / "dev" / "bench" / "run.py", *flags
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert [name for name in only if f"\n{name}: " not in printed] == []
+
+
+def test_the_design_page_names_functions_and_folders_that_exist():
+    page = (ROOT / "docs" / "design.md").read_text()
+    steps = re.findall(r"(?m)^\| \d+ \| `([\w.]+)` \| `([\w/.]+)`", page)
+    assert len(steps) == 12
+    for name, file in steps:
+        source = (ROOT / file).read_text()
+        assert all(re.search(rf"(def|class) {part}\b", source) for part in name.split(".")), name
+    folders = {f"converters/{path.parent.name}/" for path in ROOT.glob("converters/*/__init__.py")}
+    assert folders == set(re.findall(r"`(converters/\w+/)`", page))
