@@ -2,8 +2,8 @@
 
     catalogues -> gather_sources -> Contents -> build_model -> HfModel -> in_output_form
 
-All three steps work on metadata. Values are read only through `equal`, to learn whether a tied
-head still equals its embedding.
+All three steps work on metadata. Values are read only through `equal`, for a few comparisons
+such as that of a tied head with its embedding.
 """
 
 import logging
@@ -46,7 +46,9 @@ from unshard.converters.tensors.lazy import Equal, main_dtype, zeros
 log = logging.getLogger(__name__)
 
 
-def keeping_codes(catalogue: Catalogue, request: Request, findings: Findings) -> Request | None:
+def request_to_copy_quantised(
+    catalogue: Catalogue, request: Request, findings: Findings
+) -> Request | None:
     """Return a request to copy a quantised model by name, if it has the wanted form already.
 
     Quantising such a model again would only lose precision.

@@ -82,8 +82,8 @@ class Findings:
     """Everything that is known about how a model differs from its checkpoint.
 
     One rule decides where a finding goes. If the result may not be the model that the run trained,
-    the finding is a problem, a mismatch or a drop, and `refuse` raises it. A note is only for
-    something that leaves the model right.
+    the finding is a problem, a mismatch or a drop, and `refuse` raises it. A note is for something
+    that leaves the model right. An assumption is for something that no file can show either way.
     """
 
     allow_mismatch: bool = False
@@ -113,7 +113,9 @@ class Findings:
         self.changes.append(text)
 
     def leave_out(self, text: str) -> None:
-        """Record weights that have no place in the kind of model that was chosen, as a sentence."""
+        """Record weights that the chosen kind of model has no place for. Unlike a drop, it needs no
+        flag, since it follows from the choice of a head or of a producer.
+        """
         self.changed(text)
         self.notes.append(text)
 

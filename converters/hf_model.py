@@ -1,7 +1,7 @@
 """The seam of the engine: a lazy Hugging Face model, whatever checkpoint it came from.
 
 `build_model` makes one. Everything that casts, quantises, writes, compares or streams a model
-starts from it, and knows nothing about shards, ranks or formats.
+starts from it, and needs to know nothing about shards, ranks or formats.
 """
 
 from collections.abc import Mapping

@@ -8,7 +8,7 @@ from unshard.converters.build_model import (
     build_model,
     gather_sources,
     in_output_form,
-    keeping_codes,
+    request_to_copy_quantised,
 )
 from unshard.converters.configs.compare_with_run import compare_with_run
 from unshard.converters.configs.hf_config import read_config
@@ -35,14 +35,17 @@ def read_model(save: Save, request: Request, equal: Equal, findings: Findings) -
     If no model can be built, everything that was found is raised. Otherwise mismatches and drops
     stay in `findings`, for the caller to refuse.
     """
-    saves, model = [save, request.base] if request.base else [save], None
+    saves = [save, request.base] if request.base else [save]
+    model = None
     with gc_paused(), findings.problems.noted():
         # The versions are taken before anything is read, so that any later change shows.
         listed = versions({path for each in saves for path in _files_around(each)})
-        checkpoint, *base = (_catalogue(each, request, findings) for each in saves)
-        equal = unread if findings.problems else equal
-        model = _with_files(_built(checkpoint, base, request, equal, findings), save, request)
-        model = _with_origin(model, saves, request, listed)
+        catalogue = _catalogue(save, request, findings)
+        base = _catalogue(request.base, request, findings) if request.base else None
+        if findings.problems:  # The save will be refused, and its values may not be readable.
+            equal = unread
+        model = _model_of(catalogue, base, request, equal, findings)
+        model = _with_origin(_with_files(model, save, request), saves, request, listed)
     with findings.problems.noted():
         _compare_with_runs(model, saves, request, findings)
     if findings.problems:
@@ -75,24 +78,25 @@ def _catalogue(save: Save, request: Request, findings: Findings) -> Catalogue:
     return catalogue
 
 
-def _built(
-    checkpoint: Catalogue, base: list[Catalogue], request: Request, equal: Equal, findings: Findings
+def _model_of(
+    catalogue: Catalogue, base: Catalogue | None, request: Request, equal: Equal, findings: Findings
 ) -> HfModel:
+    """Take a save's catalogue through the three steps of `build_model.py`."""
     request.lora_settings.refuse_other_methods()
-    if as_stored := keeping_codes(checkpoint, request, findings):
-        request = as_stored
+    if copying := request_to_copy_quantised(catalogue, request, findings):
+        request = copying
     else:
-        checkpoint = decoded(checkpoint, request)
-    contents = gather_sources(checkpoint, base[0] if base else None, request, findings)
+        catalogue = decoded(catalogue, request)
+    contents = gather_sources(catalogue, base, request, findings)
     model = build_model(contents, request, equal, findings)
     _note_unused_base(model, contents)
     return in_output_form(model, request)
 
 
-def _note_unused_base(model: HfModel, checkpoint: Contents) -> None:
-    if not checkpoint.base or model.origin.adapted:
+def _note_unused_base(model: HfModel, contents: Contents) -> None:
+    if not contents.base or model.origin.adapted:
         return
-    supplied = checkpoint.base.hf_tensors.items()
+    supplied = contents.base.hf_tensors.items()
     if not any(model.tensors.get(name) is tensor for name, tensor in supplied):
         model.findings.notes.append(
             "The checkpoint holds no adapters and is whole, so it takes no weights from --base."

@@ -85,10 +85,12 @@ def _convert(
         return "its shards are gone"
     save = open_save(source)
     if exists and holds_more_than(output, save):
-        return "its shards are gone"
+        return "its shards are gone, and the save's other weights are not what it was made from"
     if reading.hf_config is None and not save.config_folder:
         reading = replace(reading, hf_config=replace(save, given=run).config_folder)
-    model = plan_model(save, reading, fallback_config=output)
+    # An output's config serves the save only if the user put it there, and not with an option.
+    its_own = not exists or read_record(output).options.get("config") == "found"
+    model = plan_model(save, reading, fallback_config=output if its_own else None)
     digest = _digest(model)
     if exists:
         difference = _difference(model, digest, output, reading.workers)
@@ -130,11 +132,11 @@ def _difference(
         return error.problems[0].rstrip(".")
     if absent := [name for name in model.side_files if not (output / name).exists()]:
         return f"it lacks {absent[0]}"
-    if digest and digest == read_record(output).plan_sha256 and _is_untouched(output, stored):
-        return None
     for name, path in model.side_files.items():
         if contents_of(output / name) != contents_of(path):
             return f"its {name} differs"
+    if digest and digest == read_record(output).plan_sha256 and _is_untouched(output, stored):
+        return None
     unequal = distances((Replica(name, planned[name], stored[name]) for name in planned), workers)
     return f"{min(unequal)} differs" if unequal else None
 

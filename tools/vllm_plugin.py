@@ -5,6 +5,7 @@ imported only when this one is. `--model-loader-extra-config` takes `convert`'s 
 """
 
 import atexit
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -47,21 +48,22 @@ def _describe(args: Any) -> None:
     """
     from unshard.converters.loading.description import description_of
     from unshard.converters.options import ReadOptions
-    from unshard.registry.api.open import open_save, plan_model
-    from unshard.registry.api.resolve import one_of
+    from unshard.registry.api.open import check_lora_mode, open_save, plan_model
 
     options = dict(args.model_loader_extra_config)
-    one_of("lora", options.get("lora"), (None, "merge"))
-    if _CHECKPOINT not in options:
-        save = open_save(args.model)
-        model, lifetime = plan_model(save, ReadOptions(**options)), ExitStack()
+    checkpoint = options.pop(_CHECKPOINT, args.model)
+    reading, save = ReadOptions(**options), open_save(checkpoint)
+    check_lora_mode(reading, whole_model=True)
+    model = plan_model(save, reading)
+    if _CHECKPOINT not in args.model_loader_extra_config:
+        lifetime = ExitStack()
         folder = str(lifetime.enter_context(description_of(model)))
         atexit.register(lifetime.close)
-        options |= {_CHECKPOINT: args.model, _SAVE: str(save.checkpoint.path)}
         args.served_model_name = args.served_model_name or args.model
         args.tokenizer = folder if args.tokenizer in (None, args.model) else args.tokenizer
         args.model = folder
-    args.model_loader_extra_config = options | {_DESCRIPTION: args.model}
+    places = {_CHECKPOINT: checkpoint, _SAVE: str(model.origin.path), _DESCRIPTION: args.model}
+    args.model_loader_extra_config = options | places
 
 
 def _loader(default: Any) -> Any:
@@ -72,7 +74,7 @@ def _loader(default: Any) -> Any:
             self._options = dict(load_config.model_loader_extra_config)
             self._checkpoint = self._options.pop(_CHECKPOINT)
             self._description = self._options.pop(_DESCRIPTION)
-            self._save = self._options.pop(_SAVE, None)
+            self._save = self._options.pop(_SAVE)
             usual = copy(load_config)
             usual.load_format, usual.model_loader_extra_config = "auto", {}
             super().__init__(usual)
@@ -90,11 +92,13 @@ def _loader(default: Any) -> Any:
             self.counter_before_loading_weights = time.perf_counter()
             with open_checkpoint(self._checkpoint, "pt", **self._options) as checkpoint:
                 # Each worker looks for itself, and they must not load different steps.
-                if self._save not in (None, checkpoint.path):
+                if checkpoint.path != self._save:
                     raise UnshardError(
                         f"{self._checkpoint} gained a newer save while vLLM was starting. Give "
                         "one save's own folder."
                     )
+                for note in checkpoint.notes:
+                    logging.getLogger("vllm").warning("unshard: %s", note)
                 yield from checkpoint
 
     return UnshardLoader

@@ -8,6 +8,7 @@ from unshard.converters.configs.hf_config import read_config
 from unshard.converters.hf_model import HfModel
 from unshard.converters.runs.file_set import FileSet
 from unshard.converters.runs.model_files import files_in
+from unshard.converters.runs.same_tokenizer import is_vocabulary, same_meaning
 from unshard.converters.runs.token_ids import disagreements, stop_tokens
 from unshard.converters.runs.tokenizer import Tokenizer
 from unshard.converters.storage.hf_files import CONFIG
@@ -32,6 +33,17 @@ def side_file_faults(folder: StoragePath, model: HfModel | None) -> Iterator[str
                 yield f"generation does not stop at {listing(lacking)}, as the run's model did"
     except UnshardError as error:
         yield from (problem.rstrip(".") for problem in error.problems)
+
+
+def vocabulary_faults(folder: StoragePath, model: HfModel) -> Iterator[str]:
+    """Describe a file of the model's vocabulary that a folder lacks, or has with other tokens."""
+    for name, file in model.side_files.items():
+        if not is_vocabulary(name):
+            continue
+        if not (folder / name).is_file():
+            yield f"the folder lacks the run's {name}"
+        elif not same_meaning(name, folder / name, file):
+            yield f"{name} is not the run's"
 
 
 def _tokenizer_differences(got: Tokenizer, wanted: Tokenizer) -> Iterator[str]:

@@ -197,6 +197,9 @@ def _global_names(
             parts += one_by_one(name, tensor, producer_spec, producer_spec.experts // ep_size)
     experts = [EXPERT.fullmatch(name) for name, _ in parts]
     experts_per_rank = 1 + max((int(expert[2]) for expert in experts if expert), default=0)
+    if all(factor_of(name, megatron=True) for name, _ in parts):
+        # Adapters may be on only some experts, and then do not show how many a rank has.
+        experts_per_rank = max(experts_per_rank, producer_spec.experts // ep_size)
     for (name, tensor), expert in zip(parts, experts):
         if expert and chunk.ep:
             module, number, rest = expert.groups()

@@ -57,8 +57,8 @@ def choose_head(checkpoint: Contents, request: Request, equal: Equal, findings: 
         beside = {role: name for role, name in _TRL_VALUE_HEAD.items() if role in stored}
     if beside:
         findings.notes.append(
-            "The model is a policy with a value head. The value head goes beside the language "
-            "model, under TRL's names; `--head token` gives the critic instead."
+            "The model is a policy with a value head, which is kept apart from the language "
+            "model, under TRL's names. `--head token` gives the critic instead."
         )
     _report_unused(source, {*roles.values(), *beside}, equal, findings)
 

@@ -3,6 +3,7 @@
 import fnmatch
 from copy import deepcopy
 from itertools import count
+from math import gcd
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.errors import listing
@@ -190,9 +191,8 @@ def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings
 
 def _pads_to(tokens: int, rows: int, source: Contents) -> bool:
     """Return whether Megatron would pad this many tokens to this many rows."""
-    tp = source.catalogue.settings.get("tensor_model_parallel_size") or source.catalogue.layout.get(
-        "tp", 1
-    )
-    # Without a record, any power of two may have been the multiple.
-    multiple = source.catalogue.settings.get("make_vocab_size_divisible_by") or rows & -rows
-    return type(multiple) is type(tp) is int and rows - tokens < multiple * tp
+    run = source.catalogue.settings
+    tp = run.get("tensor_model_parallel_size") or source.catalogue.layout.get("tp", 1)
+    # Without a record, the multiple may have been the largest power of two that divides the rows.
+    multiple = run.get("make_vocab_size_divisible_by") or gcd(rows, 1 << 32)
+    return isinstance(multiple, int) and isinstance(tp, int) and rows - tokens < multiple * tp

@@ -146,9 +146,7 @@ def _supplied(
         findings.problems.append(own.catalogue.doubt)
     elif taken:
         parts = dict.fromkeys(n if groups[n] in begun else groups[n] for n in taken)
-        findings.notes.append(
-            f"Taken from the base, as the run did not save it: {listing(parts, 4)}."
-        )
+        findings.assume(f"Taken from the base, as the run did not save it: {listing(parts, 4)}.")
     return taken
 
 

@@ -43,11 +43,13 @@ log = logging.getLogger(__name__)
 def locate(given: StoragePath, formats: Formats) -> Save:
     """Return the one save that a run's folder, a save's folder or a file stands for."""
     root = _folder_of(given, formats)
-    if root == given.parent != given and (picked := _picked_by(given, formats)):
+    names_a_file = root != given and root == given.parent
+    if names_a_file and (picked := _picked_by(given, formats)):
         return Save(picked, root)
     search = _searched(root, formats)
     found = search.candidates()
     paths = search.choices()
+    # Two saves that are both broken are reported as faults, and not offered as a choice.
     if len(paths) > 2 or (len(paths) == 2 and len(search.refused) < 2):
         raise _choice(f"{given} holds several checkpoints.", paths, formats, given)
     for error in search.refused.values():

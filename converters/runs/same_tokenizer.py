@@ -19,17 +19,26 @@ def tokenizer_difference(
     first: Mapping[str, SideFile], second: Mapping[str, SideFile]
 ) -> str | None:
     """Name something in which the tokenizers among two sets of side files differ, if anything."""
-    both = sorted(name for name in first.keys() & second.keys() if _is_vocabulary(name))
-    if not both and any(map(_is_vocabulary, first)) and any(map(_is_vocabulary, second)):
+    both = sorted(name for name in first.keys() & second.keys() if is_vocabulary(name))
+    if not both and any(map(is_vocabulary, first)) and any(map(is_vocabulary, second)):
         return "the kinds of file that they have"
     for name in [*both, *({_SETTINGS} & first.keys() & second.keys())]:
-        a, b = hf_files.contents_of(first[name]), hf_files.contents_of(second[name])
-        if a != b and _meaning(name, a) != _meaning(name, b):
+        if not same_meaning(name, first[name], second[name]):
             return name
     return "their chat templates" if _template(first) != _template(second) else None
 
 
-def _is_vocabulary(name: str) -> bool:
+def same_meaning(name: str, first: SideFile, second: SideFile) -> bool:
+    """Tell whether two versions of a tokenizer's file give the same ids."""
+    a, b = hf_files.contents_of(first), hf_files.contents_of(second)
+    try:
+        return a == b or bool(_meaning(name, a) == _meaning(name, b))
+    except (AttributeError, ValueError):  # One of them is no JSON object.
+        return False
+
+
+def is_vocabulary(name: str) -> bool:
+    """Tell whether a side file lists a tokenizer's tokens or merges."""
     is_list = name in ("merges.txt", "added_tokens.json")
     return is_list or (hf_files.is_tokenizer(name) and name != _SETTINGS)
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, takewhile
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -136,7 +135,9 @@ def _state_dicts(root: Any) -> list[dict[str, Any]]:
     elif (saved := root.get("model", root.get("adapter_state_dict"))) is not None:
         stages = saved if type(saved) is list else [saved]
     else:
-        stages = [root[key] for key in takewhile(root.__contains__, map("model{}".format, count()))]
+        stages = []
+        while f"model{len(stages)}" in root:
+            stages.append(root[f"model{len(stages)}"])
     if not stages:
         raise UnshardError("it holds no model weights. Use a save that includes the model.")
     # Stages can share one dict, so the pickle's own limits do not bound this.
@@ -165,11 +166,15 @@ def _origin(root: Any) -> tuple[int | None, int | None]:
 
 
 def _tensors(file: TorchFile, state: dict[str, Any]) -> dict[str, LazyTensor]:
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for name, value in state.items():
         if value is not None and not is_bookkeeping(name):
             with about(name):
-                tensors[canonical(name)] = file.tensor(value)
+                tensor = file.tensor(value)
+                if tensors.setdefault(canonical(name), tensor) != tensor:
+                    raise UnshardError(
+                        f"another tensor of the file is also {canonical(name)}. Save only one."
+                    )
     return tensors
 
 
@@ -195,6 +200,7 @@ def _check_order(files: list[_File], tp: int | None) -> None:
     last: dict[tuple[int | None, ...], tuple[int, ...]] = {}
     for writer, file in sorted(writers.items()):
         at = file.numbers
+        # Each line is the set of files that differ from this one along only one axis.
         lines = [(*at[:axis], None, *at[axis + 1 :]) for axis in range(len(at))]
         if (tp and writer % tp != at[0]) or any(last.get(line, at) > at for line in lines):
             order = (f"{_name(f)} by {rank}" for rank, f in sorted(writers.items()))

@@ -115,6 +115,7 @@ def write_folder(
             write_files(
                 stage, missing, digests, sources, workers=workers, fsync=fsync, progress=progress
             )
+        # A checksum may span the files of several members, so the first judges all that are left.
         _, *others = group.gather(checksums.unfinished)
         with group.sync_errors_slow(), _from_one_save(model):
             if group.rank == 0:
@@ -143,24 +144,21 @@ def _from_one_save(model: HfModel) -> Iterator[None]:
 
 
 @contextmanager
-def staging(
-    folder: Folder, destination: Destination, group: Group, extra: int = 0
-) -> Iterator[Staged]:
+def staging(folder: Folder, destination: Destination, group: Group) -> Iterator[Staged]:
     """Give a group a stage to write the weights into, and publish the stage after the block.
 
-    The first member writes all other files. `extra` is the size of any weights that are not
-    among the folder's shards.
+    The first member writes all other files.
     """
     destination = replace(
         destination, copies=tuple(step for name in folder.copies for step in name.split("/"))
     )
-    names = [] if extra else [shard.name for shard in folder.shards]
+    names = [shard.name for shard in folder.shards]
     with ExitStack() as stack:
         stage = None
         with group.sync_errors_slow():
             if group.rank == 0:
                 copied = sum(map(size_of, folder.copies.values()))
-                size = extra + copied + sum(shard.size for shard in folder.shards)
+                size = copied + sum(shard.size for shard in folder.shards)
                 stage = stack.enter_context(staged(destination, size, names))
                 _write_small_files(folder, stage, destination)
         yield cast(Staged, group.first(stage and Staged(stage.folder, stage.receipts)))
@@ -173,11 +171,9 @@ def staging(
 
 
 @contextmanager
-def publishing(
-    folder: Folder, destination: Destination, group: Group, extra: int = 0
-) -> Iterator[StoragePath]:
+def publishing(folder: Folder, destination: Destination, group: Group) -> Iterator[StoragePath]:
     """Do as `staging` does, for a writer that cannot resume."""
-    with staging(folder, replace(destination, resume=False), group, extra) as stage:
+    with staging(folder, replace(destination, resume=False), group) as stage:
         yield stage.folder
 
 

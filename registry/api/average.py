@@ -23,8 +23,8 @@ from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report
 from unshard.registry.api.convert import check_writing, group_for, write
-from unshard.registry.api.open import as_list, findings_for, open_model, open_save
-from unshard.registry.api.resolve import one_of, resolve
+from unshard.registry.api.open import as_list, check_lora_mode, findings_for, open_model, open_save
+from unshard.registry.api.resolve import resolve
 from unshard.registry.plugins import registry
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def average(
         average(["run/checkpoint-500", "run/checkpoint-1000"], "model", weights=[1, 3])
     """
     reading, writing = split_options(options)
-    one_of("lora", reading.lora, (None, "merge"))
+    check_lora_mode(reading, whole_model=True)
     path = place(dst)
     check_writing(path, writing)
     with group_for(writing) as group:

@@ -1,6 +1,6 @@
 """`convert`: writing a checkpoint as a Hugging Face folder."""
 
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,14 +16,14 @@ from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, as_url, place
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.push import Repository, check_login
+from unshard.converters.tensors.dtypes import target_dtype
 from unshard.converters.tensors.lazy import main_dtype
 from unshard.converters.writers.folder import hf_folder, write_folder
 from unshard.converters.writers.output_files import parse_size
 from unshard.converters.writers.publish.destination import Destination
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report, report_of
-from unshard.registry.api.open import open_model, open_save
-from unshard.registry.api.resolve import one_of
+from unshard.registry.api.open import check_lora_mode, open_model, open_save
 from unshard.registry.record import holds_more_than
 
 
@@ -42,7 +42,7 @@ def convert(
         report = convert("run/iter_0001000", "model", dtype="bfloat16")
     """
     reading, writing = split_options(options)
-    one_of("lora", reading.lora, (None, "merge", "adapter"))
+    check_lora_mode(reading)
     path = place(dst)
     check_writing(path, writing)
     # A model that is about to be replaced may be any model, so its config says nothing.
@@ -51,21 +51,22 @@ def convert(
         with group.sync_errors():
             save = open_save(src)
             model = open_model(save, reading, fallback_config=None if replacing else path)
-            if replacing and writing.overwrite:
+            keeps_dtype = target_dtype(reading.dtype) is None and reading.quantize is None
+            if replacing and writing.overwrite and keeps_dtype:
                 _keep_only_copy(path, save, model)
         return write(model, record(model, reading), path, writing, group, reading.workers, progress)
 
 
 def _keep_only_copy(path: StoragePath, save: Save, model: HfModel) -> None:
     """Refuse to replace a pruned save's fp32 model with the 16-bit weights that are left."""
-    with suppress(UnshardError):  # A folder that cannot be read holds nothing to protect.
-        if holds_more_than(path, save):
-            old, new = main_dtype(stored_tensors(path)), main_dtype(model.tensors)
-            if old and new and old.size > new.size and not model.findings.changes:
-                model.findings.drop(
-                    f"{path} holds this step's weights in {old}, and only {new} weights are left "
-                    "in the save, so replacing the model would lose precision for good."
-                )
+    if not holds_more_than(path, save):
+        return
+    old, new = main_dtype(stored_tensors(path)), main_dtype(model.tensors)
+    if old and new and old.size > new.size:
+        model.findings.drop(
+            f"{path} holds this step's weights in {old}, and only {new} weights are left in "
+            "the save, so replacing the model would lose precision for good."
+        )
     model.findings.refuse()
 
 

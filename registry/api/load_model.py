@@ -12,8 +12,7 @@ from unshard.converters.reading.arrays import ArrayReader
 from unshard.converters.reading.tensor_slice import TensorSlice, as_torch
 from unshard.converters.storage.hf_files import is_tokenizer
 from unshard.converters.storage.paths import Location, text_of
-from unshard.registry.api.open import open_model, open_save, plan_model
-from unshard.registry.api.resolve import one_of
+from unshard.registry.api.open import check_lora_mode, open_model, open_save, plan_model
 
 _AS_IN_TRANSFORMERS = {"keep": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 """transformers' spelling of the values that `convert` takes for `dtype`."""
@@ -86,5 +85,6 @@ def load_tokenizer(src: Location, **keywords: Any) -> Any:
 def _split(keywords: dict[str, Any]) -> tuple[ReadOptions, dict[str, Any]]:
     """Sort keywords into unshard's reading options and those that are for transformers."""
     ours = keywords_for(ReadOptions, keywords)
-    one_of("lora", ours.get("lora"), (None, "merge"))
-    return ReadOptions(**ours), {name: v for name, v in keywords.items() if name not in ours}
+    options = ReadOptions(**ours)
+    check_lora_mode(options, whole_model=True)
+    return options, {name: v for name, v in keywords.items() if name not in ours}

@@ -17,7 +17,7 @@ from unshard.converters.runs.locate import locate
 from unshard.converters.runs.save import Save
 from unshard.converters.storage import hf_files, hub
 from unshard.converters.storage.paths import Location, place, text_of
-from unshard.registry.api.resolve import Fallback, resolve
+from unshard.registry.api.resolve import Fallback, one_of, resolve
 from unshard.registry.plugins import registry
 
 
@@ -37,7 +37,7 @@ def as_list(given: Location | Sequence[Location]) -> list[Location]:
 def open_model(save: Save, options: ReadOptions, **context: Any) -> HfModel:
     """Return a save's model, once every check that comes before copying has passed.
 
-    Every command starts here. The keywords are those of `plan_model`.
+    This is where a command gets its model from. The keywords are those of `plan_model`.
     """
     model = plan_model(save, options, **context)
     check_values(model, options.workers)
@@ -53,8 +53,9 @@ def plan_model(
     use_spec: bool = True,
     hub_names: bool = True,
 ) -> HfModel:
-    """Return a save's model, with only those checks done that need no more than metadata.
+    """Return a save's model, without the costlier checks of `check_values`.
 
+    Of the values, only a few are read, such as a tied head that must equal its embedding.
     `hub_names` is a field of `Request`, and the other keywords are those of `resolve`.
     """
     findings = findings_for(options)
@@ -95,6 +96,11 @@ def with_inner_adapter(save: Save, options: ReadOptions) -> tuple[Save, ReadOpti
         adapter = open_save(folder / hf_files.ADAPTER_FOLDER)
         return adapter, replace(options, base=options.base or folder)
     return save, options
+
+
+def check_lora_mode(options: ReadOptions, whole_model: bool = False) -> None:
+    """Refuse a value of `lora` that users cannot give, or that gives no `whole_model`."""
+    one_of("lora", options.lora, (None, "merge") if whole_model else (None, "merge", "adapter"))
 
 
 def check_lora_options(model: HfModel, options: ReadOptions) -> None:

@@ -14,7 +14,7 @@ from unshard.converters.reading.tensor_slice import Tensor, TensorSlice, Wrap, a
 from unshard.converters.storage.hf_files import contents_of
 from unshard.converters.storage.paths import Location
 from unshard.converters.tensors.lazy import LazyTensor
-from unshard.registry.api.open import open_model, open_save
+from unshard.registry.api.open import check_lora_mode, open_model, open_save
 from unshard.registry.api.resolve import one_of
 
 
@@ -29,7 +29,8 @@ def open_checkpoint(
     """Open a checkpoint as the Hugging Face model that `convert` would write, and write nothing.
 
     The result has the interface of safetensors' `safe_open`. A tensor is read when it is asked
-    for. Whatever `convert` would refuse is refused here too.
+    for. Whatever `convert` would refuse is refused here too, except that a checksum is judged only
+    once its bytes have been read. Iterating reads them all.
 
     Args:
         src: A run's folder, one save, or the folder with the shards, on a disk or at a URL.
@@ -45,7 +46,7 @@ def open_checkpoint(
     """
     wrap = as_torch(device) if one_of("framework", framework, ("pt", "np")) == "pt" else as_numpy
     reading = ReadOptions(**options)
-    one_of("lora", reading.lora, (None, "merge", "adapter"))
+    check_lora_mode(reading)
     return OpenCheckpoint(open_model(open_save(src), reading), wrap, reading.workers)
 
 

@@ -12,7 +12,7 @@ from unshard.converters.checks import folders
 from unshard.converters.checks.compare import Comparison, Tolerance, compare
 from unshard.converters.checks.folders import stored_model, stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
-from unshard.converters.checks.side_files import side_file_faults
+from unshard.converters.checks.side_files import side_file_faults, vocabulary_faults
 from unshard.converters.configs.hf_config import levels, read_config
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
@@ -132,7 +132,8 @@ def verify(
 
 def _to_run(folder: StoragePath, other: StoragePath | None, options: SourceOptions) -> HfModel:
     """Return a folder's model as it is stored, or the one that a checkpoint would convert to."""
-    if _is_export(folder) and not (options.base and PeftFolder.detect(folder, names_in(folder))):
+    is_adapter = options.base and PeftFolder.detect(folder, names_in(folder))
+    if _is_export(folder) and not (is_adapter or (folder / hf_files.ADAPTER_FOLDER).is_dir()):
         model = stored_model(folder)
     else:
         model = open_model(open_save(folder), ReadOptions(**vars(options)), fallback_config=other)
@@ -236,9 +237,7 @@ def against_source(
         )
         finish_checksums(files, options.workers)
     result.problems += checksums.failures()
-    if not (record.options.get("allow_mismatch") or options.allow_mismatch):
-        # A drifted head was untied on purpose, and its values were compared above.
-        result.problems += (found.text for found in findings.mismatches if found.setting != TIED)
+    _report_mismatches(model, record, options, result)
     _check_config(folder, record, model, options, result)
     result.problems += folders.file_faults(folder, stored)
     faults = list(side_file_faults(folder, model))
@@ -246,6 +245,8 @@ def against_source(
         result.notes += (f"An earlier release wrote it, and {text}." for text in faults)
     else:
         result.problems += faults
+    if (record.version or 0) >= 3:  # Earlier versions chose among tokenizers by other rules.
+        result.problems += vocabulary_faults(folder, model)
     result.unproven += _unproven_by_source(model)
     differing = (expected[found.name] for found in result.tensors.findings if found.differing)
     if any(isinstance(step, Update) for tensor in differing for step in operations(tensor)):
@@ -255,6 +256,20 @@ def against_source(
         )
     model.require_unchanged()
     return result, model
+
+
+def _report_mismatches(
+    model: HfModel, record: Record, options: SourceOptions, result: Verification
+) -> None:
+    """Report the source's contradictions. One that the conversion accepted still stops `prune`."""
+    # A drifted head was untied on purpose, and its values have been compared.
+    texts = [found.text for found in model.findings.mismatches if found.setting != TIED]
+    if options.allow_mismatch:
+        result.unproven += (f"That the model is right although {text}." for text in texts)
+    elif record.options.get("allow_mismatch"):
+        result.losses += (f"It was converted although {text}." for text in texts)
+    else:
+        result.problems += texts
 
 
 def _in_dtypes_of(stored: Tensors, expected: Tensors, model: HfModel) -> Tensors:

@@ -18,6 +18,7 @@ from support.corpus import (
     read_json,
 )
 from support.faults import flip, tensor_spans
+from support.folders import model_folder, write_tokenizer
 
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
 SOURCE = CORPUS / CASE / "ckpt"
@@ -182,3 +183,18 @@ def test_another_tools_config_may_give_a_field_under_its_other_name(cli):
     case = folder_of("text-gptoss-tp2-ep2")
     assert "num_experts" not in read_json(case / "expected" / "config.json")
     cli("verify", case / "expected", "--source", case / "ckpt", *case_args(case.name))
+
+
+@pytest.mark.parametrize("fault", ["lacks the run's tokenizer.json", "is not the run's"])
+def test_a_vocabulary_that_is_gone_or_is_another_fails(cli, tmp_path, out, fault):
+    source = model_folder(tmp_path / "in")
+    write_tokenizer(source, 30)
+    cli("convert", source, out)
+    cli("verify", out, "--source", source)
+    if "lacks" in fault:
+        (out / "tokenizer.json").unlink()
+    else:
+        (out / "tokenizer.json").write_text(
+            (out / "tokenizer.json").read_text().replace("t7", "u7")
+        )
+    assert fault in cli("verify", out, "--source", source, status=1).out

@@ -370,3 +370,10 @@ def test_the_state_of_accelerate_and_nemo_goes(cli, tmp_path, out, weights, stat
     cli("convert", save, out, "--hf-config", config)
     cli("prune", save, "--converted", out, "--yes")
     assert (list(snapshot(save)), snapshot(save.with_name("step_4"))) == (["config.yaml"], other)
+
+
+def test_a_mismatch_that_the_conversion_accepted_still_stops_prune(cli, tmp_path, out):
+    ckpt = copy_case("megatron-ranks-qwen3-tp4-two-kv-heads", tmp_path) / "ckpt"
+    shutil.copyfile(next(ckpt.rglob("mp_rank_00/*.pt")), next(ckpt.rglob("mp_rank_03/*.pt")))
+    cli("convert", ckpt, out, *case_args(ckpt.parent), "--allow-mismatch")
+    assert_kept_for(cli, ckpt, out, "a copy of the other")

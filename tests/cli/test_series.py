@@ -226,3 +226,10 @@ def test_overwrite_keeps_the_only_full_precision_copy_of_a_pruned_save(cli, tmp_
     assert "--allow-lossy" in cli("convert", save, out, "--overwrite", status=2).err
     assert_converted(out, ZERO)
     cli("convert", save, out, "--overwrite", "--allow-lossy")
+
+
+def test_the_config_of_an_output_that_is_replaced_is_not_taken_for_the_saves(cli, tmp_path, out):
+    case = "trainer-titan-llama3"
+    run = place(case, tmp_path / "run")
+    cli("convert", run, out, "--all", *case_args(case))
+    assert "--hf-config" in cli("convert", run, out, "--all", "--overwrite", status=2).err
