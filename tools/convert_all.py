@@ -1,6 +1,7 @@
 """`convert --all`: converting each save of a run to a folder of its own, unless that is done."""
 
 import json
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from unshard.converters.sources.catalogue import Replica
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.hf_files import contents_of
 from unshard.converters.storage.inputs import names_in
-from unshard.converters.storage.paths import Location, as_url, path_of, place, versions
+from unshard.converters.storage.paths import Location, as_url, on_disk, path_of, place, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.tensors.lazy import Tensors
 from unshard.converters.tensors.packed_pieces import files_of
@@ -104,7 +105,10 @@ def _convert(
     check_values(model, reading.workers)
     # Files that were not synced may be lost in a power cut, so no digest may vouch for them.
     made = record(model, reading) | ({"plan_sha256": digest} if digest and writing.fsync else {})
-    return write(model, made, output, writing, Group(), reading.workers, progress)
+    report = write(model, made, output, writing, Group(), reading.workers, progress)
+    if not as_url(output):
+        os.utime(on_disk(output / hf_files.RECORD))  # Any file that is newer has been edited.
+    return report
 
 
 def _digest(model: HfModel) -> str | None:
@@ -142,9 +146,9 @@ def _difference(
 
 
 def _is_untouched(output: StoragePath, stored: Tensors) -> bool:
-    """Tell whether the weights on a disk are no newer than the publishing of their folder."""
+    """Tell whether the weights on a disk are no newer than their record."""
     if as_url(output):
         return True  # An object cannot be changed in part, and its header was read above.
     # A program can restore a file's mtime, but not its ctime.
-    published = output.stat().st_ctime_ns
+    published = (output / hf_files.RECORD).stat().st_ctime_ns
     return all(path_of(path).stat().st_ctime_ns <= published for path in files_of(stored.values()))

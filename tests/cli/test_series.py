@@ -171,7 +171,9 @@ def test_a_current_output_is_known_by_its_digest_alone(cli, run, out, monkeypatc
 def test_an_output_that_was_not_synced_is_compared_whole(cli, run, out):
     cli("convert", run, out, "--all", "--no-fsync")
     flip(out / "global_step_5/model.safetensors", -1)
-    (out / "global_step_5").chmod(0o750)  # No time shows the damage now, as after a power cut.
+    os.utime(
+        out / "global_step_5/unshard.json"
+    )  # No time shows the damage now, as after a power cut.
     assert "differs" in cli("convert", run, out, "--all", status=2).err
 
 
