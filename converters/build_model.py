@@ -25,10 +25,10 @@ from unshard.converters.passes.cast import cast_all
 from unshard.converters.passes.choose_head import choose_head
 from unshard.converters.passes.completeness import check_counts
 from unshard.converters.passes.embedding_model import as_embedding_model
-from unshard.converters.passes.fix_config import described
+from unshard.converters.passes.fix_config import corrected_config
 from unshard.converters.passes.inner_model import WholeModel
 from unshard.converters.passes.norm_offsets import report_conventions
-from unshard.converters.passes.tying import tied, ties_head, without_copies
+from unshard.converters.passes.tying import settle_tying, ties_head, without_copies
 from unshard.converters.passes.weights_beside import with_weights_beside
 from unshard.converters.passes.with_base import assemble, gaps
 from unshard.converters.quant.dequantise import (
@@ -141,7 +141,7 @@ def build_model(
         return adapter
 
     merging = adapters if request.lora == "merge" else []
-    model = tied(model, checkpoint, {each.name for each in merging}, settings, equal)
+    model = settle_tying(model, checkpoint, {each.name for each in merging}, settings, equal)
     model = without_copies(model, checkpoint, equal)
     model = as_embedding_model(model, checkpoint, request.config)
     findings.problems += gaps(model, checkpoint, request.syncs_weights)
@@ -186,7 +186,7 @@ def _assembled(checkpoint: Contents, request: Request, equal: Equal, findings: F
     head, config, value_head = choose_head(checkpoint, request, equal, findings)
     # An adapter alone has no config to correct.
     corrections = Findings() if request.lora == "adapter" else findings
-    config = described(config, checkpoint, request, corrections)
+    config = corrected_config(config, checkpoint, request, corrections)
     model = assemble(checkpoint, request.spec, config, head, findings)
     findings.notes += checkpoint.catalogue.notes
     _report_left_out(checkpoint, equal, findings)

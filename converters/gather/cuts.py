@@ -64,23 +64,23 @@ class Joiner:
     replicas: list[Replica]
     """Each repeated shard is added to this list, so that a later check can compare the values."""
 
-    def weight(self, name: str, shards: Shards, link: Link | None) -> LazyTensor:
+    def join_weight(self, name: str, shards: Shards, link: Link | None) -> LazyTensor:
         """Return the whole weight. `link` is one of its links, or `None` if the spec has none."""
         if len(shards) == 1:
             return shards[0]
         if link is None or not link.megatron_shape:
-            return self.copies(name, shards, inferred=link is None)
+            return self.keep_first(name, shards, inferred=link is None)
         cut = link.cut
         # Whole-sized shards are copies. The exception is a padded vocabulary, where a rank's share
         # may happen to be as long as the true vocabulary.
         if shards[0].shape == link.megatron_shape and not link.role:
-            return self.copies(name, shards, inferred=cut is None or cut.axis is not None)
+            return self.keep_first(name, shards, inferred=cut is None or cut.axis is not None)
         # A norm is usually replicated, but some producers cut the norms that span all heads.
         if cut is None or (cut.axis is None and link.norm_offset is not None):
             cut = _cut_by_shape(shards, link)
-        return self.by(cut, name, shards)
+        return self.join_by_cut(cut, name, shards)
 
-    def factor(
+    def join_factor(
         self, name: str, shards: Shards, factor: Factor, base: Link | None, lora_rank: int
     ) -> LazyTensor:
         """Return a whole LoRA factor. `base` is a link of the weight that the factor adapts.
@@ -91,25 +91,25 @@ class Joiner:
             return shards[0]
         shape, axes = shards[0].shape, 1 if factor.side == "magnitude" else 2
         if not base or len(base.megatron_shape) != 2 or len(shape) != axes:
-            return self.copies(name, shards, inferred=True)
+            return self.keep_first(name, shards, inferred=True)
         outputs, inputs = base.megatron_shape
         if factor.side == "A":
             if shape[1] < inputs:
-                return self.by(ROW, name, shards)
+                return self.join_by_cut(ROW, name, shards)
             is_whole = shape[0] == lora_rank
         else:
             is_whole = not factor.part and shape[0] == outputs
         if is_whole:
-            return self.copies(name, shards)
+            return self.keep_first(name, shards)
         # The B of a whole fused weight has the same sections as the weight.
         if factor.side == "B" and not factor.part and base.cut and base.cut.sections:
-            return self.by(base.cut, name, shards)
-        return self.by(COLUMN, name, shards)
+            return self.join_by_cut(base.cut, name, shards)
+        return self.join_by_cut(COLUMN, name, shards)
 
-    def by(self, cut: Cut, name: str, shards: Shards) -> LazyTensor:
+    def join_by_cut(self, cut: Cut, name: str, shards: Shards) -> LazyTensor:
         """Return the tensor that `cut` made these shards from."""
         if cut.axis is None:
-            return self.copies(name, shards)
+            return self.keep_first(name, shards)
         if not cut.sections:
             return concat(shards, cut.axis)
         shares = [max(size // len(shards), cut.grain) for size in cut.sections]
@@ -127,10 +127,12 @@ class Joiner:
             # With more ranks than heads, neighbouring ranks hold the same head.
             repeats = share * len(shards) // size or 1
             for first in range(0, len(shards), repeats):
-                parts.append(self.copies(name, of_section[first : first + repeats], inferred=True))
+                parts.append(
+                    self.keep_first(name, of_section[first : first + repeats], inferred=True)
+                )
         return concat(parts)
 
-    def copies(self, name: str, shards: Shards, inferred: bool = False) -> LazyTensor:
+    def keep_first(self, name: str, shards: Shards, inferred: bool = False) -> LazyTensor:
         """Return the first shard, and list the others as its replicas.
 
         `inferred` says that only the shapes, and no rule, show the shards to be copies.

@@ -173,7 +173,9 @@ def _in_row_order(name: str, up: LazyTensor, factor: Factor, cut: Cut, tp: int) 
         return up
     # The saver kept each rank's rows in one chunk, with the rank's share of every section.
     shares = sorted({piece.box[0] for piece in up.pieces}, key=lambda share: share.start)
-    return Joiner([]).by(cut, name, [up.take(0, share) for share in shares]) if shares else up
+    return (
+        Joiner([]).join_by_cut(cut, name, [up.take(0, share) for share in shares]) if shares else up
+    )
 
 
 def _check_sections_were_apart(

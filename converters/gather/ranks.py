@@ -27,9 +27,9 @@ from unshard.converters.sources.catalogue import Catalogue, ModelChunk, Replica
 from unshard.converters.tensors.lazy import LazyTensor
 
 log = logging.getLogger(__name__)
-Stage = tuple[int, int]
+PipelineStage = tuple[int, int]
 """A chunk's place in the pipeline: its virtual stage, and then its pipeline rank."""
-LayerNumbers = dict[Stage, set[int]]
+LayerNumbers = dict[PipelineStage, set[int]]
 """The local numbers of the layers that each stage holds of one stack."""
 
 
@@ -38,7 +38,7 @@ class Shard(NamedTuple):
     tensor: LazyTensor
 
 
-ShardsByName = dict[tuple[str, Stage], list[Shard]]
+ShardsByName = dict[tuple[str, PipelineStage], list[Shard]]
 """By the tensor's global name and its stage. Two stages may each hold a tied embedding."""
 
 
@@ -126,7 +126,7 @@ def _layer_numbers(
     chunks: Sequence[ModelChunk], producer_spec: ProducerSpec
 ) -> dict[str, LayerNumbers]:
     """Return, for each stack, the numbers of the layers that each stage holds."""
-    names: dict[Stage, set[str]] = defaultdict(set)
+    names: dict[PipelineStage, set[str]] = defaultdict(set)
     for chunk in chunks:
         names[chunk.stage].update(chunk.tensors)
     stages = sorted(names)
@@ -165,7 +165,7 @@ def _check_stage_order(
         )
 
 
-def _layer_offsets(held: LayerNumbers, depth: int, pp_size: int) -> dict[Stage, int]:
+def _layer_offsets(held: LayerNumbers, depth: int, pp_size: int) -> dict[PipelineStage, int]:
     """Return what to add to each stage's layer numbers, in a stack of `depth` layers."""
     offsets, total = {}, 0
     for stage, numbers in held.items():
@@ -282,10 +282,10 @@ class _TensorJoiner:
                 shards = [without_interleaving(shard, block) for shard in shards]
         if factor:
             lora_rank = self._lora_ranks.get((factor.module, factor.part), 0)
-            return self._joiner.factor(name, shards, factor, link, lora_rank)
+            return self._joiner.join_factor(name, shards, factor, link, lora_rank)
         if link and link.role == "lm_head" and self._is_value_head(shards, link.megatron_shape[0]):
-            return self._joiner.copies(name, shards, inferred=True)
-        return self._joiner.weight(name, shards, link)
+            return self._joiner.keep_first(name, shards, inferred=True)
+        return self._joiner.join_weight(name, shards, link)
 
     def _is_value_head(self, shards: Shards, vocab_size: int) -> bool:
         embedding = self._shard_shapes.get(self._producer_spec.roles.get("embedding", ""))

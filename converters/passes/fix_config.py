@@ -19,7 +19,9 @@ from unshard.converters.runs.token_ids import stated_ids
 _MOST_PADDING = 8192  # Megatron pads to a multiple of 128 x TP.
 
 
-def described(config: Config, checkpoint: Contents, request: Request, findings: Findings) -> Config:
+def corrected_config(
+    config: Config, checkpoint: Contents, request: Request, findings: Findings
+) -> Config:
     """Return a copy of the config that describes the weights which the checkpoint holds."""
     sources, config = checkpoint.with_base, deepcopy(config)
     _correct_mtp(config, request.spec, sources, findings)

@@ -26,7 +26,7 @@ def _stated(config: Config, spec: Spec | None) -> bool | None:
     return stated
 
 
-def tied(
+def settle_tying(
     model: HfModel, checkpoint: Contents, adapted: Set[str], lora: LoraSettings, equal: Equal
 ) -> HfModel:
     """Tie the head to the embedding if they are equal, and untie them if they are not.

@@ -19,11 +19,11 @@ class Rows(NamedTuple):
     width: int
 
 
-Copy = tuple[Blob, int, Rows]
+DirectRead = tuple[Blob, int, Rows]
 """A stored tensor, the byte of its file at which a read starts, and where those bytes go."""
 
 
-def copies(block: LazyTensor) -> list[Copy] | None:
+def direct_reads(block: LazyTensor) -> list[DirectRead] | None:
     """Return the reads that fill a block, or `None` if it needs arithmetic or reordering."""
     found, size = [], block.dtype.size
     for box, store, offset, strides in block.pieces:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unshard.converters.reading.direct_reads import Rows, copies
+from unshard.converters.reading.direct_reads import Rows, direct_reads
 from unshard.converters.reading.open_files import MATRIX_ROOM, OpenFiles
 from unshard.converters.reading.range_cache import Fetched, joined, overlap, reach, spans_of
 from unshard.converters.tensors.computed import Computed, Mean, blocks_of, stored_pieces, window
@@ -155,10 +155,10 @@ class Reader:
             self._fetch_if_slow([tensor])
         return self._as_fetched(tensor)
 
-    def in_turn(self, blocks: Sequence[LazyTensor]) -> Iterator[memoryview]:
+    def bytes_of(self, blocks: Sequence[LazyTensor]) -> Iterator[memoryview]:
         """Yield the bytes of each announced block. They last until the next block is taken."""
         # All reads are planned first: Python is far slower after a copy has emptied the caches.
-        plain = [None if self._fetched or b.nbytes > BLOCK else copies(b) for b in blocks]
+        plain = [None if self._fetched or b.nbytes > BLOCK else direct_reads(b) for b in blocks]
         for block, reads in zip(blocks, plain):
             if reads is None:
                 yield self.block(block).reshape(-1).view(np.uint8).data

@@ -112,7 +112,7 @@ def _write(reader: Reader, task: _Task, sources: OpenFiles) -> int:
     try:
         blocks = [tensor.crop(box) for tensor, box in task.blocks]
         with reader.expecting(blocks), writing(task.file.path):
-            for data in reader.in_turn(blocks):
+            for data in reader.bytes_of(blocks):
                 task.file.shard.put(fd.write, data, at)
                 at += len(data)
         if sources.checksums:

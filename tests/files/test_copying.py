@@ -26,7 +26,7 @@ def joined(folder, shapes, axis):
 def read(tensor):
     blocks = [tensor.crop(box) for box in boxes(tensor)]
     with Reader() as reader, reader.expecting(blocks):
-        return b"".join(map(bytes, reader.in_turn(blocks)))
+        return b"".join(map(bytes, reader.bytes_of(blocks)))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_row_views_are_kept_while_whole_tensors_of_many_sizes_pass(tmp_path, mon
     monkeypatch.setattr(os, "preadv", lambda *args: lists.append(args[1]) or real(*args))
     monkeypatch.setattr("unshard.converters.reading.open_files.is_slow", lambda fd: False)
     with Reader() as reader, reader.expecting(blocks):
-        assert list(map(bytes, reader.in_turn(blocks)))[-1] == expected
+        assert list(map(bytes, reader.bytes_of(blocks)))[-1] == expected
     assert lists[0] is lists[-2] and lists[1] is lists[-1]
 
 

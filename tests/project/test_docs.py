@@ -15,6 +15,7 @@ import reference
 from support.corpus import CORPUS, assert_converted, case_args, expected
 from unshard import registry
 from unshard.registry.lookup import all_specs
+from unshard.tools.cli.parser import make_parser
 
 ROOT = Path(__file__).parents[2]
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
@@ -47,6 +48,10 @@ def clone(tmp_path, monkeypatch):
     return tmp_path
 
 
+def in_training(block):
+    return "(models, " in block or "wrapped_models" in block or "chunks" in block
+
+
 def untimed(text):
     return re.sub(r"in [\d.]+ s", "", text)
 
@@ -77,11 +82,13 @@ def test_the_readmes_first_command_converts(cli, clone):
 
 @pytest.mark.slow
 def test_the_examples_of_using_a_checkpoint_run(workshop):
+    pages = "README.md", "docs/without-converting.md", "docs/recipes.md"
     names = {}
-    for block in blocks(ROOT / "docs" / "without-converting.md", "python"):
-        if not block.startswith("# Needs "):
+    for block in (block for page in pages for block in blocks(ROOT / page, "python")):
+        if not (block.startswith("# Needs ") or in_training(block)):
             exec(block, names)
-    assert names["rows"].shape[0] == 16 and names["tokenizer"]("heron")["input_ids"]
+    assert names["rows"].equal(names["embedding"][:16]) and names["loss"] < 0.5
+    assert names["tokenizer"]("heron")["input_ids"]
 
 
 @pytest.mark.slow
@@ -121,14 +128,16 @@ def run_training_examples():
         "torch": torch,
         "hf_config": megatron.case_config(CASE),
         "llm": SimpleNamespace(
-            collective_rpc=lambda _, kwargs: streamed.update(kwargs["weights_iterator"])
+            collective_rpc=lambda _, kwargs: streamed.update(kwargs["weights_iterator"]),
+            reset_prefix_cache=lambda: None,
         ),
         "tokenizer": None,
         "optimizer": optimizer,
         "scheduler": scheduler,
     }
-    for page in ("README.md", "docs/verl.md", "docs/checkpoint-manager.md"):
-        exec("".join(blocks(ROOT / page, "python")), names)
+    names["config"] = names["hf_config"]
+    for page in ("README.md", "docs/recipes.md", "docs/verl.md", "docs/checkpoint-manager.md"):
+        exec("".join(filter(in_training, blocks(ROOT / page, "python"))), names)
     return names["step"], [
         sorted(found) for found in (names["state_dict"], names["state"], streamed)
     ]
@@ -166,7 +175,7 @@ def test_the_manual_mentions_only_flags_that_exist():
     theirs = {
         *("--load", "--use-checkpoint-args", "--rope-scaling-factor", "--padded-vocab-size"),
         *("--enable-mixed-moe-lora-format", "--only", "--repeats", "--help", "--quick"),
-        *("--ckpt-format", "--load-format"),
+        *("--ckpt-format", "--load-format", "--hf-checkpoint", "--weight-transfer-config"),
     }
     named = {flag for page in PAGES for flag in re.findall(r"`(--[\w-]+)", page.read_text())}
     assert named - ours - theirs == set()
@@ -200,3 +209,9 @@ def test_the_design_page_names_functions_and_folders_that_exist():
         assert all(re.search(rf"(def|class) {part}\b", source) for part in name.split(".")), name
     folders = {f"converters/{path.parent.name}/" for path in ROOT.glob("converters/*/__init__.py")}
     assert folders == set(re.findall(r"`(converters/\w+/)`", page))
+
+
+@pytest.mark.parametrize("name", reference.commands())
+def test_each_commands_help_has_an_example_that_parses(cli, name):
+    example = cli(name, "--help").out.rpartition("example:")[2]
+    assert make_parser().parse_args(shlex.split(example)[1:]).command == name

@@ -13,6 +13,7 @@ from support.corpus import folder_of
 _TUNED = "tuned-by-real-trainers"
 COPIES = {
     "verl-run/global_step_100/actor": "fsdp-v1-llama/ckpt",
+    "verl-lora-run/global_step_100/actor": "fsdp-lora/ckpt",
     "megatron-run": "run-lm-llama-hf-tokenizer/ckpt",
     "bridge-run": "run-bridge-pretrain-llama3/ckpt",
     "models/Llama-3.2-1B": "run-bridge-pretrain-llama3/expected",

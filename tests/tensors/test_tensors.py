@@ -66,7 +66,7 @@ def test_any_chain_of_operations_reads_what_numpy_computes(block, shape, data):
             np.testing.assert_array_equal(files.read(lazy), array, strict=True)
             parts = [lazy.crop(box) for box in reader.boxes(lazy)]
             with files.expecting(parts):
-                assert b"".join(map(bytes, files.in_turn(parts))) == array.tobytes()
+                assert b"".join(map(bytes, files.bytes_of(parts))) == array.tobytes()
 
 
 @seeded
