@@ -14,6 +14,7 @@ INNER = {
     "language model": ("vision-qwen35-mbridge-tp2", CAUSAL),
     "language model with experts": ("vision-qwen35moe-bridge-tp2-ep2", CAUSAL),
     "thinker": ("peer-qwen25omni-swift", "thinker"),
+    "thinker with experts": ("peer-qwen3omni-swift", "thinker"),
     "body": ("qwen3", "model"),
     "body with towers": ("llava", "model"),
     "body of a language model": ("llava", "model.language_model"),
