@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from unshard.converters.gc_pause import gc_paused
 from unshard.converters.live.exchange import Exchange
 from unshard.converters.live.live_model import LiveModel
+from unshard.converters.live.maxima import refresh_maxima
 from unshard.converters.live.replica_groups import Ranks, ReplicaGroups
 from unshard.converters.live.schedule import Delivery, boxes_of, schedule
 from unshard.converters.live.spread import alone, cast_by_shard
@@ -63,7 +64,7 @@ class Baseline:
 
     def __init__(self, model: LiveModel, bucket_size: int) -> None:
         plan, rank = model.plan, model.group.rank
-        self.layout = plan.layout
+        self.layout, self._bucket_size = plan.layout, bucket_size
         # If copies may come to differ, the stream will use the first ones.
         may_differ = model.hf.findings.allow_mismatch or plan.has_statistics
         self._sources = plan.replica_groups.first_copies() if may_differ else plan.replica_groups
@@ -126,6 +127,7 @@ class Baseline:
 
     def _visit(self, model: LiveModel, visit: Callable[[int, Array], None]) -> None:
         """Call `visit` with the number and the present bits of each of this rank's blocks."""
+        refresh_maxima(model, self._bucket_size)
         exchange = Exchange(model.group, self._sources, model.local, model.device)
 
         def on_host(number: int, block: torch.Tensor) -> None:
@@ -165,11 +167,9 @@ def _divide(
         for part, place in _by_shard(cast_by_shard(tensor), sources):
             for box in boxes_of(part, size):
                 values = part.crop(box)
-                if first := next(stored_pieces(values), None):
-                    holders = sources.holders(values.pieces[0]) or sources.holders(first)
-                    owner = min(holders.ordered, key=loads.__getitem__)
-                    loads[owner] += values.nbytes
-                    own.append(Block(values, _within(place, box), owner))
+                owner = min(_candidates(values, sources), key=loads.__getitem__)
+                loads[owner] += values.nbytes
+                own.append(Block(values, _within(place, box), owner))
         own.sort(key=lambda block: [side[0] for side in block.box])
         interleaved = any(
             [side[-1] for side in a.box] > [side[0] for side in b.box] for a, b in pairwise(own)
@@ -178,6 +178,13 @@ def _divide(
         tensors.append(Watched(name, tensor.shape, tensor.dtype, numbers, interleaved))
         blocks += own
     return tensors, blocks
+
+
+def _candidates(block: LazyTensor, sources: ReplicaGroups) -> Sequence[int]:
+    """Return the ranks that hold a block's inputs, or else its first input, or else any rank."""
+    first = next(stored_pieces(block), None)
+    holders = sources.holders(block.pieces[0]) or (first and sources.holders(first))
+    return holders.ordered if holders else [0]
 
 
 def _by_shard(tensor: LazyTensor, sources: ReplicaGroups) -> Iterator[tuple[LazyTensor, Box]]:
@@ -195,7 +202,7 @@ def _by_shard(tensor: LazyTensor, sources: ReplicaGroups) -> Iterator[tuple[Lazy
             and not sources.holders(piece)
         ):
             yield from ((part.crop(p.box), _within(piece.box, p.box)) for p in store.source.pieces)
-        else:
+        elif store:  # Zeros that the plan made up never change.
             yield part, piece.box
 
 

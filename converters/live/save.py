@@ -9,6 +9,7 @@ import torch
 
 from unshard.converters.live.exchange import Exchange
 from unshard.converters.live.live_model import LiveModel
+from unshard.converters.live.maxima import refresh_maxima
 from unshard.converters.live.replica_groups import Ranks
 from unshard.converters.live.schedule import Delivery, schedule
 from unshard.converters.live.spread import cast_by_shard
@@ -34,6 +35,7 @@ def save(
     """Write and publish a folder. Each file is written by one of the first `writers` ranks."""
     group, owners, sources = model.group, folder.owners(writers), model.sources
     group.require_same((folder.fingerprint, owners, bucket_size, destination.name))
+    refresh_maxima(model, bucket_size)
     tasks = _in_turns(folder, owners)
     # A writer holds the blocks that it writes, those on their way, and messages in both directions.
     buckets = schedule((task.delivery for task in tasks), sources, group.rank, bucket_size // 2)

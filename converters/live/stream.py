@@ -12,6 +12,7 @@ import torch.distributed as dist
 from unshard.arch import UnshardError
 from unshard.converters.live.exchange import Exchange, Sink
 from unshard.converters.live.live_model import LiveModel
+from unshard.converters.live.maxima import refresh_maxima
 from unshard.converters.live.plan import Plan
 from unshard.converters.live.replica_groups import Ranks, ReplicaGroups
 from unshard.converters.live.schedule import Bucket, Delivery, schedule
@@ -28,6 +29,7 @@ def stream(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the model's tensors on the ranks `to`. Every rank must iterate to the end."""
     model.group.require_same((to, bucket_size))
+    refresh_maxima(model, bucket_size)
     plan, sources = model.plan, model.sources
     if (key := (to, bucket_size, model.copies_differ)) not in plan.schedules:
         plan.schedules[key] = stream_schedule(plan, sources, to, model.group.rank, bucket_size)

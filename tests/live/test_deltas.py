@@ -1,6 +1,5 @@
 """The changes that `WeightDeltas` gives rebuild the full stream, bit for bit."""
 
-import warnings
 from unittest import mock
 
 import pytest
@@ -35,10 +34,10 @@ def follow(live, model, config, step, out, choices=OPTIONS):
     """Take three steps. With each set of options, follow them by changes and by patch files."""
     import torch.distributed as dist
 
-    warnings.filterwarnings("ignore", message="The last blocks")
     watchers = [WeightDeltas(model, config, **options) for options in choices]
     copies = [dict(iter_hf_weights(model, config, **options)) for options in choices]
-    last = WeightDeltas(model, config, ranks=dist.get_world_size() - 1, bucket_size="4KB")
+    one = {"ranks": dist.get_world_size() - 1, "bucket_size": "16KB"}
+    last = WeightDeltas(model, config, **one, **choices[0])
     for version in (1, 2, 3):
         step()
         first_copy = copies[0]
@@ -106,6 +105,29 @@ def test_real_steps_under_fsdp2(live, job, out):
         follow(live, model, model.config, step, out, choices)
 
     run_ranks(3 if job == "moe" else 4, rank)
+
+
+def test_nvfp4_follows_each_matrixs_largest_value(live, out):
+    from support import fsdp, hf_models
+    from support.ranks import run_ranks
+    from unshard.registry import convert, save_hf
+
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "head_dim": 8}
+    model = hf_models.tiny("llama", **sizes).bfloat16()
+    model.save_pretrained(out / "plain")
+    convert(out / "plain", out / "converted", quantize="nvfp4")
+
+    def rank():
+        fsdp.sharded(model)
+        save_hf(model, model.config, out / "saved", quantize="nvfp4")
+        live.assert_same_bits(live.read_folder(out / "saved"), live.read_folder(out / "converted"))
+
+        def step():
+            model.model.layers[0].mlp.up_proj.weight.to_local().data.mul_(2)
+
+        follow(live, model, model.config, step, out, [{"quantize": "nvfp4"}])
+
+    run_ranks(2, rank)
 
 
 def test_a_failed_send_loses_nothing(live):

@@ -3,7 +3,6 @@
 The GPUs are fake, unless `tests/live/run-on-gpus` runs this file.
 """
 
-import warnings
 from unittest import mock
 
 import pytest
@@ -23,11 +22,13 @@ from unshard.registry import (
 pytestmark = pytest.mark.slow
 
 DENSE = TINY["qwen2"] | {"num_hidden_layers": 1}
+WIDE = {"hidden_size": 256, "intermediate_size": 128, "num_key_value_heads": 8}
 JOBS = {
     "tp": (DENSE, {"tp": 2}, [{}, {"dtype": "float16"}]),
     "pp-tied": (DENSE | {"num_hidden_layers": 2, "tie_word_embeddings": True}, {"pp": 2}, [{}]),
     "lora": (DENSE, {"tp": 2}, [{}, {"lora": "adapter"}]),
-    "fp8-qwen3-ragged": (None, {"tp": 2}, [{"quantize": "fp8"}]),
+    # A rank holds whole blocks of the attention, and half of a block of the MLP.
+    "fp8": (DENSE | WIDE, {"tp": 2}, [{"quantize": "fp8"}]),
     "int4-deepseekv3": (None, {"ep": 2}, [{"quantize": "int4"}]),
     "mxfp4-gptoss": (None, {"tp": 2, "etp": 1}, [{"quantize": "mxfp4"}]),
 }
@@ -112,7 +113,6 @@ def test_a_megatron_model(live, gpus, job, out):
 
     @live.on_ranks(2, **layout)
     def _():
-        warnings.filterwarnings("ignore", message="The last blocks")
         models = live.random_model(config, dtype=torch.bfloat16)
         models = add_lora(models) if job == "lora" else models
         wanted = [dict(iter_hf_weights(models, config, **options)) for options in choices]
@@ -181,8 +181,8 @@ def test_arithmetic_makes_the_host_wait_once_a_bucket_and_memory_keeps_its_bound
             stream = iter_hf_weights(models, config, **options)
             opening = fake.counts["syncs"]
             assert len(list(stream)) > 24
-            # One bucket: the ranks meet before and after it, and its checks are read once.
-            assert fake.counts["syncs"] - opening <= 3
+            # There is one bucket. Before it and after it, the ranks read their checks and meet.
+            assert fake.counts["syncs"] - opening <= 4
 
             resident = fake.counts["peak"] = fake.counts["live"]
             for pair in iter_hf_weights(models, config, bucket_size=2 << 20, **options):
