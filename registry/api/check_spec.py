@@ -1,4 +1,4 @@
-"""`check_spec`: a spec against the two things that it claims to connect."""
+"""`check_spec`: compare a spec with the transformers class and the Megatron model that it links."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,11 +24,20 @@ from unshard.registry.lookup import get_spec
 def check_spec(
     spec: str | Spec, config: Any, model: Any = None, *, atol: float = 1e-3
 ) -> float | None:
-    """Raises `UnshardError` unless the spec's tensors are those of transformers' class.
+    """Raise `UnshardError` unless a spec gives the tensors that transformers' class has.
 
-    `config` should describe a tiny model. Given a megatron-core `model` built from it, with one
-    pipeline stage, transformers must also reproduce that model's logits from the exported weights;
-    their largest difference is returned. The model has random weights while this runs.
+    Args:
+        spec: The spec, or the name of a registered one.
+        config: A config of a tiny model of the family.
+        model: A megatron-core model that was built from that config, with one pipeline stage.
+            transformers must then also reproduce its logits from the exported weights. The model
+            has random weights during the call, and gets its own back afterwards.
+        atol: The largest difference of logits that passes.
+
+    Returns the largest difference of the logits, or `None` if no model was given.
+
+    Example:
+        check_spec(spec, {"hidden_size": 32, "num_hidden_layers": 2, ...}, model)
     """
     spec = get_spec(spec)
     fields = finished(normalised(config_dict(config)), spec, None)
@@ -49,7 +58,7 @@ def check_spec(
 
 
 def _check_cuts(spec: Spec, config: Config) -> None:
-    """Whether the spec can join the shards of two TP ranks. Only the model shows what is cut."""
+    """Refuse a spec that could not join the shards of two TP ranks."""
     uses = Counter(link.megatron for link in linking.sample(spec, config))
     links = (link for link in linking.sample(spec, config) if link.cut is None)
     if undeclared := dict.fromkeys(
@@ -66,6 +75,7 @@ def _lazy(state: Mapping[str, Any]) -> dict[str, LazyTensor]:
 
 
 def _check_tensors(spec: Spec, config: Config, model: Any) -> None:
+    """Refuse if the spec's names and shapes are not those of a transformers model."""
     state = HfNames.of(spec, config).tensors(_lazy(model.state_dict()), True, {}, [])
     wanted = {name: tensor.shape for name, tensor in state.items()}
     without_mtp = with_language(config, spec, **{spec.language.mtp_count: 0})
@@ -85,6 +95,7 @@ def _check_tensors(spec: Spec, config: Config, model: Any) -> None:
 
 
 def _logit_gap(spec: Spec, config: Config, model: Any, kind: Any, hf_config: Any) -> float:
+    """Return the largest difference between a Megatron model's logits and its export's."""
     import torch
 
     from unshard.converters.live.modules import position, unwrap
@@ -108,7 +119,7 @@ def _logit_gap(spec: Spec, config: Config, model: Any, kind: Any, hf_config: Any
 
 @contextmanager
 def _randomised(chunk: Any) -> Iterator[None]:
-    """Fresh norms are all ones and biases all zeros, which would hide a swap of two of them."""
+    """Add noise to the weights, since fresh norms are all ones and would hide a swap of two."""
     import torch
 
     from unshard.converters.live.modules import named_tensors

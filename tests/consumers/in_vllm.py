@@ -1,5 +1,6 @@
 """What runs in vLLM's environment. Each call has a process to itself."""
 
+import json
 import sys
 from unittest.mock import MagicMock
 
@@ -78,6 +79,8 @@ def adapted_logprobs(base, adapter, ids):
 def updated_logprobs(folder, ids, method, kwargs, stream=None):
     """Serve, make one call on the workers, and serve again. Return both answers."""
     plain_kernels.install_experts()  # The CPU build's own reload is wrong for packed experts.
+    if json.loads((folder / "config.json").read_text())["tie_word_embeddings"]:
+        plain_kernels.install_head()
     engine = _engine(folder)
     before = _logprobs(engine, ids)
     engine.collective_rpc(method, kwargs=kwargs | ({"weights_iterator": stream} if stream else {}))

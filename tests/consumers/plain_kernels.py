@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.v1.attention.backends import cpu_attn
 
 
@@ -57,6 +58,15 @@ def install():
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = lambda *_: None
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
     install_experts()
+
+
+def install_head():
+    """The CPU build packs a copy of a tied head, which its reload never refreshes."""
+
+    def unpacked(self, layer):
+        layer.cpu_linear = F.linear
+
+    UnquantizedEmbeddingMethod.process_weights_after_loading = unpacked
 
 
 def install_experts():

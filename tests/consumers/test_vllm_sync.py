@@ -47,7 +47,7 @@ def assert_updated(answers, logits):
     assert (before - after).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "qwen3_moe", "deepseek_v3"])
 def test_megatron_streams_into_a_server_that_has_served(vllm, out, family):
     config = trained.wide(family) | {"tie_word_embeddings": family == "qwen2"}
 

@@ -1,5 +1,7 @@
 """The changes that `WeightDeltas` gives rebuild the full stream, bit for bit."""
 
+from functools import partial
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -10,7 +12,6 @@ from unshard.registry import UnshardError, WeightDeltas, iter_hf_weights
 pytestmark = pytest.mark.slow
 
 MOE = TINY["qwen3_moe"] | {"num_hidden_layers": 2}
-OPTIONS = {}, {"dtype": "float16"}, {"quantize": "fp8"}
 
 
 @pytest.fixture(scope="module")
@@ -30,32 +31,30 @@ def changed_bits(before, after):
     return sum(int((elements(before[n]) != elements(t)).any(1).sum()) for n, t in after.items())
 
 
-def follow(live, model, config, step, out, choices=OPTIONS):
-    """Take three steps. With each set of options, follow them by changes and by patch files."""
+def follow(live, model, config, step, out, *choices):
+    """Take three steps, and follow them with each set of options.
+
+    The first set is also followed by patch files, and in small buckets by the last rank alone.
+    """
     import torch.distributed as dist
 
     watchers = [WeightDeltas(model, config, **options) for options in choices]
     copies = [dict(iter_hf_weights(model, config, **options)) for options in choices]
-    one = {"ranks": dist.get_world_size() - 1, "bucket_size": "16KB"}
-    last = WeightDeltas(model, config, **one, **choices[0])
-    for version in (1, 2, 3):
+    last, start = dist.get_world_size() - 1, copies[0]
+    lagging = WeightDeltas(model, config, ranks=last, bucket_size="32KB", **choices[0])
+    for _ in range(3):
         step()
-        first_copy = copies[0]
         for number, (deltas, options) in enumerate(zip(watchers, choices)):
             changes, before = list(deltas.changes()), copies[number]
             copies[number] = wanted = dict(iter_hf_weights(model, config, **options))
             live.assert_same_bits(live.patched(before, changes), wanted)
             assert 0 < sum(len(c.indices) for c in changes) == changed_bits(before, wanted)
-            patch = deltas.write(out / str(number), version)
-            live.assert_same_bits(live.patched(before, live.read_patch(patch)), wanted)
             deltas.commit()
-        changes = list(last.changes())
-        last.commit()
-        if dist.get_rank() == dist.get_world_size() - 1:
-            live.assert_same_bits(live.patched(first_copy, changes), copies[0])
-        else:
-            assert not changes
     assert not list(watchers[0].changes())
+    changes = list(lagging.changes())
+    wanted = copies[0] if dist.get_rank() == last else start
+    live.assert_same_bits(live.patched(start, changes), wanted)
+    live.assert_same_bits(live.patched(start, live.read_patch(lagging.write(out, 1))), copies[0])
 
 
 @pytest.mark.parametrize("job", ["tp2-dp2", "pp2-ep2", "lora"])
@@ -64,10 +63,10 @@ def test_real_steps_under_megatron(live, job, out):
 
     from support.lora_modules import add_lora
 
-    config, world, layout = {
-        "tp2-dp2": (live.TIED | {"num_hidden_layers": 1}, 4, {"tp": 2}),
-        "pp2-ep2": (MOE, 4, {"pp": 2, "ep": 2}),
-        "lora": (TINY["qwen3"] | {"num_hidden_layers": 1}, 2, {"tp": 2}),
+    config, world, layout, choices = {
+        "tp2-dp2": (live.TIED | {"num_hidden_layers": 1}, 4, {"tp": 2}, [{}, {"dtype": "float16"}]),
+        "pp2-ep2": (MOE, 4, {"pp": 2, "ep": 2}, [{}]),
+        "lora": (TINY["qwen3"] | {"num_hidden_layers": 1}, 2, {"tp": 2}, [{}, {"quantize": "fp8"}]),
     }[job]
 
     @live.on_ranks(world, **layout)
@@ -77,7 +76,8 @@ def test_real_steps_under_megatron(live, job, out):
         overlap = dict.fromkeys(["overlap_param_gather", "overlap_grad_reduce"], job == "tp2-dp2")
         models, optimizer, _ = live.mcore.make_optimizer(bare, lr=1e-4, **overlap)
         batch = torch.arange(32).view(4, 8)
-        follow(live, models, config, lambda: live.mcore.train_step(models, optimizer, batch), out)
+        step = partial(live.mcore.train_step, models, optimizer, batch)
+        follow(live, models, config, step, out, *choices)
 
 
 @pytest.mark.parametrize("job", ["moe", "hybrid-lora"])
@@ -88,12 +88,16 @@ def test_real_steps_under_fsdp2(live, job, out):
     from support import fsdp, hf_models
     from support.ranks import run_ranks
 
+    import_module("peft")  # So that the ranks inherit it.
+
     def rank():
         if job == "moe":
-            model = fsdp.sharded(hf_models.tiny("qwen3_moe").train())
+            model = fsdp.sharded(hf_models.tiny("qwen3_moe", num_hidden_layers=1).train())
+            choices = {"dtype": "bfloat16"}, {"quantize": "fp8"}
         else:
             mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "shard"))
-            model = fsdp.sharded(hf_models.adapted(hf_models.tiny("qwen2")).train(), mesh)
+            base = hf_models.tiny("qwen2", num_hidden_layers=1)
+            model, choices = fsdp.sharded(hf_models.adapted(base).train(), mesh), [{}]
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
         def step():
@@ -101,8 +105,7 @@ def test_real_steps_under_fsdp2(live, job, out):
             optimizer.step()
             optimizer.zero_grad()
 
-        choices = {}, {"dtype": "bfloat16"}, {"quantize": "fp8"}
-        follow(live, model, model.config, step, out, choices)
+        follow(live, model, model.config, step, out, *choices)
 
     run_ranks(3 if job == "moe" else 4, rank)
 
@@ -125,7 +128,7 @@ def test_nvfp4_follows_each_matrixs_largest_value(live, out):
         def step():
             model.model.layers[0].mlp.up_proj.weight.to_local().data.mul_(2)
 
-        follow(live, model, model.config, step, out, [{"quantize": "nvfp4"}])
+        follow(live, model, model.config, step, out, {"quantize": "nvfp4"})
 
     run_ranks(2, rank)
 

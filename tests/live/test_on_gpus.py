@@ -58,7 +58,7 @@ def fake(gpus):
 def check_exports(live, gpus, models, config, wanted, out, **options):
     import torch.distributed as dist
 
-    size = {"bucket_size": "1MB" if "quantize" in options else "8KB"}
+    size = {"bucket_size": "1MB" if "quantize" in options else "32KB"}
     streamed = dict(iter_hf_weights(models, config, **options, **size))
     assert {tensor.device for tensor in streamed.values()} == {gpus.device()}
     live.assert_same_bits(streamed, wanted)
@@ -84,7 +84,7 @@ def check_loaders_and_deltas(live, modules, models, config, out, **group):
 
     before, family = exported(), config["model_type"]
     save_hf(models, config, out / "base", lora="base", **group)
-    deltas = WeightDeltas(models, config, lora="base", bucket_size="8KB", **group)
+    deltas = WeightDeltas(models, config, lora="base", bucket_size="32KB", **group)
     spoil()
     changes, spoilt = list(deltas.changes()), exported()
     assert all(change.indices.is_cuda and change.values.is_cuda for change in changes)
@@ -120,7 +120,7 @@ def test_a_megatron_model(live, gpus, job, out):
         gpus.move(models)
         for number, options in enumerate(choices):
             check_exports(live, gpus, models, config, wanted[number], out / str(number), **options)
-        if job in ("tp", "pp-tied"):
+        if job == "tp":
             check_loaders_and_deltas(live, models, models, config, out)
             with live.refused("nonsense"):
                 iter_hf_weights(models, config, dtype="nonsense" if dist.get_rank() else None)

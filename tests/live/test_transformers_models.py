@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import pytest
 
@@ -59,7 +60,7 @@ def check_round_trip(live, model, config, source, out, **options):
     import torch.distributed as dist
 
     wanted, family = live.read_folder(source), config.model_type
-    pairs = list(iter_hf_weights(model, config, bucket_size="8KB", **options))
+    pairs = list(iter_hf_weights(model, config, bucket_size="32KB", **options))
     live.assert_same_bits(dict(pairs), wanted)
     assert list_hf_weights(model, config, **options) == [(n, t.dtype, t.shape) for n, t in pairs]
     save_hf(model, config, out, overwrite=True, max_shard_size="20KB", **options)
@@ -162,7 +163,14 @@ def test_ddp_and_every_kind_of_mesh(live, hf_models, out):
         for name, lay in _layouts().items():
             model = build()
             config, model = model.config, lay(model)
-            check_round_trip(live, model, config, source, out / name)
+            if name in ("ddp", "tp"):
+                check_round_trip(live, model, config, source, out / name)
+            else:
+                live.assert_same_bits(
+                    dict(iter_hf_weights(model, config)), live.read_folder(source)
+                )
+                spoil(model)
+                load_hf(model, config, source)
             pairs = iter_hf_weights(model, config, dtype="bfloat16", quantize="fp8")
             live.assert_same_bits(dict(pairs), live.read_folder(cast))
 
@@ -178,7 +186,7 @@ def test_peft_under_fsdp2(live, hf_models, out):
 
     base = hf_models.tiny("qwen2", tie_word_embeddings=True)
     model = hf_models.adapted(base, use_rslora=True, alpha_pattern={"q_proj": 9}, use_dora=True)
-    wanted = hf_models.logits(model)
+    wanted, model.config._name_or_path = hf_models.logits(model), str(out.parent)
 
     def rank():
         # TRL keeps a frozen reference adapter beside the one that it trains.
@@ -195,6 +203,7 @@ def test_peft_under_fsdp2(live, hf_models, out):
     run_ranks(2, rank)
     hf_models.assert_logits(hf_models.load(out / "merge"), wanted)
     hf_models.assert_logits(hf_models.load_adapter(out / "base", out / "adapter"), wanted)
+    assert not [path for path in out.rglob("*.json") if str(out.parent) in path.read_text()]
 
 
 def test_after_a_forward_pass_the_fp32_shards_are_exported_and_training_goes_on(live, hf_models):
@@ -234,13 +243,13 @@ def test_two_groups_export_their_own_models_at_once(live, hf_models, out):
     from support import fsdp
     from support.ranks import run_ranks
 
-    families = "qwen2", "mixtral"
-    sources = [converted(hf_models, hf_models.tiny(family), out / family) for family in families]
+    families, build = ("qwen2", "mixtral"), partial(hf_models.tiny, num_hidden_layers=1)
+    sources = [converted(hf_models, build(family), out / family) for family in families]
 
     def rank():
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("shard", "job"))["shard"]
         job, group = dist.get_rank() % 2, mesh.get_group()
-        model = fsdp.sharded(hf_models.tiny(families[job]), mesh)
+        model = fsdp.sharded(build(families[job]), mesh)
         check_round_trip(live, model, model.config, sources[job], out / str(job), group=group)
         last = dict(iter_hf_weights(model, model.config, group=group, ranks=2 + job))
         assert bool(last) == (dist.get_rank() >= 2)

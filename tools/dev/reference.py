@@ -113,7 +113,12 @@ def _functions():
 
     public = (getattr(registry, name) for name in registry.__all__)
     return _table(
-        ("Function", "Does"), ((call(f), _summary(f)) for f in public if inspect.isfunction(f))
+        ("Function", "Does"),
+        (
+            (call(f), _summary(f))
+            for f in public
+            if inspect.isfunction(f) or f is registry.WeightDeltas
+        ),
     )
 
 

@@ -16,6 +16,7 @@ from unshard.converters.live.hf_objects import config_dict, config_disagreements
 from unshard.converters.lora import LoraSettings
 from unshard.converters.options import HeadChoice, Quantize
 from unshard.converters.request import Request
+from unshard.converters.runs.local_paths import hub_id_of
 from unshard.converters.tensors.dtypes import target_dtype
 from unshard.registry.api.resolve import (
     as_this_family,
@@ -94,6 +95,7 @@ def _resolve(
     if options.tie_word_embeddings and local.fields.get(TIED) is not False:
         fields = with_tying(fields, spec, True)
     folder, has_forms = config_folder(config), spec and local.is_megatron and form_of(spec)
+    base_name = hub_id_of(fields.get("_name_or_path") or getattr(config, "_name_or_path", None))
     request = Request(
         spec=spec,
         config=as_this_family(fields, spec, findings),
@@ -110,8 +112,6 @@ def _resolve(
         config_folder=folder,
         role="critic" if options.is_value_model else None,
         lora=options.lora,
-        lora_settings=LoraSettings(
-            fields=local.adapter_fields, base_name=fields.get("_name_or_path") or None
-        ),
+        lora_settings=LoraSettings(fields=local.adapter_fields, base_name=base_name),
     )
     return request, findings

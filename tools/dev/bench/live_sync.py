@@ -39,7 +39,7 @@ def _change_one_percent(model):
     for parameter in model.parameters():
         bits = parameter.to_local().data.view(torch.int16).view(-1)
         # One in each hundred, at a random place, so that no element changes twice.
-        places = torch.arange(0, len(bits) - 99, 100)
+        places = 100 * torch.arange(len(bits) // 100)
         bits[places + torch.randint_like(places, 100)] ^= 1
 
 
@@ -92,26 +92,31 @@ def _rank(config, repeats):
         for name, contender in contenders.items():
             dist.barrier()
             sent.clear()
-            start = time.perf_counter()
+            start, cpu = time.perf_counter(), time.process_time()
             for _ in contender():
                 pass
             dist.barrier()
-            figures[name].append((time.perf_counter() - start, sum(sent)))
+            figures[name].append(
+                (time.perf_counter() - start, sum(sent), time.process_time() - cpu)
+            )
     return figures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", choices=CONFIGS, default="full")
+    parser.add_argument("--layers", type=int, help="build only this many layers")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5, help="calls per median (default: 5)")
     arguments = parser.parse_args()
     config = CONFIGS[arguments.scale]
+    config["num_hidden_layers"] = arguments.layers or config["num_hidden_layers"]
     ranks = run_ranks(arguments.ranks, _rank, config, arguments.repeats, timeout=600)
-    seconds = {name: statistics.median(s for s, _ in runs) for name, runs in ranks[0].items()}
+    seconds = {name: statistics.median(run[0] for run in runs) for name, runs in ranks[0].items()}
     sent = {name: sum(rank[name][-1][1] for rank in ranks) for name in seconds}
     for name in seconds:
-        print(f"{name:<18}{seconds[name]:6.2f} s{sent[name] / 1e6:9.1f} MB sent")
+        cpu = sum(statistics.median(run[2] for run in rank[name]) for rank in ranks)
+        print(f"{name:<18}{seconds[name]:6.2f} s{cpu:7.3f} CPU s{sent[name] / 1e6:9.1f} MB sent")
     missed = False
     for to in ("", " to rank 0"):
         deltas, stream = "deltas" + to, "stream" + to
