@@ -39,6 +39,9 @@ FUSIONS = (
 )
 """A module belongs to the first of these that applies to it."""
 
+PREFIXES = "model", "language_model", "transformer"
+"""The steps that loaders put before the language model's layers, whatever the files have."""
+
 TOWER_MODULES = {"qkv": "qkv_proj", "out_proj": "proj", "o_proj": "proj"}
 """The servers' names for the attention of a vision or audio tower."""
 

@@ -140,7 +140,8 @@ class CompressedTensors(Scheme):
             raise unreadable("compressed-tensors with no config group for weights")
 
     def __str__(self) -> str:
-        return " and ".join(dict.fromkeys(group.title for group in self._groups))
+        titles = " and ".join(dict.fromkeys(group.title for group in self._groups))
+        return "compressed-tensors' FP8" if titles == "FP8" else titles
 
     @cached_property
     def _groups(self) -> list[_Group]:
@@ -213,8 +214,8 @@ class CompressedTensors(Scheme):
         named = (g for g in self._groups if any(matches(each, module) for each in g.targets))
         return next(named, None) or next((g for g in self._groups if "Linear" in g.targets), None)
 
-    def entry_for(self, steps: str) -> str:
-        return rf"re:(.*\.)?{re.escape(steps)}(\..*)?$"
+    def entries_for(self, steps: str) -> list[str]:
+        return [rf"re:(.*\.)?{re.escape(steps)}(\..*)?$"]
 
     def transformers_reads_stacks(self) -> bool:
         # It reads no family's experts in NVFP4 or MXFP8, which are for servers, as `remarks` says.

@@ -7,6 +7,7 @@ layers and towers, so the lists have whole names, and also steps that count anyw
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import filterfalse, islice
 
 from unshard.arch.names import servers
 from unshard.converters.hf_model import HfModel
@@ -15,7 +16,7 @@ from unshard.converters.quant.scheme import Scheme
 from unshard.converters.tensors.lazy import Tensors
 
 _EXPERT = re.compile(r"(?<=experts)\.\d+\.")
-_LAYER = re.compile(r"(?<![^.])(\w+\.\d+\.)(.+)")
+_LAYER = re.compile(r"(?<![^.])(\w+\.\d+\.)([^\d].*)")
 
 
 def plain_entries(
@@ -35,7 +36,11 @@ def plain_entries(
     parts = model.spec.parts if model.spec else ()
     towers = {root for part in parts if part.hf for root in _roots(model, part.hf)}
     in_towers = tuple(f"{root}." for root in towers)
-    whole, anywhere = set(), {root.rpartition(".")[2] for root in towers}
+    whole: set[str] = set()
+    anywhere: set[str] = set()
+    for root in towers:  # The tower's own name is the first step that the language model lacks.
+        steps = (s for s in root.split(".") if s.isidentifier() and s not in servers.PREFIXES)
+        anywhere.update(islice(filterfalse(covers_quantised, steps), 1))
     for module in _modules(model, names):
         whole.add(module)
         if module.startswith(in_towers):
@@ -45,7 +50,12 @@ def plain_entries(
             anywhere.add(found[0] if covers_quantised(found[2]) else found[2])
     return [
         *sorted(entry for entry in whole | towers if entry and not covers_quantised(entry)),
-        *(scheme.entry_for(entry) for entry in sorted(anywhere) if not covers_quantised(entry)),
+        *(
+            entry
+            for steps in sorted(anywhere)
+            if not covers_quantised(steps)
+            for entry in scheme.entries_for(steps)
+        ),
     ]
 
 

@@ -123,9 +123,9 @@ class Scheme(ABC):
         patterns = (pattern for name in self.lists for pattern in self.stated.get(name) or ())
         return any(matches(str(pattern), module) for pattern in patterns)
 
-    def entry_for(self, steps: str) -> str:
-        """Return the entry of a list that covers each module with these steps in its name."""
-        return steps
+    def entries_for(self, steps: str) -> list[str]:
+        """Return the entries of a list that cover each module with these steps in its name."""
+        return [steps, rf".*\.{steps}"]  # SGLang looks for steps, and transformers matches a regex.
 
     def config_fields(self) -> dict[str, Any]:
         """Return the fields to set in the model's config, outside its `quantization_config`."""

@@ -15,11 +15,12 @@ from unshard.registry import UnshardError, convert
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SCHEMES = "fp8", "fp8-rows", "mxfp8", "nvfp4", "int4"
-_STACKS_ONLY = "gemma4-moe", "qwen3_vl_moe", "muse_spark"
+_STACKS_ONLY = "gemma4-moe", "qwen3_vl_moe", "muse_spark", "mistral4"
 REFUSED = {
     "gpt2": SCHEMES,
     "gpt_oss": SCHEMES,
     "inkling2": SCHEMES,
+    "granitemoe": SCHEMES[1:],
     "step3p7": SCHEMES[1:],
     **dict.fromkeys(_STACKS_ONLY, ("int4",)),
 }
@@ -37,9 +38,8 @@ def sglang():
     """SGLang's own matching code, taken from files whose other imports need a GPU."""
     folder = unpacked("sglang==1.0.1") / "sglang/srt/layers/quantization"
     names = {"re": re, "MappingProxyType": MappingProxyType}
-    wanted = re.compile(
-        r"(def )?(_FALLBACK_FUSED|_module_path|is_layer_skipped|should_ignore|\w+_regex_match)"
-    )
+    starts = "_FALLBACK_FUSED", "_mixed_shard", "_module_path", "is_layer_skipped", "should_ignore"
+    wanted = re.compile(rf"(def )?({'|'.join(starts)}|\w+_regex_match)")
     for path in "utils.py", "compressed_tensors/utils.py":
         for text in map(ast.unparse, ast.parse((folder / path).read_text()).body):
             if wanted.match(text):
@@ -53,7 +53,7 @@ def plain_in_sglang(stated, module):
     return sglang()["is_layer_skipped"](module, stated["ignored_layers"], _FUSED)
 
 
-def served_names(module, stated):
+def served_names(module, stated, tensors):
     """SGLang joins some modules, renames a tower's attention, and has prefixes of its own."""
     if "ignore" not in stated:
         module = re.sub(r"(?<=experts)\.\d+\..*", "", module)
@@ -64,9 +64,11 @@ def served_names(module, stated):
     if not (layer := re.search(r"layers\.\d+\..*", module)):
         return [module]
     tail = layer[0]
-    if ".experts." not in tail:
-        fused = next((name for name, parts in _FUSED.items() if last in parts), last)
-        tail = tail.removesuffix(last) + fused
+    for fused, parts in _FUSED.items():
+        names = (f"{parent}.{part}.weight" for part in parts)
+        present = sum(name in tensors or f"{name}_packed" in tensors for name in names)
+        if last in parts and present > 1 and ".experts." not in tail:
+            tail = tail.removesuffix(last) + fused
     return [f"{prefix}.{tail}" for prefix in ("model", "language_model.model")]
 
 
@@ -78,7 +80,7 @@ def assert_lists_are_right(folder, source):
     for name, (dtype, shape, _) in tensors.items():
         module, _, last = name.rpartition(".")
         if last in ("weight", "weight_packed") and len(shape) == 2:
-            for served in served_names(module, stated):
+            for served in served_names(module, stated, tensors):
                 assert plain_in_sglang(stated, served) == (dtype in ("BF16", "F32")), served
     if "ignore" not in stated:  # On a CPU, transformers dequantises FP8 and reads no list.
         model, original = (
@@ -95,6 +97,8 @@ def assert_lists_are_right(folder, source):
 
 @pytest.mark.parametrize("family", families.configs())
 def test_outside_readers_give_the_expected_logits(tmp_path, family):
+    if family == "qwen3_asr":
+        pytest.skip("transformers' class has other tensors than the published model")
     if not families.save_wide(family, source := tmp_path / "source"):
         pytest.skip("transformers has no class for it")
     for scheme in SCHEMES:

@@ -1,12 +1,15 @@
 """A running model is quantised as the real libraries do it, and filled from what they wrote."""
 
 import warnings
+from itertools import product
+from pathlib import Path
 
 import pytest
 
 from support.corpus import folder_of, read_json
 from support.families import TINY
-from unshard.registry import iter_hf_weights, load_hf, save_hf
+from support.quantised import random_model, raw
+from unshard.registry import convert, iter_hf_weights, load_hf, save_hf
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +73,36 @@ def test_both_directions_agree_with_the_real_library(live, name, out):
     assert any("worst relative error" in note for note in notes[0][0])
     assert "quantization_config" in read_json(out / "config.json")
     assert read_json(out / "unshard.json")["options"]["quantize"] == scheme
+
+
+def test_the_newer_schemes_give_the_bytes_that_files_give_after_each_step(live, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    folder = folder_of("quantised-llmcompressor-nvfp4")
+    config = read_json(folder / "source" / "config.json") | {"num_key_value_heads": 2}
+    schemes, sources = ("nvfp4", "mxfp8", "fp8-rows", "config"), [tmp_path / "0", tmp_path / "1"]
+    random_model(config, sources[0])
+    tensors = {name: 3 * t.flip(0) for name, t in live.read_folder(sources[0]).items()}
+    save_file(tensors, random_model(config, sources[1]) / "model.safetensors", {"format": "pt"})
+    convert(sources[0], base := tmp_path / "base", quantize="nvfp4")
+    for source, scheme in product(sources, schemes):
+        given = base if scheme == "config" else None
+        convert(source, f"{source}-{scheme}", quantize=scheme, hf_config=given)
+
+    @live.on_ranks(2, tp=2)
+    def _():
+        models = live.mcore.build_model(config, dtype=torch.bfloat16)
+        for source in sources:
+            load_hf(models, config, source)
+            for scheme in schemes:
+                pairs = iter_hf_weights(
+                    models, base if scheme == "config" else config, quantize=scheme
+                )
+                assert_same_bytes(live, dict(pairs), live.read_folder(Path(f"{source}-{scheme}")))
+        save_hf(models, config, tmp_path / "saved", quantize="nvfp4")
+
+    assert raw(tmp_path / "saved") == raw(f"{sources[1]}-nvfp4")
 
 
 def test_what_cannot_be_quantised_is_refused_on_every_rank(live, out):

@@ -71,7 +71,8 @@ def _widen(text):
     if text.get("mamba_num_heads"):
         text["mamba_num_heads"] = heads(text["mamba_head_dim"])
     if text.get("linear_num_heads"):
-        text["linear_num_heads"] = heads(text["linear_head_dim"])
+        text |= {"linear_num_heads": 4, "linear_head_dim": 32}
+        text["linear_attn_config"] |= {"num_heads": 4, "head_dim": 32}
 
 
 def save_wide(family, folder):
@@ -90,6 +91,8 @@ def save_wide(family, folder):
         _widen(text)
     for tower in (config.get(name) or {} for name in ("vision_config", "audio_config")):
         tower |= {name: 128 for name in ("out_hidden_size", "text_hidden_size") if name in tower}
+    if family == "nemotron_h_omni":
+        config["vision_config"]["video_temporal_patch_size"] = 2
     text.pop("time_step_limit", None)  # Its infinity has a spelling that only files may have.
     if spec.language.mtp:
         text[spec.language.mtp_count] = 0
@@ -122,6 +125,11 @@ load_source = lru_cache(maxsize=1)(load)
 def logits(model):
     import torch
 
+    if hasattr(
+        model, "thinker"
+    ):  # compressed-tensors decodes when the outer model is first called.
+        for hook in list(model._forward_pre_hooks.values()):
+            hook(model, ())
     with torch.no_grad():
         return getattr(model, "thinker", model)(torch.tensor(IDS)).logits.float()
 

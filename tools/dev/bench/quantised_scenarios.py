@@ -132,12 +132,16 @@ def _held(command):
 
 
 def _converting(scheme, check):
+    counts = {}
+
     def command(job):
         return [UNSHARD, "convert", job.source, job.output, "--quantize", scheme, "--no-fsync"]
 
     def figures(job):
-        shutil.rmtree(job.output)
-        return {"counts": {_LOCK: _held(command(job))}}
+        if not counts:  # One further run is sampled, so that the timed ones are undisturbed.
+            shutil.rmtree(job.output)
+            counts[_LOCK] = _held([*command(job), "--workers", "1"])  # The sampler needs a core.
+        return {"counts": counts}
 
     return Contender("unshard", command, check, figures=figures)
 
