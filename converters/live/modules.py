@@ -1,6 +1,7 @@
 """Look inside the torch modules of a job: their wrappers, tensors, adapters and settings."""
 
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,9 +53,18 @@ def unwrap(models: Any) -> list[Any]:
 
 
 def is_megatron(chunks: list[Any]) -> bool:
-    """Tell whether any module of a model is of one of Megatron's classes."""
+    """Tell whether a model is laid out by Megatron, and not under transformers' names.
+
+    A model that has neither library's classes is Megatron's if the job has started Megatron.
+    """
     kinds = {type(module) for chunk in chunks for module in chunk.modules()}
-    return any(base.__module__.startswith("megatron.") for kind in kinds for base in kind.__mro__)
+    bases = {base for kind in kinds for base in kind.__mro__}
+    if any(base.__module__.startswith("megatron.") for base in bases):
+        return True
+    if any(base.__name__ in ("PreTrainedModel", "FSDPModule") for base in bases):
+        return False
+    state = sys.modules.get("megatron.core.parallel_state")
+    return bool(state and state.model_parallel_is_initialized())
 
 
 def named_tensors(chunk: Any) -> Iterator[tuple[str, torch.Tensor]]:
