@@ -1,5 +1,7 @@
 """The saver, the stream and `save_hf` give the corpus's tensors at layouts that did not save it."""
 
+import json
+
 import pytest
 
 from support.corpus import CORPUS, read_json, snapshot
@@ -209,6 +211,21 @@ def test_save_hf_writes_converts_folder_with_one_writer_for_each_file(live, cli,
     spread, alone = zip(*written)
     assert all(spread) and sorted(name for files in spread for name in files) == shards
     assert alone == (shards, [], [], [])
+
+
+def test_save_hf_copies_no_private_file_or_path_from_the_configs_folder(live, tmp_path, out):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(live.TIED | {"data": "/home/alice/data"}))
+    (folder / "tokenizer_config.json").write_text('{"name_or_path": "/home/alice/model"}')
+    (folder / "train.py").write_text("user = 'alice'")
+
+    @live.on_ranks(1)
+    def _():
+        save_hf(live.random_model(live.TIED), folder, out)
+
+    assert (out / "tokenizer_config.json").exists()
+    assert not [name for name, data in snapshot(out).items() if b"alice" in data]
 
 
 def test_save_hf_writes_the_tokenizer_that_it_is_given(live, out):

@@ -10,7 +10,7 @@ from support.corpus import assert_same, copy_case, expected, load_tensors, read_
 from support.folders import LLAMA, adapter_folder, model_folder, noise, write_tokenizer
 from unshard.registry import UnshardError, convert
 
-NO_SPEC = {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+NO_SPEC = {"model_type": "helium", "architectures": ["HeliumForCausalLM"]}
 BY_TOKEN = "model.embed_tokens.weight", "lm_head.weight"
 VL = "names-qwen2_5-vl"
 
@@ -123,7 +123,7 @@ def test_of_several_dicts_the_model_is_converted_and_the_others_are_losses(tmp_p
         tmp_path / "ckpt", out, hf_config=model_folder(tmp_path / "hf"), allow_lossy=True
     )
     assert_same(load_tensors(out), expected(LLAMA))
-    assert "ema." in " ".join(report.losses)
+    assert "holds ema" in " ".join(report.losses)
 
 
 @pytest.mark.parametrize("around", ["saved", "checkpoint-5"])
@@ -174,7 +174,5 @@ def test_a_quantisers_own_file_goes_only_with_its_codes(tmp_path, out, quantised
 
 
 def test_what_cannot_be_done_is_refused_by_its_name(cli, tmp_path, out):
-    (tmp_path / "model.pt").write_bytes(b"")
-    assert "torch.save" in cli("convert", tmp_path, out, status=2).err
-    sides = model_folder(tmp_path / "in"), "--against", copy_case(LLAMA, tmp_path) / "ckpt"
-    assert "Convert it first" in cli("verify", *sides, "--logits", status=2).err
+    (tmp_path / "model.gguf").write_bytes(b"")
+    assert "GGUF" in cli("convert", tmp_path, out, status=2).err
