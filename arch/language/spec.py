@@ -175,7 +175,7 @@ class Spec(BaseModel):
         if unknown := set(without) - known:
             raise ValueError(f"{self.name} has no rule or entry {', '.join(sorted(unknown))}")
         own = Spec.model_validate({"name": name, "classes": self.classes, **changes})
-        fields |= {field: getattr(own, field) for field in changes}
+        fields |= {field: getattr(own, field) for field in own.model_fields_set & changes.keys()}
         for table in _TABLES:
             kept = {key: item for key, item in getattr(self, table).items() if key not in without}
             fields[table] = kept | getattr(own, table)

@@ -97,3 +97,9 @@ def test_an_output_still_verifies_and_an_edit_to_it_does_not(cli, out, name):
     tied = read_json(out / "config.json")["tie_word_embeddings"]
     edit_json(out / "config.json", tie_word_embeddings=not tied)
     cli("verify", out, "--source", source, status=1)
+
+
+def test_a_spec_file_that_extends_a_family_may_still_say_exhaustive(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("format_version: 2\nextends: llama\nname: mine\nexhaustive: true\n")
+    assert load_spec(file) == get_spec("llama").derive("mine")
