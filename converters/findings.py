@@ -135,11 +135,15 @@ class Findings:
 
     @property
     def refusals(self) -> list[str]:
-        """Every reason to stop, each with its way out."""
-        found = list(self.problems)
+        """Every reason to stop, each with its way out.
+
+        Mismatches come first, since a wrong config also causes a problem for each tensor.
+        """
+        found: list[str] = []
         if not self.allow_mismatch:
             way_out = "Correct it, or go on with --allow-mismatch (allow_mismatch=True in Python)."
             found += (f"{mismatch.text}. {way_out}" for mismatch in self.mismatches)
+        found += self.problems
         if not self.allow_lossy:
             way_out = "To accept that, give --allow-lossy (allow_lossy=True in Python)."
             found += (f"{text} {way_out}" for text in self.dropped)

@@ -67,10 +67,14 @@ def suggestion(source: Save) -> str:
     """Tell the user how to give a config for a save that has none."""
     base = source.base_model
     if source.lora_records and not source.settings:
-        named = f"The run names {base} as its base, which is not at hand. " if base else ""
-        flag = f"--base {hub_id_of(base) or 'DIR'}"
-        return f"{named}Give the base model with {flag}, or only its config with --hf-config."
-    named = f" (the run names {base} as its base)" if base else ""
+        named = f"The run names '{base}' as its base, which is not on this disk. " if base else ""
+        on_the_hub = hub_id_of(base) if "/" in (base or "") else None
+        flag = f"--base {on_the_hub}" if on_the_hub else "--base, as a folder or a Hub id"
+        return (
+            f"It holds LoRA adapters. {named}Give the base model with {flag}. For `--lora "
+            "adapter`, the base's config is enough: give it with --hf-config."
+        )
+    named = f" (the run names '{base}' as its base)" if base else ""
     text = f"Give the model's config with --hf-config{named}"
     if not source.settings:
         return f"{text}. For a LoRA adapter, --base also has it."

@@ -1,6 +1,7 @@
 """Reading `unshard.json`, which says how an output was made."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -8,6 +9,7 @@ from unshard.converters.hf_model import Share
 from unshard.converters.runs.save import Save
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import read_json
+from unshard.converters.storage.paths import absolute
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import RECORD_VERSION
 
@@ -74,3 +76,16 @@ def holds_more_than(folder: StoragePath, save: Save) -> bool:
     if record.source_format == left.format:
         return left.is_pruned()
     return (left.exported or left.last_resort) and save.iteration is not None
+
+
+def is_merge_of(folder: StoragePath, save: Save) -> bool:
+    """Tell whether a folder seems to be an earlier output of merging this save's adapters.
+
+    A second run may well start from the merged model of a first, but then it names that folder.
+    """
+    named = {PurePath(name).name for name in save.base_names}
+    if not (save.lora_records and named) or absolute(folder).name in named:
+        return False
+    record = read_record(folder)
+    made_from = record.source_format, record.iteration, record.options.get("lora")
+    return made_from == (save.checkpoint.format, save.iteration, "merge")

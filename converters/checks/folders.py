@@ -34,7 +34,10 @@ def stored_tensors(folder: StoragePath) -> Tensors:
             tensors = kind(folder / prefix).read(Hints(None, {})).tensors
             found |= {prefix + name: tensor for name, tensor in tensors.items()}
     if not found:
-        raise UnshardError(f"{folder} holds no weights. Give a Hugging Face model's folder.")
+        raise UnshardError(
+            f"{folder} holds no weights. Give one Hugging Face model's folder; after "
+            "`convert --all`, that is one of the folders inside the destination."
+        )
     if (folder / hf_files.VALUE_HEAD).exists():
         found |= read_tensors(folder / hf_files.VALUE_HEAD)
     return found

@@ -25,7 +25,8 @@ def import_transformers(needed_for: str) -> Any:
         import transformers
     except ImportError as error:
         raise UnshardError(
-            f"{needed_for} needs torch and transformers ({error}). Install them."
+            f"{needed_for} needs torch and transformers ({error}). Install them, or unshard's "
+            "`logits` extra."
         ) from None
     return transformers
 

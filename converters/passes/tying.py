@@ -60,8 +60,8 @@ def settle_tying(
         return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, True))
     if stated:
         model.findings.notes.append(
-            "The config ties the head to the embedding, but they have drifted apart: both are "
-            "written, and tie_word_embeddings is now false."
+            "The config ties the head to the embedding, but they drifted apart in training. Both "
+            "are written and tie_word_embeddings is now false, which keeps the trained model."
         )
     return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, False))
 

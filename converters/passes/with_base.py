@@ -251,7 +251,8 @@ def gaps(model: HfModel, own: Contents, syncs_weights: bool = False) -> Iterator
     if own.lacks_base:
         yield (
             "the checkpoint holds LoRA adapters but not the weights that they adapt. Give the "
-            "base model with --base, or write the adapter alone with `convert --lora adapter`."
+            "base model with --base, to `verify` as well as to `convert`. To write the adapter "
+            "alone, use `convert --lora adapter`."
         )
     elif own.catalogue.frozen and own.base is None:
         yield (

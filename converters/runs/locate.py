@@ -26,7 +26,7 @@ from unshard.converters.runs.trainer_folder import is_outdated, last_of_finished
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.rank_files import AdapterFiles
-from unshard.converters.storage.hf_files import RECORD
+from unshard.converters.storage.hf_files import CONFIG, RECORD
 from unshard.converters.storage.inputs import names_in, reason
 from unshard.converters.storage.paths import absolute, is_folder, real
 from unshard.converters.storage.protocol import StoragePath
@@ -301,6 +301,11 @@ def _unread(path: StoragePath) -> str:
 
 def _nothing(given: StoragePath, empty: list[StoragePath]) -> str:
     """Say that a folder has no weights, and where a save without weights may have put them."""
+    if not empty and (given / CONFIG).exists():
+        return (
+            f"{given} holds no checkpoint: it has a config, but no weights. If it is a part of a "
+            "save, name the save's folder. If it is a download, fetch its weights too."
+        )
     if not empty:
         return (
             f"{given} holds no checkpoint. unshard reads torch_dist and other distributed "

@@ -69,7 +69,9 @@ class SwiftRun:
             lengths = {name: length for name in _LENGTHS if language.get(name) is not None}
             config = with_language(config, spec, **lengths)
         if config != before:
-            findings.notes.append(f"The config has the RoPE scaling and length of {ARGUMENTS}.")
+            now = language_config(config, spec)
+            changed = ", ".join(f"{k} is {v!r}" for k, v in now.items() if language.get(k) != v)
+            findings.notes.append(f"The config follows the run's {ARGUMENTS}: {changed}.")
         if self.scores_texts and self.arguments.get("problem_type"):
             config = config | {"problem_type": self.arguments["problem_type"]}
         return config

@@ -48,7 +48,9 @@ def add_stop_tokens(
         known = {field: stated_ids(config, field) for field in (_BOS, _PAD)}
         files.update(GENERATION_CONFIG, **{field: ids[0] for field, ids in known.items() if ids})
     files.update(GENERATION_CONFIG, **{_EOS: wanted})
-    findings.notes.append(f"Generation now stops at {wanted}, as the run's end tokens require.")
+    texts = {number: text for text, number in tokenizer.added.items()}
+    named = ", ".join(f"{texts[n]} ({n})" if n in texts else str(n) for n in wanted)
+    findings.notes.append(f"Generation now stops at the run's end tokens: {named}.")
 
 
 def _generates_text(config: Config, stops: Sequence[int]) -> bool:

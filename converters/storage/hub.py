@@ -101,7 +101,9 @@ def hub_library(failure: str) -> Iterator[Any]:
     try:
         import huggingface_hub
     except ImportError:
-        raise UnshardError(f"{failure}: that needs `pip install huggingface_hub`.") from None
+        raise UnshardError(
+            f"{failure}: to reach the Hub, run `pip install huggingface_hub`."
+        ) from None
     try:
         yield huggingface_hub
     except Exception as error:  # The library's errors come from several HTTP libraries.

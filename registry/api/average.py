@@ -18,6 +18,8 @@ from unshard.converters.reading.workers import Progress
 from unshard.converters.runs.choose_saves import chosen_saves, why_unfinished
 from unshard.converters.runs.list_saves import saves_of
 from unshard.converters.runs.save import Save
+from unshard.converters.storage import hf_files
+from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, place
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import record
@@ -26,6 +28,7 @@ from unshard.registry.api.convert import check_writing, group_for, write
 from unshard.registry.api.open import as_list, check_lora_mode, findings_for, open_model, open_save
 from unshard.registry.api.resolve import resolve
 from unshard.registry.plugins import registry
+from unshard.registry.record import read_record
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +70,7 @@ def average(
     with group_for(writing) as group:
         with group.sync_errors():
             saves = _saves(as_list(srcs), last, steps, path)
+            _refuse_a_source_as_output(path)
             model = open_average(saves, _weights(len(saves), weights, ema), reading)
         return write(model, record(model, reading), path, writing, group, reading.workers, progress)
 
@@ -121,10 +125,20 @@ def _saves(
         raise UnshardError("--last and --steps choose among one run's saves. Give only its folder.")
     if len(saves) < 2:
         raise UnshardError(
-            "an average needs at least two checkpoints. Name them, or give a run's folder with "
-            "--last N or --steps FROM:TO:EVERY."
+            "an average needs at least two checkpoints. Name each of them. If you gave a run's "
+            "folder, choose among its saves with --last N or --steps FROM:TO:EVERY."
         )
     return saves
+
+
+def _refuse_a_source_as_output(dst: StoragePath) -> None:
+    """Refuse to replace any model but an average. With DST forgotten, the last source is DST."""
+    if dst.is_dir() and hf_files.is_model(names_in(dst)) and not read_record(dst).sources:
+        raise UnshardError(
+            f"the last argument is the output, but {dst} holds a model that is not an average. "
+            "If it is one of the checkpoints, add an output folder after it. Otherwise choose "
+            "another folder, or delete that model."
+        )
 
 
 def _weights(count: int, weights: Sequence[float] | None, ema: float | None) -> list[float]:

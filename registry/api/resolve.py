@@ -42,6 +42,7 @@ from unshard.converters.tensors.lazy import Tensors
 from unshard.registry.detect_family import suggestion
 from unshard.registry.lookup import find_spec, find_spec_for, get_spec, spec_for
 from unshard.registry.plugins import registry
+from unshard.registry.record import is_merge_of
 
 T = TypeVar("T")
 Fallback = StoragePath | Config | None
@@ -111,6 +112,11 @@ def _request(
     if base and options.base is None:
         findings.notes.append(
             f"The base is {base.given}, which the run names; --base gives another."
+        )
+    elif base and options.lora != "adapter" and is_merge_of(base.checkpoint.path, save):
+        findings.mismatch(
+            f"--base {base.given} is not the base that the run names, and has an adapter of the "
+            "same step merged in already, so the adapter may be merged twice"
         )
     named = None if base else find_named([*save.base_names, *save.tokenizer_names], save)
     folder, config = _find_config(save, base, named, options, fallback)
@@ -234,7 +240,7 @@ def _report_derived(config: Config, source: Save, findings: Findings) -> None:
     )
     if source.base_model:
         findings.notes.append(
-            f"The run names {source.base_model} as its base; `--hf-config {source.base_model}` "
+            f"The run names '{source.base_model}' as its base; `--hf-config {source.base_model}` "
             "would use that model's config and tokenizer."
         )
     if source.settings.get("tokenizer_type") == "NullTokenizer":

@@ -223,7 +223,7 @@ def test_it_is_a_loss_that_verify_repeats_and_prune_respects(cli, tmp_path, out)
     source = tmp_path / "megatron"
     to_megatron(folder_of(ALIGNED) / "source", source)
     assert "It is quantised to FP8" in cli("convert", source, out, "--quantize", "fp8").out
-    assert "Differs: It is quantised to FP8" in cli("verify", out, "--source", source).out
+    assert "As converted: It is quantised to FP8" in cli("verify", out, "--source", source).out
     said = cli("prune", source, "--converted", out, "--yes", status=2)
     assert "--allow-lossy" in said.err and any(source.rglob("*.distcp"))
 

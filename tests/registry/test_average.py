@@ -151,8 +151,18 @@ def test_bad_options_are_refused(cli, run, out, flags, word):
     assert not out.exists()
 
 
+def test_a_forgotten_output_does_not_replace_the_last_save(cli, tmp_path):
+    saves = [model_folder(tmp_path / name, weights_at(step)) for step, name in enumerate("abc")]
+    before = (saves[-1] / "model.safetensors").read_bytes()
+    assert "last argument is the output" in cli("average", *saves, "--overwrite", status=2).err
+    assert (saves[-1] / "model.safetensors").read_bytes() == before
+    for _ in range(2):  # An earlier average may be replaced.
+        cli("average", *saves, tmp_path / "mean", "--overwrite")
+
+
 def test_no_source_is_ever_overwritten(cli, run):
     saves = sorted(run.iterdir())
-    assert "input" in cli("average", *saves, saves[0], "--overwrite", status=2).err
-    assert "already holds a model" in cli("average", *saves, status=2).err
+    assert "not an average" in cli("average", *saves, saves[0], "--overwrite", status=2).err
     assert_same(load_tensors(saves[0]), weights_at(10))
+    cli("average", *saves, run / "mean")
+    assert "input" in cli("average", *saves, *[run / "mean"] * 2, "--overwrite", status=2).err

@@ -97,6 +97,18 @@ def test_the_base_that_the_run_names_is_used(cli, tmp_path, out, monkeypatch, pl
     cli("verify", out, "--source", tmp_path / "runs/a")
 
 
+def test_an_adapter_is_not_merged_into_its_own_earlier_merge(refused, tmp_path):
+    base, merged = model_folder(tmp_path / "base"), tmp_path / "merged"
+    update = adapter_folder(tmp_path / "first", base_model_name_or_path="/elsewhere/base")
+    convert(tmp_path / "first", merged, base=base)
+    refused(tmp_path / "first", "--base", merged, words="merged twice")
+
+    more = adapter_folder(tmp_path / "second", base_model_name_or_path="/elsewhere/merged")
+    convert(tmp_path / "second", tmp_path / "both", base=merged)
+    wanted = expected(LLAMA)[Q] + update + more
+    np.testing.assert_allclose(load_tensors(tmp_path / "both")[Q], wanted, atol=1e-5)
+
+
 def test_a_base_that_is_not_at_hand_is_asked_for(refused, tmp_path):
     adapter_folder(tmp_path / "run", base_model_name_or_path="team/absent")
     refused(tmp_path / "run", words="--base team/absent")

@@ -45,7 +45,7 @@ def _show(facts: dict[str, Any]) -> None:
     if facts.get("pieces") == {}:
         say("No output tensor matches --pieces.")
     say(*(f"Note: {note}" for note in facts["notes"] if note not in facts["losses"]))
-    say(*(f"Differs: {loss}" for loss in facts["losses"]))
+    say(*(f"As converted: {loss}" for loss in facts["losses"]))
     say(*(f"Problem: {problem}" for problem in facts["problems"]))
     if not facts["problems"]:
         say("Nothing stops a conversion.")

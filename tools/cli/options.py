@@ -1,13 +1,13 @@
 """Turning the library's options into flags, and parsed flags back into options."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import BooleanOptionalAction, Namespace, _ActionsContainer
 from collections.abc import Collection
 from typing import Any
 
 from unshard.converters.options import flag_name, flags_of, keywords_for
 
 
-def add_options(parser: ArgumentParser, kind: Any, only: Collection[str] | None = None) -> None:
+def add_options(parser: _ActionsContainer, kind: Any, only: Collection[str] | None = None) -> None:
     """Add a flag for each field of an options class, or for the fields that `only` names."""
     for field, flag in flags_of(kind):
         name = flag_name(field.name)

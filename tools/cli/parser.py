@@ -2,13 +2,14 @@
 
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, HelpFormatter
 from collections.abc import Callable
+from dataclasses import fields
 from math import isfinite
 from typing import Any, NamedTuple
 
 from unshard.converters.options import ReadOptions, SourceOptions, WriteOptions
 from unshard.tools.cli.options import add_options
 
-_SOURCE = "a run's folder, one save, or the folder with the shards"
+_SOURCE = "a run's folder, one save, the folder with the shards, a URL or a Hub id"
 
 
 class _Command(NamedTuple):
@@ -68,13 +69,11 @@ def make_parser() -> ArgumentParser:
 def _convert(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("src", metavar="SRC", help=_SOURCE)
-    add(
-        "dst", metavar="DST", help="a new or empty folder, or a Hugging Face folder with no weights"
-    )
-    add_options(parser, ReadOptions)
-    add_options(parser, WriteOptions)
+    about = "a new or empty folder or URL, or a Hugging Face folder with no weights"
+    add("dst", metavar="DST", help=about)
     add("--all", action="store_true", help="convert each save of the run to a folder under DST")
     _choice_of_saves(parser)
+    _reading_and_writing(parser)
 
 
 def _average(parser: ArgumentParser) -> None:
@@ -90,8 +89,7 @@ def _average(parser: ArgumentParser) -> None:
     )
     either("--ema", type=float, metavar="DECAY", help="take an exponential moving average")
     _choice_of_saves(parser)
-    add_options(parser, ReadOptions)
-    add_options(parser, WriteOptions)
+    _reading_and_writing(parser)
 
 
 def _inspect(parser: ArgumentParser) -> None:
@@ -114,8 +112,18 @@ def _verify(parser: ArgumentParser) -> None:
     either("--against", metavar="OTHER", help="compare values with this model or checkpoint")
     add("--logits", action="store_true", help="also run the model in transformers")
     add("--text", metavar="FILE", help="run the model on this text (default: some English)")
-    add("--atol", type=_tolerance, default=0.0, help="the absolute tolerance for values")
-    add("--rtol", type=_tolerance, default=0.0, help="the relative tolerance for values")
+    add(
+        "--atol",
+        type=_tolerance,
+        default=0.0,
+        help="the absolute tolerance for values (default: 0)",
+    )
+    add(
+        "--rtol",
+        type=_tolerance,
+        default=0.0,
+        help="the relative tolerance for values (default: 0)",
+    )
     add(
         "--logits-atol",
         type=_tolerance,
@@ -191,13 +199,21 @@ def _verl(parser: ArgumentParser) -> None:
     add_options(parser, SourceOptions)
 
 
+def _reading_and_writing(parser: ArgumentParser) -> None:
+    of_source = {field.name for field in fields(SourceOptions)}
+    of_model = {field.name for field in fields(ReadOptions)} - of_source
+    add_options(parser.add_argument_group("which model to make"), ReadOptions, only=of_model)
+    add_options(parser.add_argument_group("how to read the checkpoint"), SourceOptions)
+    add_options(parser.add_argument_group("how to write the model"), WriteOptions)
+
+
 def _choice_of_saves(parser: ArgumentParser) -> None:
     parser.add_argument("--last", type=int, metavar="N", help="use only the run's last N saves")
     parser.add_argument(
         "--steps",
         metavar="FROM:TO:EVERY",
-        help="use only the saves from step FROM to step TO, one every EVERY steps; any part may "
-        "be left out",
+        help="use only the saves from step FROM to step TO whose step is a multiple of EVERY; any "
+        "part may be left out",
     )
 
 

@@ -23,7 +23,10 @@ def prune(args: Namespace) -> int:
         f"`unshard verify {model} --logits` before deleting the only checkpoint."
     )
     if not args.yes:
-        say(f"Nothing is deleted. --yes verifies the model and then deletes these {total}.")
+        say(
+            f"Nothing is deleted. --yes verifies the model and then deletes these {total}. If the "
+            "model was cast, quantised or merged, that also needs --allow-lossy."
+        )
         return 0
     if found.begun:
         say("An earlier run verified this model, and was stopped while it deleted these files.")

@@ -48,7 +48,7 @@ def show(result: Verification, most: int = _WORST) -> None:
         _show_logits(result.logits)
     say(*(f"Problem: {problem}." for problem in result.problems))
     say(*(f"Note: {note}" for note in result.notes))
-    say(*(f"Differs: {loss}" for loss in result.losses))
+    say(*(f"As converted: {loss}" for loss in result.losses))
     say(*(f"Not proven: {text}" for text in result.unproven))
     say("Verified." if result.ok else "Not verified.")
 
@@ -86,7 +86,10 @@ def _show_logits(logits: LogitCheck) -> None:
         measured = f"{logits.loss:.3f} (guessing: {logits.chance_loss:.3f})"
         say(f"Loss on {logits.tokens} tokens of text: {measured}.")
         if not logits.tokenized:
-            say("With no usable tokenizer, bytes stood in for tokens: that loss says little.")
+            say(
+                "That loss was not judged, since the model has no usable tokenizer. Copy the "
+                "tokenizer's files into the model's folder, and run this again."
+            )
     if logits.max_abs_diff is not None:
         say(f"Largest difference from the reference's logits: {logits.max_abs_diff:.3g}.")
     if logits.first_differing_layer:
