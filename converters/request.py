@@ -67,3 +67,5 @@ class Request:
     """The trainers whose own names for a model's tensors are known."""
     hub_names: bool = True
     """False to repeat a conversion whose record has version 1, which kept the stored names."""
+    for_servers: bool | None = None
+    """Whether to quantise experts that only servers can load. By default, `allow_mismatch` says."""

@@ -46,10 +46,10 @@ def open_as_recorded(
             fields[field.name] = value
     fields |= {name: value for name, value in vars(given).items() if value}
     fields |= {"lora": _lora_mode(folder), "allow_mismatch": True, "allow_lossy": True}
-    options = ReadOptions(**fields)
+    options, for_servers = ReadOptions(**fields), bool(made.get("allow_mismatch"))
     if record.sources:
         weights = [share.weight for share in record.sources]
-        return open_average(_averaged_saves(sources, record), weights, options, folder)
+        return open_average(_averaged_saves(sources, record), weights, options, folder, for_servers)
     if len(sources) > 1:
         raise UnshardError(
             f"{folder} is not an average. Give only the checkpoint it was made from."
@@ -60,6 +60,7 @@ def open_as_recorded(
         fallback_config=folder,
         use_spec=not unregistered,
         hub_names=not (unregistered and record.version == 1),
+        for_servers=for_servers,
     )
 
 

@@ -17,6 +17,7 @@ from unshard.converters.configs.hf_config import class_of
 from unshard.converters.gather.hf_forms import form_of, in_form
 from unshard.converters.hf_model import HfModel
 from unshard.converters.quant.scheme import Matrix, Scheme
+from unshard.converters.request import Request
 from unshard.converters.tensors.lazy import Tensors
 
 
@@ -35,12 +36,14 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def choose(scheme: Scheme, model: HfModel, is_preset: bool) -> tuple[Tensors, dict[str, Matrix]]:
+def choose(scheme: Scheme, model: HfModel, request: Request) -> tuple[Tensors, dict[str, Matrix]]:
     """Return the model's tensors, with quantised experts one by one, and the matrices to encode."""
     found = _candidates(scheme, model)
     reasons: list[str] = []
-    if is_preset:
-        chosen = _for_preset(scheme, model, found, reasons)
+    if request.quantize != "config":
+        given = request.for_servers
+        for_servers = model.findings.allow_mismatch if given is None else given
+        chosen = _for_preset(scheme, model, found, for_servers, reasons)
     else:
         chosen = _as_published(scheme, model, found)
     if not chosen:
@@ -150,7 +153,9 @@ def _as_published(scheme: Scheme, model: HfModel, found: _Candidates) -> set[str
     return chosen
 
 
-def _for_preset(scheme: Scheme, model: HfModel, found: _Candidates, reasons: list[str]) -> set[str]:
+def _for_preset(
+    scheme: Scheme, model: HfModel, found: _Candidates, for_servers: bool, reasons: list[str]
+) -> set[str]:
     """Take the scheme's own choice, less what a loader would get wrong. Add why to `reasons`."""
     chosen = set(scheme.preferred(found.links))
     _require_loadable_stacks(scheme, found, chosen)
@@ -158,7 +163,7 @@ def _for_preset(scheme: Scheme, model: HfModel, found: _Candidates, reasons: lis
     unread = (
         transformers.has_class(class_of(model.config)) and not scheme.transformers_reads_stacks()
     )
-    if unread and not model.findings.allow_mismatch:
+    if unread and not for_servers:
         why = (
             f"transformers cannot load this family's experts in {scheme}. For vLLM and SGLang, "
             "which can, give --allow-mismatch (allow_mismatch=True in Python)"

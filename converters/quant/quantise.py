@@ -27,7 +27,7 @@ def quantised(model: HfModel, request: Request) -> HfModel:
     findings, scheme = model.findings, _scheme(request)
     if scheme.published and request.dtype is None:
         model = _in_published_dtypes(model, scheme.published)
-    plain, matrices = choose(scheme, model, is_preset=request.quantize != "config")
+    plain, matrices = choose(scheme, model, request)
     log.debug("%d of the %d tensors are quantised to %s.", len(matrices), len(plain), scheme)
     tensors: Tensors = {}
     for name, tensor in plain.items():

@@ -80,6 +80,7 @@ def open_average(
     weights: Sequence[float],
     options: ReadOptions,
     fallback_config: StoragePath | None = None,
+    for_servers: bool | None = None,
 ) -> HfModel:
     """Return the lazy average of some saves, cast and quantised as the options ask."""
     # A save that has no config takes that of another, which it is compared with anyway.
@@ -91,7 +92,8 @@ def open_average(
         with about(save.checkpoint.path):
             models.append(replace(open_model(save, plain, fallback_config=fallback), replicas=()))
     mean = averaged(models, weights, partial(equal, workers=options.workers), findings_for(options))
-    model = in_output_form(mean, resolve(saves[-1], options, Findings(), fallback_config=fallback))
+    request = resolve(saves[-1], options, Findings(), fallback_config=fallback)
+    model = in_output_form(mean, replace(request, for_servers=for_servers))
     model.findings.refuse()
     return model
 

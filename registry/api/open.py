@@ -52,11 +52,12 @@ def plan_model(
     any_head: bool = False,
     use_spec: bool = True,
     hub_names: bool = True,
+    for_servers: bool | None = None,
 ) -> HfModel:
     """Return a save's model, without the costlier checks of `check_values`.
 
     Of the values, only a few are read, such as a tied head that must equal its embedding.
-    `hub_names` is a field of `Request`, and the other keywords are those of `resolve`.
+    `hub_names` and `for_servers` are fields of `Request`, and the other keywords are `resolve`'s.
     """
     findings = findings_for(options)
     save, options = with_inner_adapter(save, options)
@@ -68,7 +69,7 @@ def plan_model(
         any_head=any_head,
         use_spec=use_spec,
     )
-    request = replace(request, hub_names=hub_names)
+    request = replace(request, hub_names=hub_names, for_servers=for_servers)
     model = read_model(save, request, partial(equal, workers=options.workers), findings)
     check_lora_options(model, options)
     findings.refuse()

@@ -1,5 +1,6 @@
 """`verify`: comparing a converted model with its checkpoint, or with another model."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
@@ -35,6 +36,8 @@ from unshard.registry.api.open import as_list, open_model, open_save
 from unshard.registry.as_recorded import open_as_recorded
 from unshard.registry.plugins import registry
 from unshard.registry.record import Record, read_record
+
+_PLAIN_LIST = re.compile(r"quantization_config\.(ignore|ignored_layers|modules_to_not_convert) =")
 
 
 @dataclass
@@ -304,7 +307,14 @@ def _check_config(
     if record.version == 1 and digest and not edited and not options.hf_config:
         result.notes += (f"An earlier release wrote it, and {text}." for text in differences)
     else:
-        result.problems += differences
+        # Releases differ in how many names they list for each module that stays plain.
+        lists = [text for text in differences if digest and not edited and _PLAIN_LIST.search(text)]
+        result.problems += (text for text in differences if text not in lists)
+        if lists:
+            result.notes.append(
+                "Its config lists the plain modules otherwise than this release would. Convert it "
+                "again before you serve it with SGLang."
+            )
     # If the model was opened with the output's own config, only the record can show an edit.
     used = model.origin.config_folder
     if edited and not options.hf_config and used and same_place(used, folder):

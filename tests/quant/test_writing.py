@@ -189,7 +189,9 @@ def test_stacks_that_transformers_cannot_load_are_quantised_only_if_allowed(cli,
     assert "--allow-mismatch" in cli(*convert_case).out
     assert not any("visual" in name or "experts" in name for name in codes_in(out))
     assert {experts, "visual"} <= set(stated(out)["ignored_layers"])
+    cli("verify", out, "--source", folder_of(case) / "ckpt")
     cli(*convert_case, "--allow-mismatch", "--overwrite")
+    cli("verify", out, "--source", folder_of(case) / "ckpt")
     assert f"{experts}.1.up_proj.weight" in codes_in(out)
     convert(out, tmp_path / "plain", quantize="none")
     for stack in f"{experts}.down_proj", f"{experts}.gate_up_proj":
