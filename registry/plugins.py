@@ -39,7 +39,7 @@ class Registry:
     """The plugins' quantisation schemes. The built-in ones load when a model needs one."""
 
     def add(self, plugin: object, provider: str) -> None:
-        """Takes all that the plugin provides, or nothing."""
+        """Register everything that a plugin provides, or nothing if any of it is faulty."""
         # A manager for each, since one manager's call would stop at the first plugin that fails.
         manager = pluggy.PluginManager(GROUP)
         manager.add_hookspecs(Hooks)

@@ -20,7 +20,7 @@ class AccelerateFiles(Checkpoint):
     needs_spec = False
 
     def __init__(self, path: StoragePath, named: str = "") -> None:
-        """`named` is one of the files, which picks a model in a folder that holds several."""
+        """Open a folder. If it holds several models, `named` is a file of the one to read."""
         super().__init__(path)
         self._named = _FILE.fullmatch(named)
 

@@ -37,7 +37,7 @@ class TorchSave(Checkpoint):
     state_beside = "nothing"
 
     def __init__(self, path: StoragePath, named: str = "") -> None:
-        """`named` is the file to read, in a folder that may hold several."""
+        """Open a folder. If it holds several files, `named` is the one to read."""
         super().__init__(path)
         self._named = named
 
