@@ -96,7 +96,9 @@ def _towers(radio: Spec, prefix: str = "") -> tuple[Part, ...]:
     )
 
 
-def _family(name: str, hf_class: str, radio: Spec = _RADIO, **changes: Any) -> Spec:
+def _family(
+    name: str, hf_class: str, radio: Spec = _RADIO, projector: int = 20480, **changes: Any
+) -> Spec:
     """Return one of the families, which differ mainly in the name of their class."""
     in_llava = Naming(
         producers=("bridge-0.6",),
@@ -123,7 +125,7 @@ def _family(name: str, hf_class: str, radio: Spec = _RADIO, **changes: Any) -> S
             "vit_hidden_size": None,
             "vision_hidden_size": 1280,
             "downsample_ratio": 0.5,
-            "projector_hidden_size": 20480,
+            "projector_hidden_size": projector,
         },
         values={"sound": "sound_config or audio_config"},
         parts=_towers(radio),
@@ -151,6 +153,7 @@ NEMOTRON_H_OMNI = _family(
     "nemotron_h_omni",
     "NemotronH_Omni_Reasoning_V3",
     _RADIO.derive("radio", values={"embeds_video": "video_temporal_patch_size"}),
+    projector=4096,
     model_type="nemotron_h_omni",
     text=_TEXT,
     model=(

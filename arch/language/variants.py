@@ -23,9 +23,8 @@ class Variant(NamedTuple):
 
 @lru_cache(maxsize=256)
 def variants(spec: Spec) -> list[Variant]:
-    """Return every form of the family, starting with the form that the spec's own rules give."""
-    declared = *_declared_producers(spec), *_declared_producers(spec.language)
-    known = tuple(dict.fromkeys((*PRODUCERS, *declared)))
+    """Return every form of the family. If a producer builds the spec's own rules, that is first."""
+    known = _known_producers(spec)
     outer = _own_variants(spec, known)
     if spec.language is spec:
         return outer
@@ -37,6 +36,17 @@ def variants(spec: Spec) -> list[Variant]:
         for language in inner
         if (both := tuple(name for name in wrapper.producers if name in language.producers))
     ]
+
+
+def own_form(spec: Spec) -> Spec | None:
+    """Return the form that the spec's own rules give, if any producer builds that form.
+
+    None does if the wrapper's producers all have another naming for the language model.
+    """
+    first = variants(spec)[0]
+    outer = _own_variants(spec, _known_producers(spec))[0]
+    inner = _own_variants(spec.language, _known_producers(spec))[0]
+    return first.spec if {*outer.producers} & {*inner.producers} else None
 
 
 def without_release(producer: str) -> str:
@@ -58,6 +68,11 @@ def with_language(spec: Spec, language: Spec) -> Spec:
         return language
     text = spec.text.model_copy(update={"spec": with_language(spec.text.spec, language)})
     return spec.model_copy(update={"text": text})
+
+
+def _known_producers(spec: Spec) -> tuple[str, ...]:
+    declared = *_declared_producers(spec), *_declared_producers(spec.language)
+    return tuple(dict.fromkeys((*PRODUCERS, *declared)))
 
 
 def _declared_producers(spec: Spec) -> Iterator[str]:

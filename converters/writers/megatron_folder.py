@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from unshard.arch.language.variants import variants
+from unshard.arch.language.variants import own_form, variants
 from unshard.arch.megatron.modules import DECODER
 from unshard.arch.megatron.settings import ZERO_CENTERED
 from unshard.converters.configs.flags import advice
@@ -125,7 +125,7 @@ def _link_table(model: HfModel, producer: str | None, findings: Findings) -> tup
         )
     # The model was read by the spec's own rules. Most producers build exactly that form.
     link_table = model.link_table
-    if chosen.spec is not variants(spec)[0].spec:
+    if chosen.spec is not own_form(spec):
         shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
         link_table = link_table_for_hf(in_form(chosen.spec, hf_form), config, model.head, shapes)
     return link_table, producer or chosen.producers[0]

@@ -22,6 +22,8 @@ def _with_inner(spec):
 SPECS = {inner.name: inner for spec, _ in all_specs() for inner in _with_inner(spec)}
 OWN_CODE = {
     *("bailing_moe_v2", "deepseek", "internvl_chat", "kimi_k2", "kimi_vl", "mimo", "nemotron_nas"),
+    *("kimi_k3", "kimi_k3_text", "mimo_v2", "mimo_v2_text", "qwen3_asr_text"),
+    *("nemotron_omni", "nemotron_super_omni", "nemotron_vl"),
 }
 # Fields that transformers changes as it loads them, or reads from an outer config.
 REWRITTEN = {
@@ -31,7 +33,11 @@ REWRITTEN = {
     "qwen2_5_omni_text": ["tie_word_embeddings"],
     "qwen3_vl_moe_text": ["tie_word_embeddings"],
 }
-TYPES = {"qwen2_audio_text": "qwen2", "exaone4_5_text": "exaone4"}
+TYPES = {
+    "qwen2_audio_text": "qwen2",
+    "exaone4_5_text": "exaone4",
+    "minimax_m3_indexers": "minimax_m3_vl_text",
+}
 
 
 @pytest.mark.parametrize("name", sorted(SPECS.keys() - OWN_CODE))
@@ -68,6 +74,11 @@ UNDERIVED = {
     # ms-swift's arguments do not hold the model's sizes.
     **dict.fromkeys(packed("text-*swift*"), r"does not record .*hidden_size.*--hf-config"),
     **dict.fromkeys(packed("text-bailing*", "text-gemma4*", "text-mimo*"), "does not follow"),
+    **dict.fromkeys(
+        packed("text-beam*", "text-deepseekv4-ep2*", "text-step35*"), "does not follow"
+    ),
+    "text-deepseekv4-swift-ep2": "nor its run's arguments",
+    **dict.fromkeys(packed("text-qwen35*-hybrid*"), "does not record rope_scaling"),
     "text-qwen3next-slime-tp2": "layer_types",
     "text-ernie45moe-tp2-ep2": "moe_router_score_function",
 }

@@ -117,7 +117,9 @@ def test_transformers_reproduces_megatrons_logits(trained, tmp_path, name):
 def test_a_reward_model_scores_the_last_token_but_for_its_bias(trained, out, family):
     folder, logits = trained[0] / f"{family} critic", trained[1][f"{family} critic"]
     convert(folder / "dist", out / "critic", hf_config=folder)
-    report = convert(folder / "dist", out / "reward", hf_config=folder, head="sequence")
+    report = convert(
+        folder / "dist", out / "reward", hf_config=folder, head="sequence", allow_lossy=True
+    )
     bias = float(load_tensors(out / "critic")["score.bias"][0])
     assert_close(hf_logits(out / "reward") + bias, logits[:, -1])
     assert any("bias is left out" in note for note in report.notes)
@@ -155,10 +157,10 @@ def test_mtp_layers_are_written_as_the_hub_has_them(trained, out, family):
 
 
 @pytest.mark.parametrize("family", SIGMOID)
-def test_the_router_bias_stays_fp32_under_a_cast(trained, out, family):
+def test_the_router_stays_fp32_under_a_cast(trained, out, family):
     convert(trained[0] / family / "dist", out, hf_config=trained[0] / family, dtype="bfloat16")
     for name, tensor in load_tensors(out).items():
-        assert tensor.dtype.name == ("float32" if "e_score_correction" in name else "bfloat16")
+        assert tensor.dtype.name == ("float32" if ".mlp.gate." in name else "bfloat16")
 
 
 @pytest.mark.parametrize("family", TINY)

@@ -96,11 +96,6 @@ def flip(path, at, bit):
     path.write_bytes(data)
 
 
-def differs(got, wanted):
-    gaps = (abs(got[name].astype(float) - wanted[name].astype(float)).max() for name in wanted)
-    return got.keys() != wanted.keys() or max(gaps) > 1e-4
-
-
 def test_a_cut_file_is_named_unless_no_weight_needs_it(trial):
     refusals = 0
     for path in trial.shards:
@@ -129,18 +124,22 @@ def test_a_bit_flipped_in_the_structure_never_gives_a_wrong_model(trial):
             trial.refusal_or_right_model(path)
 
 
-def test_a_bit_flipped_in_a_weight_is_caught_by_verify(trial, cli):
+def test_a_bit_flipped_in_a_weight_is_caught_by_convert_and_by_verify(trial, cli):
+    sound, _ = trial.convert()
+    base = ["--base", trial.copy / "base"] if (trial.copy / "base").exists() else []
     for _ in range(50):
         path = trial.random.choice(trial.shards)
         if not (positions := sorted(tensor_bytes(trial.sound[path]))):
             continue
         flip(path, trial.random.choice(positions), 6)
-        out, _ = trial.convert()
-        if out and differs(load_tensors(out), expected(trial.case)):
-            base = ["--base", trial.copy / "base"] if (trial.copy / "base").exists() else []
-            result = cli("verify", out, "--source", trial.copy / "ckpt", *base, status=1)
-            assert f"{path}: " in result.out + result.err
-            assert "checksum" in result.out + result.err
+        out, message = trial.convert()
+        if out:  # The bit belongs to the optimizer, or to something else that is not read.
+            assert_converted(out, trial.case)
+        else:  # Where another rank holds a copy, comparing the two finds the damage first.
+            verified = cli("verify", sound, "--source", trial.copy / "ckpt", *base, status=None)
+            assert verified.status
+            for said in message, verified.out + verified.err:
+                assert "ranks' copies" in said or ("checksum" in said and f"{path}: " in said)
             return
         trial.repair(path)
     pytest.fail("no flip reached a weight")
