@@ -21,6 +21,7 @@ from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents, gather, is_quantised
 from unshard.converters.gather.hf_forms import choose_form
 from unshard.converters.hf_model import HfModel, Origin
+from unshard.converters.passes.assemble import assemble, gaps
 from unshard.converters.passes.cast import cast_all
 from unshard.converters.passes.choose_head import choose_head
 from unshard.converters.passes.completeness import check_counts
@@ -30,7 +31,6 @@ from unshard.converters.passes.inner_model import WholeModel
 from unshard.converters.passes.norm_offsets import report_conventions
 from unshard.converters.passes.tying import settle_tying, ties_head, without_copies
 from unshard.converters.passes.weights_beside import with_weights_beside
-from unshard.converters.passes.with_base import assemble, gaps
 from unshard.converters.quant.dequantise import (
     decoded,
     holds_adapters,
