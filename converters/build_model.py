@@ -118,7 +118,7 @@ def build_model(
     """
     model = _assembled(checkpoint, request, equal, findings)
     settings, adapters, adapter = request.lora_settings, [], None
-    with findings.problems.noted():
+    with findings.problems.collecting():
         adapters = lora.find(model, checkpoint, settings, request.lora)
         adapted = len(adapters) + len(checkpoint.tokens)
         model = replace(model, origin=_origin(checkpoint, request, adapted))
@@ -193,7 +193,7 @@ def _assembled(checkpoint: Contents, request: Request, equal: Equal, findings: F
     stays_quantised = checkpoint.catalogue.quantization and is_quantised(checkpoint.body)
     if not (request.spec or stays_quantised):
         kept = "keep their names"
-        if checkpoint.hub.known:
+        if checkpoint.hf_names.known:
             tensors = None if "auto_map" in config else class_tensors(class_of(config), config)
             is_checked = tensors and tensors.has_usual_parts
             kept = "have the Hub's names" if is_checked else "are taken to have transformers' names"
@@ -227,7 +227,7 @@ def _origin(checkpoint: Contents, request: Request, adapted: int) -> Origin:
         architecture=request.spec.name if request.spec else None,
         producers=checkpoint.producer_spec.producers if checkpoint.producer_spec else (),
         settings=catalogue.settings,
-        parallel_sizes=catalogue.layout,
+        parallel_sizes=catalogue.parallel_sizes,
         dtypes=dict(dtypes.most_common()),
         adapted=adapted,
         dequantised=tuple(n for each in checkpoint.with_base for n in each.catalogue.dequantised),

@@ -17,7 +17,7 @@ class Problems(list[str]):
     """Reasons to refuse, which no flag overrides."""
 
     @contextmanager
-    def noted(self, about: str = "") -> Iterator[None]:
+    def collecting(self, about: str = "") -> Iterator[None]:
         """Record an `UnshardError` that the block raises, and go on after the block."""
         try:
             yield

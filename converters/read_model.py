@@ -37,7 +37,7 @@ def read_model(save: Save, request: Request, equal: Equal, findings: Findings) -
     """
     saves = [save, request.base] if request.base else [save]
     model = None
-    with gc_paused(), findings.problems.noted():
+    with gc_paused(), findings.problems.collecting():
         # The versions are taken before anything is read, so that any later change shows.
         listed = versions({path for each in saves for path in _files_around(each)})
         catalogue = _catalogue(save, request, findings)
@@ -46,7 +46,7 @@ def read_model(save: Save, request: Request, equal: Equal, findings: Findings) -
             equal = unread
         model = _model_of(catalogue, base, request, equal, findings)
         model = _with_origin(_with_files(model, save, request), saves, request, listed)
-    with findings.problems.noted():
+    with findings.problems.collecting():
         _compare_with_runs(model, saves, request, findings)
     if findings.problems:
         findings.refuse()
@@ -73,7 +73,7 @@ def _catalogue(save: Save, request: Request, findings: Findings) -> Catalogue:
         "%s is in the %s format, with the parallel sizes %s.",
         save.checkpoint.path,
         save.checkpoint.format,
-        catalogue.layout,
+        catalogue.parallel_sizes,
     )
     return catalogue
 

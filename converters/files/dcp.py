@@ -166,7 +166,7 @@ class Dcp:
         """
         tensors, metadata = {}, self._metadata_paths[0]
         for key in keys:
-            with problems.noted(f"{metadata}: {key}"), well_formed("tensor"):
+            with problems.collecting(f"{metadata}: {key}"), well_formed("tensor"):
                 tensors[key] = self._declared(key)
         known, copies = len(problems), []
         chunks: dict[str, dict[Shape, Chunk]] = {key: {} for key in tensors}
@@ -175,7 +175,7 @@ class Dcp:
                 copies.append(ChunkCopy(key, _as_tensor(kept), _as_tensor(chunk)))
         if len(problems) == known:
             for key, whole in tensors.items():
-                with problems.noted(f"{metadata}: {key}"):
+                with problems.collecting(f"{metadata}: {key}"):
                     tensors[key] = _placed(whole, chunks.pop(key))
         return tensors, copies
 
@@ -205,7 +205,7 @@ class Dcp:
             for name, file in self._files.items():
                 rows = zip(file.starts, file.sizes, file.keys, file.corners)
                 if wanted := sorted(compress(rows, map(tensors.__contains__, file.keys))):
-                    with problems.noted(str(self._paths[name])):
+                    with problems.collecting(str(self._paths[name])):
                         yield Wanted(self._paths[name], _end(file), wanted)
 
         found = read_chunks(files(), problems)
@@ -232,7 +232,7 @@ class Dcp:
             if key in tensors
         }
         for _, fetch in read_ahead(lambda n: read_pieces(self._paths[n], starts[n]), starts):
-            with problems.noted():
+            with problems.collecting():
                 for key, corner, piece in fetch():
                     blob = piece.pieces[0].store if piece.pieces else None
                     if key in tensors and isinstance(blob, Blob):

@@ -55,7 +55,9 @@ def from_keys(stored: Catalogue, producer_spec: ProducerSpec, findings: Findings
         _put_adapters_in_order(whole.tensors, joined, producer_spec)
         _check_sections_were_apart(whole.tensors, joined, producer_spec, findings)
         _check_not_fully_sharded(whole.tensors, producer_spec, findings)
-        whole.layout = _tp_sizes_in_chunks(whole.tensors, producer_spec) | stored.layout
+        whole.parallel_sizes = (
+            _tp_sizes_in_chunks(whole.tensors, producer_spec) | stored.parallel_sizes
+        )
     return whole
 
 

@@ -37,7 +37,7 @@ class Contents:
 
     catalogue: Catalogue
     """The source's catalogue, with the shards of each tensor joined."""
-    hub: HfNames
+    hf_names: HfNames
     producer_spec: ProducerSpec | None = None
     """The form of a Megatron model, whose body has Megatron's names. Any other has the Hub's."""
     body: Tensors = field(default_factory=dict)
@@ -115,7 +115,7 @@ def gather(
     bare = unwrap(catalogue)
     contents = Contents(
         catalogue=catalogue,
-        hub=HfNames.of(spec, config) if producer_spec else HfNames(),
+        hf_names=HfNames.of(spec, config) if producer_spec else HfNames(),
         producer_spec=producer_spec,
         body=bare.body,
         factors=bare.factors,
@@ -193,12 +193,12 @@ def _give_hub_names(
         contents.body, contents.left_out = from_trainer(
             contents.body, trainer, spec, config, findings
         )
-    contents.hub = hub = HfNames.of(spec, config, list(contents.body))
+    contents.hf_names = hf_names = HfNames.of(spec, config, list(contents.body))
     recent = not str(config.get("transformers_version")).startswith("4.")
     in_memory = recent and not (contents.catalogue.exported or trainer)
     body = _with_base_prefix(contents.body, spec, config)
-    contents.body = hub.tensors(body, in_memory, contents.left_out, findings.notes)
-    contents.saved = set(map(hub.on_hub, contents.saved))
+    contents.body = hf_names.tensors(body, in_memory, contents.left_out, findings.notes)
+    contents.saved = set(map(hf_names.on_hub, contents.saved))
 
 
 def _with_base_prefix(body: Tensors, spec: Spec | None, config: Config) -> Tensors:
@@ -223,14 +223,14 @@ def _embedding_and_head_names(
     if spec:
         return {role: link.hf for role, link in linking.roles(spec, config, "lm").items()}
     facts = transformers.facts(class_of(config), config.get("model_type"))
-    if not (facts and facts.embedding and contents.hub.known):
+    if not (facts and facts.embedding and contents.hf_names.known):
         return {}
-    embedding = contents.hub.on_hub(facts.embedding)
+    embedding = contents.hf_names.on_hub(facts.embedding)
     froze_embedding = contents.catalogue.only_trained and any(
         name.startswith(embedding.partition(".")[0]) for name in contents.body
     )
     if embedding in contents.body or contents.adapter_only or froze_embedding:
-        return {"embedding": embedding, "lm_head": contents.hub.on_hub(facts.head or "")}
+        return {"embedding": embedding, "lm_head": contents.hf_names.on_hub(facts.head or "")}
     if "auto_map" in config or "auto_map" in language_config(config):
         return {}  # The model's own code may name its tensors otherwise.
     raise UnshardError(

@@ -45,9 +45,9 @@ ShardsByName = dict[tuple[str, PipelineStage], list[Shard]]
 def join_ranks(stored: Catalogue, producer_spec: ProducerSpec, findings: Findings) -> Catalogue:
     """Return a catalogue that has each tensor of the ranks' chunks whole, under its global name.
 
-    `stored.layout` has the parallel sizes that the run recorded. The chunks show the others.
+    `stored.parallel_sizes` has the parallel sizes that the run recorded. The chunks show the others.
     """
-    chunks, recorded = _with_axes_told_apart(stored, producer_spec), stored.layout
+    chunks, recorded = _with_axes_told_apart(stored, producer_spec), stored.parallel_sizes
     sizes = {
         axis: recorded.get(axis) or 1 + max(getattr(chunk, axis) for chunk in chunks)
         for axis in ("tp", "pp", "vpp", "ep")
@@ -66,10 +66,12 @@ def join_ranks(stored: Catalogue, producer_spec: ProducerSpec, findings: Finding
             "config."
         )
     log.debug("joining %d chunks with the parallel sizes %s", len(chunks), sizes)
-    whole = replace(stored, tensors={}, chunks=[], layout=sizes, replicas=list(stored.replicas))
+    whole = replace(
+        stored, tensors={}, chunks=[], parallel_sizes=sizes, replicas=list(stored.replicas)
+    )
     joiner = _TensorJoiner(shards, producer_spec, stored.settings, whole.replicas)
     for (name, _), held in shards.items():
-        with findings.problems.noted(name):
+        with findings.problems.collecting(name):
             in_order = _in_rank_order(name, held, sizes, "etp" in recorded, whole.replicas)
             tensor = joiner.join(name, in_order)
             if (kept := whole.tensors.setdefault(name, tensor)) is not tensor:

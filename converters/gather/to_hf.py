@@ -35,7 +35,7 @@ def link_table_of(source: Contents, spec: Spec, config: Config, head: HeadKind) 
     # A tower with no spec has whatever tensors are stored, or are adapted by a stored adapter.
     for name, shape in (_adapted_shapes(source) | shapes).items():
         if name not in producer_spec.links and (part := producer_spec.part_of(name)):
-            hf = source.hub.on_hub(part.hf + name.removeprefix(part.megatron))
+            hf = source.hf_names.on_hub(part.hf + name.removeprefix(part.megatron))
             links.append(part.link(name, hf, shape))
     return LinkTable(spec, links, source.catalogue.settings)
 

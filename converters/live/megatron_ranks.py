@@ -94,7 +94,7 @@ def survey(shares: Sequence[Share], fields: Mapping[str, Any]) -> Survey:
     packages = sorted({module for _, facts in read.values() for module in facts["packages"]})
     catalogue = Catalogue(
         naming="megatron",
-        layout=read[shares[0][1]][1]["sizes"],
+        parallel_sizes=read[shares[0][1]][1]["sizes"],
         settings=settings_of(fields, packages),
         producer=run_args.producer_of(packages),
     )

@@ -106,7 +106,7 @@ def make_plan(
 
     given, spec, settings = request.config, request.spec, found.catalogue.settings
     request = replace(request, lora_settings=replace(request.lora_settings, alphas=found.alphas))
-    with findings.problems.noted():
+    with findings.problems.collecting():
         if spec:
             request = replace(request, config=following_the_run(spec, given, settings, findings))
             compare_with_run(spec, request.config, settings, findings, but=TIED)

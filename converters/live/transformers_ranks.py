@@ -125,7 +125,7 @@ def _place_on(mesh: Any, meshes: dict[int, int], local: Local) -> int:
 
 def survey(shares: Sequence[Share]) -> Survey:
     """Make a catalogue of whole tensors. The ranks that hold one shard form a replica group."""
-    catalogue = Catalogue(naming="hf", layout={"world": len(shares)})
+    catalogue = Catalogue(naming="hf", parallel_sizes={"world": len(shares)})
     found, names = Survey(catalogue=catalogue, shares=shares), dict[str, None]()
     # Ranks give different descriptions if they are stages of a pipeline.
     stages: dict[bytes, dict[int, Place]] = defaultdict(dict)

@@ -42,17 +42,17 @@ def find(
     adapters: list[Adapter] = []
     if checkpoint.producer_spec:
         for module, factors in checkpoint.factors.items():
-            with problems.noted(f"the adapter on {module}"):
+            with problems.collecting(f"the adapter on {module}"):
                 adapters += megatron_adapters(module, factors, model)
     else:
         stacks = stacks_of(model)
         adapters = _peft_adapters(checkpoint, model, stacks, settings, problems)
         adapters = _with_doubled_alphas([_oriented(each, run) for each in adapters], settings)
     for adapter in adapters:
-        with problems.noted():
+        with problems.collecting():
             _check_shape(adapter, model, checkpoint, run)
     del problems[_SHOWN:]
-    with problems.noted():
+    with problems.collecting():
         adapters = [_with_alpha(adapter, checkpoint, settings) for adapter in adapters]
     problems.refuse()
     if not checkpoint.producer_spec:
@@ -89,11 +89,11 @@ def _peft_adapters(
         if holder in stacks:
             wrappers[holder][module] = factors
         else:
-            with problems.noted(f"the adapter on {module}"):
+            with problems.collecting(f"the adapter on {module}"):
                 adapters += _on_module(module, factors, model)
     for holder, own in wrappers.items():
         known = len(problems)
-        with problems.noted(f"the adapter on {holder}"):
+        with problems.collecting(f"the adapter on {holder}"):
             adapters += split_stacks(own, stacks[holder], model, settings)
         if len(problems) > known:
             break  # Every other layer would repeat the message.

@@ -25,7 +25,7 @@ def merge_tokens(checkpoint: Contents, settings: LoraSettings, tied: bool) -> No
     indexes = token_indexes(checkpoint, settings)
     if not indexes or checkpoint.lacks_base:
         return
-    names = {checkpoint.hub.on_hub(f"{module}.weight"): module for module in indexes}
+    names = {checkpoint.hf_names.on_hub(f"{module}.weight"): module for module in indexes}
     embedding, head = (checkpoint.heads.names.get(role, "") for role in ("embedding", "lm_head"))
     # A tied head follows the embedding, unless it has tokens of its own or was trained whole.
     trained_apart = head in checkpoint.saved or is_saved(head, settings)
@@ -64,7 +64,7 @@ def token_indexes(checkpoint: Contents, settings: LoraSettings) -> dict[str, lis
     if not stated or not (modules or checkpoint.factors):
         return {}
     head = checkpoint.heads.names.get("lm_head")
-    inputs = [each for each in modules if checkpoint.hub.on_hub(f"{each}.weight") != head]
+    inputs = [each for each in modules if checkpoint.hf_names.on_hub(f"{each}.weight") != head]
     indexes: dict[str, Any] = {}
     if isinstance(stated, dict):
         for target, ids in stated.items():

@@ -70,7 +70,7 @@ def _by_spec(
         spec=spec,
         head=head,
         roles=roles,
-        names=own.hub,
+        names=own.hf_names,
         link_table=link_table,
         findings=findings,
     )
@@ -169,7 +169,7 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
     base = own.base
     roles = _roles(own, base or own, head)
     renamed = {}
-    if base and not own.hub.known:
+    if base and not own.hf_names.known:
         adapted = (f"{module}.weight" for module in own.factors)
         renamed = _counterparts([*own.body, *adapted], [*base.body, roles["lm_head"]])
 
@@ -186,7 +186,7 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
     if base:
         base.hf_tensors = from_base = named(base)
         strays = [name for name in own.body if renamed.get(name, name) not in base.body]
-        if not own.hub.known:
+        if not own.hf_names.known:
             # A model with its own code may add a module to its base, as LLaVA adds a projector.
             added = {t for tensors in own.catalogue.beside.values() for t in tensors.values()}
             strays = [name for name in strays if own.body[name] not in added]
@@ -208,7 +208,7 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
         spec=None,
         head=head,
         roles=roles,
-        names=replace(own.hub, in_base=renamed),
+        names=replace(own.hf_names, in_base=renamed),
         findings=findings,
     )
 

@@ -157,7 +157,7 @@ def _shrunk(rows: int, kept: int, source: Contents, request: Request, findings: 
             f"resizing it to the tokenizer: vocab_size is now {rows}."
         )
         return rows
-    if not request.spec and source.hub.known:  # A spec refuses the embedding by its shape.
+    if not request.spec and source.hf_names.known:  # A spec refuses the embedding by its shape.
         text = f"the config's vocab_size is {kept}, but the embedding has only {rows} rows"
         findings.mismatch(text, "vocab_size")
     return kept
@@ -194,7 +194,7 @@ def _unpadded(rows: int, kept: int, source: Contents, request: Request, findings
 def _pads_to(tokens: int, rows: int, source: Contents) -> bool:
     """Return whether Megatron would pad this many tokens to this many rows."""
     run = source.catalogue.settings
-    tp = run.get("tensor_model_parallel_size") or source.catalogue.layout.get("tp", 1)
+    tp = run.get("tensor_model_parallel_size") or source.catalogue.parallel_sizes.get("tp", 1)
     # Without a record, the multiple may have been the largest power of two that divides the rows.
     multiple = run.get("make_vocab_size_divisible_by") or gcd(rows, 1 << 32)
     return isinstance(multiple, int) and isinstance(tp, int) and rows - tokens < multiple * tp

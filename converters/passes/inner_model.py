@@ -58,37 +58,40 @@ class WholeModel:
     """The names of the model that a run started from."""
 
     def __init__(self, base: Contents) -> None:
-        self._base, self._hub = base, base.hub
+        self._base, self._hf_names = base, base.hf_names
 
     @cached_property
     def _names(self) -> set[str]:
-        base, hub = self._base, self._hub
+        base, hf_names = self._base, self._hf_names
         if not base.producer_spec:
             return {*base.body, *base.heads.names.values()}
-        assert hub.spec is not None
-        towers = (f"{part.hf}." for part in hub.spec.parts if part.hf and not part.spec)
-        return {*(link.hf for link in linking.sample(hub.spec, hub.config) if link.hf), *towers}
+        assert hf_names.spec is not None
+        towers = (f"{part.hf}." for part in hf_names.spec.parts if part.hf and not part.spec)
+        return {
+            *(link.hf for link in linking.sample(hf_names.spec, hf_names.config) if link.hf),
+            *towers,
+        }
 
     @cached_property
     def _roots(self) -> dict[str, str]:
         """The name in memory of each root that the Hub's names have."""
         examples = {root_of(name): name for name in self._names}
-        return {root: root_of(self._hub.in_memory(name)) for root, name in examples.items()}
+        return {root: root_of(self._hf_names.in_memory(name)) for root, name in examples.items()}
 
     def has(self, name: str) -> bool:
         """Tell whether the base has a tensor, which may be named as an inner model names it."""
-        return self._hub.on_hub(with_root(name, self.moves([name]))) in self._names
+        return self._hf_names.on_hub(with_root(name, self.moves([name]))) in self._names
 
     def has_room_for(self, names: Iterable[str]) -> bool:
         """Tell whether the base has the root of each name. A class of unknown parts has any."""
-        return not self._hub.known or all(self._counterparts(names).values())
+        return not self._hf_names.known or all(self._counterparts(names).values())
 
     def moves(self, names: Iterable[str]) -> dict[str, str]:
         """Return the whole model's root for each root of `names`, if they are an inner model's.
 
         They are if some root is foreign to the whole model, and each has a single counterpart.
         """
-        found = self._counterparts(names) if self._hub.known else {}
+        found = self._counterparts(names) if self._hf_names.known else {}
         is_inner = found.keys() - self._roots.keys() - set(self._roots.values())
         if not is_inner or not all(found.values()):
             return {}
@@ -99,7 +102,7 @@ class WholeModel:
         """Map each root to the base's root in memory that has the same last step, or to ""."""
         found = {}
         for root, name in {root_of(name): name for name in names}.items():
-            if known := self._roots.get(root_of(self._hub.on_hub(name))):
+            if known := self._roots.get(root_of(self._hf_names.on_hub(name))):
                 found[root] = known
             elif root not in _NEW_HEADS:
                 alike = {own for own in self._roots.values() if _last(own) == _last(root)}

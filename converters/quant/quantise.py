@@ -31,7 +31,7 @@ def quantised(model: HfModel, request: Request) -> HfModel:
     log.debug("%d of the %d tensors are quantised to %s.", len(matrices), len(plain), scheme)
     tensors: Tensors = {}
     for name, tensor in plain.items():
-        with findings.problems.noted():
+        with findings.problems.collecting():
             tensors |= scheme.encode(matrices[name]) if name in matrices else {name: tensor}
     findings.problems[:] = list(dict.fromkeys(findings.problems))[:_MOST_PROBLEMS]
     findings.problems.refuse()

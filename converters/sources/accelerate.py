@@ -70,7 +70,7 @@ class AccelerateFiles(Checkpoint):
         if catalogue.problems:
             catalogue.problems.insert(
                 0,
-                f"{self.path} has no file for rank {catalogue.layout['world']}, and the others do "
+                f"{self.path} has no file for rank {catalogue.parallel_sizes['world']}, and the others do "
                 "not make whole tensors. Gather the files of all ranks of one save.",
             )
         return catalogue

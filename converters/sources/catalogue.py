@@ -53,7 +53,7 @@ class Catalogue:
 
     naming: Literal["megatron", "hf"]
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
-    layout: dict[str, int] = field(default_factory=dict)
+    parallel_sizes: dict[str, int] = field(default_factory=dict)
     """The parallel sizes of the run, as far as the files show them."""
     replicas: list[Replica] = field(default_factory=list)
     problems: Problems = field(default_factory=Problems)

@@ -80,7 +80,7 @@ class DeepSpeedZero(Checkpoint):
         catalogue = Catalogue(naming="hf", others=model.others)
         if ranks:
             catalogue.others += other_weights_in_file(self._by_rank("optim")[0], "optimizer")
-            catalogue.layout = {"world": len(ranks), "zero_stage": ranks[0].stage}
+            catalogue.parallel_sizes = {"world": len(ranks), "zero_stage": ranks[0].stage}
             # Stage 1 never saves frozen parameters apart, so their absence shows nothing there.
             catalogue.excludes_frozen = ranks[0].stage > 1 and model.frozen is None
         with about(self.path):
@@ -164,7 +164,7 @@ def _read_all(paths: dict[int, StoragePath], read: Callable[[StoragePath], T]) -
     """Read each rank's file, and report the faults of all files at once."""
     problems, found = Problems(), {}
     for rank, fetch in read_ahead(lambda rank: read(paths[rank]), sorted(paths)):
-        with problems.noted():
+        with problems.collecting():
             found[rank] = fetch()
     problems.refuse()
     return found

@@ -60,7 +60,7 @@ class FsdpShards(Checkpoint):
             if (
                 file[1] != "model"
                 and int(file[3]) == 0
-                and int(file[2]) == catalogue.layout["world"]
+                and int(file[2]) == catalogue.parallel_sizes["world"]
             ):
                 catalogue.others += other_weights_in_file(self.path / file[0], under=file[1])
         return catalogue

@@ -61,7 +61,7 @@ class HfFolder(Checkpoint):
                 raise UnshardError("it has no usable weight_map. Copy it again.")
             paths = {name: inside(self.path, name) for name in sorted(set(listed.values()))}
         for name, path in paths.items():
-            with catalogue.problems.noted():
+            with catalogue.problems.collecting():
                 tensors = read_tensors(path)
                 if stray := [key for key in tensors if listed.get(key) != name]:
                     raise UnshardError(f"{index} does not list {listing(stray)} under {name}.")

@@ -62,7 +62,7 @@ class PlainDcp(Checkpoint):
             own, _ = without_prefix(keys, hints)
         log.debug("%s: the model is the dict under %r", self.path, outer)
         names = {keys[stored]: name for stored, name in own.items()}
-        catalogue = Catalogue(naming="hf", layout={"files": self._dcp.shard_count})
+        catalogue = Catalogue(naming="hf", parallel_sizes={"files": self._dcp.shard_count})
         catalogue.add_from_dcp(self._dcp, names)
         catalogue.others = other_weights_in_dcp(self._dcp, names)
         return catalogue

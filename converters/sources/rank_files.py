@@ -67,7 +67,7 @@ class RankFiles(Checkpoint):
     def _settings(self) -> Mapping[str, Any]:
         problems = Problems()
         for path in self._paths.values():
-            with problems.noted(), open_torch(path) as file, well_formed("checkpoint"):
+            with problems.collecting(), open_torch(path) as file, well_formed("checkpoint"):
                 # Refuse a model that cannot be read now, before the user is asked for a config.
                 _state_dicts(file.root)
                 return run_args.from_args(file.root.get("args")) if type(file.root) is dict else {}
@@ -84,7 +84,7 @@ class RankFiles(Checkpoint):
         problems, files, others = Problems(), [], dict[str, None]()
         archives = read_ahead(read_archive, self._paths.values())
         for numbers, (path, fetch) in zip(self._paths, archives, strict=True):
-            with problems.noted():
+            with problems.collecting():
                 archive = fetch()
                 with about(path), well_formed("checkpoint"):
                     file = TorchFile(archive)
@@ -106,7 +106,7 @@ class RankFiles(Checkpoint):
         axes = ("tp", "ep") if two and stated.get("pp") == 1 else ("tp", "pp", "ep")
         return Catalogue(
             naming="megatron",
-            layout=stated,
+            parallel_sizes=stated,
             others=list(others),
             pp_may_be_ep=two and "pp" not in stated,
             chunks=[

@@ -66,19 +66,19 @@ class _Join(NamedTuple):
 
 def read_ranks(paths: Sequence[StoragePath]) -> Catalogue:
     """List the whole tensors that these files, one for each rank, hold between them."""
-    catalogue = Catalogue(naming="hf", layout={"world": len(paths)})
+    catalogue = Catalogue(naming="hf", parallel_sizes={"world": len(paths)})
     held: dict[str, _Parts] = defaultdict(_Parts)
     state_dicts = StateDicts()
     with gc_paused():
         for path, fetch in read_ahead(read_archive, paths):
-            with catalogue.problems.noted():
+            with catalogue.problems.collecting():
                 archive = fetch()
                 with about(path), well_formed("state dict"):
                     _read_rank(TorchFile(archive, state_dicts.loads), len(paths), held)
         catalogue.problems.refuse()
         joins: dict[tuple[int, ...], _Join] = {}
         for name, parts in held.items():
-            with catalogue.problems.noted(name):
+            with catalogue.problems.collecting(name):
                 if (kind := tuple(map(id, parts.like))) not in joins:
                     if len(joins) >= _MOST_JOINS:
                         joins.clear()

@@ -52,15 +52,15 @@ class ShardedSafetensors(Checkpoint):
                 "Keep the files of one."
             )
         ranks = {int(file["rank"]) for file in found}
-        catalogue = Catalogue(naming="hf", layout={"world": max(ranks)})
+        catalogue = Catalogue(naming="hf", parallel_sizes={"world": max(ranks)})
         pieces: dict[str, list[tuple[Shape, LazyTensor]]] = defaultdict(list)
         for _, fetch in read_ahead(read_pieces, self.files()):
-            with catalogue.problems.noted():
+            with catalogue.problems.collecting():
                 for name, corner, piece in fetch():
                     pieces[name].append((corner, piece))
         catalogue.problems.refuse()
         for name, own in pieces.items():
-            with catalogue.problems.noted(name):
+            with catalogue.problems.collecting(name):
                 catalogue.tensors[name] = _whole(name, own, catalogue.replicas)
         with about(self.path):
             if catalogue.problems and (absent := set(range(1, max(ranks))) - ranks):

@@ -50,11 +50,11 @@ def inspect(src: Location, *, pieces: str | None = None, **options: Any) -> Fact
     facts: Facts = {"path": text_of(src), **dict.fromkeys(_UNKNOWN)}
     facts |= {"layout": {}, "sizes": {}, "dtypes": {}, "families": [], "notes": [], "losses": []}
     findings = opening.findings_for(given)
-    with problems.noted():
+    with problems.collecting():
         save = opening.open_save(src)
         facts |= _of_run(save)
         request = model = None
-        with problems.noted():
+        with problems.collecting():
             save, reading = opening.with_inner_adapter(save, _with_family(save, given, facts))
             request = resolve(save, reading, findings)
             spec = request.spec
@@ -98,7 +98,7 @@ def _with_family(save: Save, options: ReadOptions, facts: Facts) -> ReadOptions:
 
 def _check_readable(request: Request, findings: Findings) -> None:
     for path in request.side_files.values():
-        with findings.problems.noted():
+        with findings.problems.collecting():
             size_of(path)
 
 
@@ -132,7 +132,7 @@ def _as_stored(
     problems += catalogue.problems
     held = (catalogue.tensors, *(chunk.tensors for chunk in catalogue.chunks))
     counts = Counter(tensor.dtype.name for tensors in held for tensor in tensors.values())
-    return {"layout": recorded | catalogue.layout, "dtypes": dict(counts.most_common())}
+    return {"layout": recorded | catalogue.parallel_sizes, "dtypes": dict(counts.most_common())}
 
 
 def _command(src: Location, options: ReadOptions, request: Request) -> str:

@@ -134,7 +134,7 @@ def _request(
     prepared = None if isinstance(fallback, dict) else fallback
     sources = Sources(save, base, folder, options.hf_config is not None, named, prepared)
     described = Description(config)
-    with findings.problems.noted():
+    with findings.problems.collecting():
         described = describe(sources, config, spec, findings)
     if derived:
         _report_derived(described.config, save, findings)

@@ -76,7 +76,7 @@ def read_chunks(files: Iterable[Wanted], problems: Problems) -> Iterator[tuple[R
     failed = set()
     for (path, _, rows), fetch in read_ahead(_read_edges, batches):
         if path not in failed:
-            with problems.noted():
+            with problems.collecting():
                 failed.add(path)
                 yield from zip(rows, _chunks(path, rows, iter(fetch()), templates))
                 failed.remove(path)
