@@ -21,12 +21,13 @@ from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents, gather, is_quantised
 from unshard.converters.gather.hf_forms import choose_form
 from unshard.converters.hf_model import HfModel, Origin
-from unshard.converters.passes.assemble import assemble, gaps
+from unshard.converters.passes.assemble import assemble
 from unshard.converters.passes.cast import cast_all
 from unshard.converters.passes.choose_head import choose_head
 from unshard.converters.passes.completeness import check_counts
 from unshard.converters.passes.embedding_model import as_embedding_model
 from unshard.converters.passes.fix_config import corrected_config
+from unshard.converters.passes.gaps import gaps
 from unshard.converters.passes.inner_model import WholeModel
 from unshard.converters.passes.norm_offsets import report_conventions
 from unshard.converters.passes.tying import settle_tying, ties_head, without_copies

@@ -20,6 +20,8 @@ from unshard.registry.lookup import all_specs
 
 
 class Guess(NamedTuple):
+    """A family that fits a run which has no config."""
+
     spec: Spec
     peculiarities: tuple[int, int]
     """The plainest family that fits is the likeliest."""

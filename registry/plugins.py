@@ -31,6 +31,8 @@ class Provided(NamedTuple):
 
 @dataclass
 class Registry:
+    """Everything that unshard and its plugins provide."""
+
     specs: list[Provided] = field(default_factory=list)
     """The plugins'. The built-in ones load when they are asked for."""
     formats: list[type[Checkpoint]] = field(default_factory=lambda: list(FORMATS))

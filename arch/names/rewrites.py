@@ -45,11 +45,16 @@ class Rewrite(NamedTuple):
         if start is None or not (found := _compiled(self.pattern).search(rest)):
             return None
         texts = [_filled(new, found) for new in self.names]
-        for text in texts if once else ():
-            around = rest[max(found.end() - len(text), 0) : found.start() + len(text)]
-            if len(text) > len(found[0]) and text in around:
-                return None
+        if once and any(_is_there_already(text, found) for text in texts):
+            return None
         return [start + rest[: found.start()] + text + rest[found.end() :] for text in texts]
+
+
+def _is_there_already(replacement: str, found: re.Match[str]) -> bool:
+    """Return whether a match is only a part of the text that would replace it."""
+    size = len(replacement)
+    around = found.string[max(found.end() - size, 0) : found.start() + size]
+    return size > len(found[0]) and replacement in around
 
 
 def _filled(name: str, found: re.Match[str]) -> str:

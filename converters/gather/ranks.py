@@ -34,6 +34,8 @@ LayerNumbers = dict[PipelineStage, set[int]]
 
 
 class Shard(NamedTuple):
+    """One rank's part of a tensor, and the model chunk that holds it."""
+
     chunk: ModelChunk
     tensor: LazyTensor
 
@@ -45,7 +47,7 @@ ShardsByName = dict[tuple[str, PipelineStage], list[Shard]]
 def join_ranks(stored: Catalogue, producer_spec: ProducerSpec, findings: Findings) -> Catalogue:
     """Return a catalogue that has each tensor of the ranks' chunks whole, under its global name.
 
-    `stored.parallel_sizes` has the parallel sizes that the run recorded. The chunks show the others.
+    `stored.parallel_sizes` has the sizes that the run recorded. The chunks show the others.
     """
     chunks, recorded = _with_axes_told_apart(stored, producer_spec), stored.parallel_sizes
     sizes = {

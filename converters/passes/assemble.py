@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -11,12 +11,12 @@ from unshard.arch.errors import listing
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import MTP
 from unshard.arch.names.transformers import CONTAINERS, SCORE, USUAL_HEAD, token_head
-from unshard.converters.configs.hf_config import Config, is_tied
+from unshard.converters.configs.hf_config import Config
 from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.gather.hf_forms import mtp_copies_in_form
 from unshard.converters.gather.link_table import LinkTable
-from unshard.converters.gather.to_hf import hf_tensors, link_table_of, missing, part_gaps
+from unshard.converters.gather.to_hf import hf_tensors, link_table_of
 from unshard.converters.hf_model import HfModel
 from unshard.converters.passes.completeness import stacks_in
 from unshard.converters.passes.norm_offsets import with_norm_offsets
@@ -53,7 +53,9 @@ def _by_spec(
     if base := own.base:
         _drop_resized(base, own.hf_tensors, roles)
         theirs = _follow_links(base, spec, config, head, findings)
-        groups = {name: _group(spec, name, theirs.by_hf.get(name)) for name in base.hf_tensors}
+        groups = {
+            name: freezable_part(spec, name, theirs.by_hf.get(name)) for name in base.hf_tensors
+        }
         tensors = _supplied(own, base.hf_tensors, groups, roles, findings) | tensors
         for name, tensor in base.hf_tensors.items():
             if name in tensors and any(link.padded for link in link_table.by_hf.get(name, ())):
@@ -102,7 +104,7 @@ def _drop_resized(base: Contents, trained: Tensors, roles: dict[str, str]) -> No
         del base.heads.chosen["lm_head"]
 
 
-def _group(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
+def freezable_part(spec: Spec, name: str, links: Sequence[Link] | None) -> str | None:
     """Return the part that a tensor is in, if a run may freeze that part as a whole."""
     layer = links[0].layer if links else None
     for part in spec.parts:
@@ -244,62 +246,3 @@ def _counterparts(names: Iterable[str], known: Collection[str]) -> dict[str, str
         alike[core(name)].append(name)
     found = {name: alike[core(name)] for name in names}
     return {name: same[0] for name, same in found.items() if len(same) == 1 and same != [name]}
-
-
-def gaps(model: HfModel, own: Contents, syncs_weights: bool = False) -> Iterator[str]:
-    """Yield a message for each thing that the model lacks."""
-    if own.lacks_base:
-        yield (
-            "the checkpoint holds LoRA adapters but not the weights that they adapt. Give the "
-            "base model with --base, to `verify` as well as to `convert`. To write the adapter "
-            "alone, use `convert --lora adapter`."
-        )
-    elif own.catalogue.frozen and own.base is None:
-        yield (
-            f"the run froze {listing(sorted(own.catalogue.frozen), 2)}, and did not save "
-            "that. Give the model that it started from with --base."
-        )
-    elif model.spec and model.link_table:
-        spared = (*model.spec.unsaved, *model.spec.language.unsaved) if syncs_weights else ()
-        yield from part_gaps(model.spec, model.config, model.tensors, spared)
-        tied = is_tied(model.config, model.spec) or "lm_head" not in model.roles
-        absent = [
-            link
-            for link in model.link_table.links
-            if link.hf and link.hf not in model.tensors and not (tied and link.role == "lm_head")
-            if not any(fnmatchcase(link.hf, glob) for glob in spared)
-            if link.hf not in own.present or _lacks_source(own, link.megatron)
-        ]
-        way_out = "Check the config, and that the checkpoint was copied whole."
-        if own.catalogue.only_trained and own.base is None:
-            way_out = "If the run froze those weights and left them out, give its base with --base."
-        elif [link.role for link in absent] == ["lm_head"]:
-            way_out = "If the run tied it to the embedding, set tie_word_embeddings to true."
-            way_out += f" For an embedding model, set architectures to {model.spec.classes}Model."
-        elif all(_group(model.spec, link.hf, [link]) for link in absent):
-            way_out += " If the run froze that part and did not save it, give --base."
-        yield from missing(absent, bool(own.producer_spec) and own.base is None, way_out)
-    elif own.base is None and _left_frozen_out(model, own):
-        yield (
-            "the run left its frozen weights out of the save. Give the model that it started from "
-            "with --base."
-        )
-    elif not model.tensors:
-        yield "the checkpoint holds no tensors. Use another save."
-
-
-def _left_frozen_out(model: HfModel, own: Contents) -> bool:
-    """Tell whether a save lacks its frozen weights, as far as that shows without a spec."""
-    catalogue, embedding = own.catalogue, model.roles.get("embedding")
-    lacks_embedding = embedding is not None and embedding not in model.tensors
-    return catalogue.excludes_frozen or (catalogue.only_trained and lacks_embedding)
-
-
-def _lacks_source(own: Contents, name: str) -> bool:
-    """Tell whether a Megatron tensor is absent. Others may still fill part of its HF tensor."""
-    return (
-        bool(own.producer_spec)
-        and name not in own.catalogue.tensors
-        and name not in own.body
-        and not own.adapter_only
-    )

@@ -123,6 +123,8 @@ def _block_of(weights: Mapping[str, Any]) -> Shape | None:
 
 @dataclass(frozen=True)
 class CompressedTensors(Scheme):
+    """The scheme of a config whose `quant_method` is `compressed-tensors`."""
+
     title: ClassVar[str] = "compressed-tensors"
     methods: ClassVar[tuple[str, ...]] = "compressed-tensors", "compressed_tensors"
     presets: ClassVar[Mapping[str, Stated]] = {

@@ -29,6 +29,8 @@ _SCALES = "weight_scale_inv", "weight_scale", "scale", "qscale_weight"
 
 @dataclass(frozen=True)
 class Fp8(Scheme):
+    """The scheme of a config whose `quant_method` is `fp8`, or one of its variants."""
+
     title: ClassVar[str] = "FP8"
     methods: ClassVar[tuple[str, ...]] = "fp8", "mxfp8", "fbgemm_fp8"
     presets: ClassVar[Mapping[str, Stated]] = {

@@ -22,6 +22,8 @@ _BLOCKS = {FP8: [BY_MATRIX, BY_ROW, (1, 32), (128, 128)], FP4: [(1, 16), (1, 32)
 
 @dataclass(frozen=True)
 class ModelOpt(Scheme):
+    """The scheme of a model that ModelOpt exported."""
+
     title: ClassVar[str] = "ModelOpt"
     methods: ClassVar[tuple[str, ...]] = (
         "modelopt",

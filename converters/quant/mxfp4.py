@@ -23,6 +23,8 @@ _RECIPE = Recipe(FP4, (1, 32), _UINT8, _UINT8, powers_of_two=True)
 
 @dataclass(frozen=True)
 class Mxfp4(Scheme):
+    """The scheme of a config whose `quant_method` is `mxfp4`."""
+
     title: ClassVar[str] = "MXFP4"
     methods: ClassVar[tuple[str, ...]] = ("mxfp4",)
     presets: ClassVar[Mapping[str, Stated]] = {"mxfp4": {"quant_method": "mxfp4"}}

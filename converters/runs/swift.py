@@ -123,10 +123,15 @@ class SwiftRun:
                 templates = {"default": built}
                 system = self._template.get("default_system") if system is None else system
                 findings.notes.append(f"The chat template is the run's, ms-swift's {name}.")
+            elif templates:
+                findings.mismatch(
+                    f"the run trained with ms-swift's template {name}, which cannot be written in "
+                    "Jinja, and the output would have the base's own chat template in its place"
+                )
             else:
-                findings.assume(
-                    f"The run had ms-swift's template {name}, which its files do not spell out. "
-                    "Check that the model's chat template has the same format."
+                findings.notes.append(
+                    "The model has no chat template: the base has none, and ms-swift's template "
+                    f"{name} cannot be written in Jinja."
                 )
         if system and isinstance(system, str):
             templates = {key: _with_system(text, system) for key, text in templates.items()}

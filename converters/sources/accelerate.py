@@ -16,6 +16,8 @@ _FILE = re.compile(r"pytorch_model_fsdp(?:_(?P<model>\d{1,6}))?(?:_rank(?P<rank>
 
 
 class AccelerateFiles(Checkpoint):
+    """A folder with the model files of Accelerate's `save_state` under FSDP."""
+
     format = "accelerate"
     needs_spec = False
 
@@ -68,10 +70,11 @@ class AccelerateFiles(Checkpoint):
         catalogue = read_ranks(self._rank_files())
         # The names lack the world size, so only broken tensors show that later ranks are lost.
         if catalogue.problems:
+            next_rank = catalogue.parallel_sizes["world"]
             catalogue.problems.insert(
                 0,
-                f"{self.path} has no file for rank {catalogue.parallel_sizes['world']}, and the others do "
-                "not make whole tensors. Gather the files of all ranks of one save.",
+                f"{self.path} has no file for rank {next_rank}, and the others do not make whole "
+                "tensors. Gather the files of all ranks of one save.",
             )
         return catalogue
 

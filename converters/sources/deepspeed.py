@@ -33,6 +33,8 @@ _GATHER = "After a run on several machines, gather the files from all of them."
 
 
 class DeepSpeedZero(Checkpoint):
+    """The folder of one DeepSpeed save, such as `global_step500`."""
+
     format = "deepspeed"
     needs_spec = False
     state_beside = "above"

@@ -16,6 +16,8 @@ _FILE = re.compile(r"(model|optim|extra_state)_world_size_(\d{1,6})_rank_(\d{1,6
 
 
 class FsdpShards(Checkpoint):
+    """A folder with one file of FSDP shards for each rank."""
+
     format = "fsdp"
     needs_spec = False
     state_beside = "nothing"

@@ -17,6 +17,8 @@ from unshard.converters.tensors.lazy import LazyTensor
 
 
 class HfFolder(Checkpoint):
+    """A model that transformers' `save_pretrained` wrote, in one file or several."""
+
     format = "hf"
     needs_spec = False
     exported = True
@@ -73,6 +75,8 @@ class HfFolder(Checkpoint):
 
 
 class PeftFolder(HfFolder):
+    """An adapter that PEFT's `save_pretrained` wrote."""
+
     format = "peft"
     adapter = True
     _whole = "adapter_model.safetensors", "adapter_model.bin"

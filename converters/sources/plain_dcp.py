@@ -24,6 +24,8 @@ _COUNTER = re.compile(r"(global_)?steps?|epoch|iteration|(best_)?loss|lr", re.I)
 
 
 class PlainDcp(Checkpoint):
+    """A distributed checkpoint that Megatron did not write."""
+
     format = "dcp"
     needs_spec = False
 

@@ -40,6 +40,8 @@ class _File:
 
 
 class RankFiles(Checkpoint):
+    """A Megatron save with an `mp_rank_*` folder for each model-parallel rank."""
+
     format = "mp_rank"
     _pattern = re.compile(_RANK)
 

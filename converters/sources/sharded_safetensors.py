@@ -31,6 +31,8 @@ _GATHER = "Gather the shard-* files of all ranks of one save."
 
 
 class ShardedSafetensors(Checkpoint):
+    """A folder of safetensors files, each of which holds one rank's pieces."""
+
     format = "sharded safetensors"
     needs_spec = False
 

@@ -41,6 +41,8 @@ def require_torch_dist(folder: StoragePath) -> None:
 
 
 class TorchDist(Checkpoint):
+    """A distributed checkpoint that Megatron wrote."""
+
     format = "torch_dist"
 
     @classmethod

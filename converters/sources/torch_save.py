@@ -31,6 +31,8 @@ _MOST_OPENED = 8
 
 
 class TorchSave(Checkpoint):
+    """A single file with a model's state dict in it."""
+
     format = "torch.save"
     needs_spec = False
     last_resort = True

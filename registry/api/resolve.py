@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
@@ -50,6 +50,14 @@ Fallback = StoragePath | Config | None
 log = logging.getLogger(__name__)
 
 
+class _Purpose(NamedTuple):
+    """The keywords of `resolve`, which say what the caller wants the save for."""
+
+    fallback_config: Fallback
+    any_head: bool
+    use_spec: bool
+
+
 def resolve(
     save: Save,
     options: ReadOptions,
@@ -64,18 +72,16 @@ def resolve(
     `any_head` says that the fallback config describes a model whose head need not be the save's.
     `use_spec` is false to repeat a conversion that was made before its family was registered.
     """
-    context = fallback_config, any_head, use_spec
+    purpose = _Purpose(fallback_config, any_head, use_spec)
     if options.base is not None:
         revision = save.revision_of(text_of(options.base))
         path = hub.local_path(options.base, "--base", weights=True, revision=revision)
-        return _request(save, locate(path, registry().formats), options, findings, *context)
-    base = _named_base(save, options, *context)
-    return _request(save, base, options, findings, *context)
+        return _request(save, locate(path, registry().formats), options, findings, purpose)
+    base = _named_base(save, options, purpose)
+    return _request(save, base, options, findings, purpose)
 
 
-def _named_base(
-    save: Save, options: ReadOptions, fallback: Fallback, any_head: bool, use_spec: bool
-) -> Save | None:
+def _named_base(save: Save, options: ReadOptions, purpose: _Purpose) -> Save | None:
     """Open the base that the run names, if the save needs its weights and they are at hand."""
     may_need_one = save.lora_records or not save.checkpoint.needs_spec
     if options.lora == "adapter" or not may_need_one:
@@ -85,7 +91,7 @@ def _named_base(
             base = locate(folder, registry().formats)
             if save.checkpoint.adapter:
                 return base
-            request = _request(save, base, options, Findings(), fallback, any_head, use_spec)
+            request = _request(save, base, options, Findings(), purpose)
             return base if _lacks_weights(save, request) else None
     return None
 
@@ -100,24 +106,26 @@ def _lacks_weights(save: Save, request: Request) -> bool:
     )
 
 
-def _request(
-    save: Save,
-    base: Save | None,
-    options: ReadOptions,
-    findings: Findings,
-    fallback: Fallback,
-    any_head: bool,
-    use_spec: bool,
-) -> Request:
-    if base and options.base is None:
+def _report_base(save: Save, base: Save, options: ReadOptions, findings: Findings) -> None:
+    """Name a base that the user did not give, and refuse one that has the adapter merged in."""
+    if options.base is None:
         findings.notes.append(
             f"The base is {base.given}, which the run names; --base gives another."
         )
-    elif base and options.lora != "adapter" and is_merge_of(base.checkpoint.path, save):
+    elif options.lora != "adapter" and is_merge_of(base.checkpoint.path, save):
         findings.mismatch(
             f"--base {base.given} is not the base that the run names, and has an adapter of the "
             "same step merged in already, so the adapter may be merged twice"
         )
+
+
+def _request(
+    save: Save, base: Save | None, options: ReadOptions, findings: Findings, purpose: _Purpose
+) -> Request:
+    """Build the request for a save whose base has been settled."""
+    fallback, any_head, use_spec = purpose
+    if base:
+        _report_base(save, base, options, findings)
     named = None if base else find_named([*save.base_names, *save.tokenizer_names], save)
     folder, config = _find_config(save, base, named, options, fallback)
     needed = any(each.checkpoint.needs_spec for each in (save, base) if each)

@@ -59,3 +59,11 @@ def test_the_models_usual_template_is_kept(tmp_path, base, out):
     convert(run_with(tmp_path, swift_version="4.6.0", **arguments), out, base=base)
     assert (out / "chat_template.jinja").read_text() == "with tools"
     assert 5 in read_json(out / "generation_config.json")["eos_token_id"]
+
+
+def test_the_bases_template_does_not_stand_in_for_another(refused, tmp_path, base):
+    (base / "chat_template.jinja").write_text("the base's format")
+    meta = "Meta(suffix=['t5'], template_cls=<class 'swift.template.templates.glm.GLM4Template'>)"
+    arguments = {"template": "glm4", "template_meta": meta, "model_meta": "M(template='qwen3')"}
+    run = run_with(tmp_path, swift_version="4.6.0", **arguments)
+    refused(run, "--base", base, words="template glm4")

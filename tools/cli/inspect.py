@@ -52,6 +52,9 @@ def _show(facts: dict[str, Any]) -> None:
 
 
 def _piece_row(piece: dict[str, Any]) -> tuple[str, ...]:
-    sides = (f"{start}:{stop}" + f":{step}" * (step > 1) for start, stop, step in piece["box"])
+    sides = (
+        f"{start}:{stop}:{step}" if step > 1 else f"{start}:{stop}"
+        for start, stop, step in piece["box"]
+    )
     origin = f"{piece['file']} at byte {piece['byte']}, strides {piece['strides']}"
     return "", piece["role"], f"[{', '.join(sides)}]", origin if piece["file"] else "zeros"

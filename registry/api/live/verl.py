@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class WeightSaver(Protocol):
+    """The function that `get_weight_saver` returns."""
+
     def __call__(
         self,
         wrapped_models: Any,
@@ -28,6 +30,8 @@ class WeightSaver(Protocol):
 
 
 class WeightLoader(Protocol):
+    """The function that `get_weight_loader` returns."""
+
     def __call__(
         self,
         state_dict: "Mapping[str, Tensor] | None",
