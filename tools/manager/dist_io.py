@@ -4,15 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Megatron imports these when it first saves; `saving_jointly` needs them before that.
-import megatron.core.dist_checkpointing.strategies.torch  # noqa: F401
 from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from unshard.converters.group import Group
 from unshard.converters.tensors.lazy import Shape
 from unshard.tools.manager import screening
-from unshard.tools.manager.failures import jointly, saving_jointly
+from unshard.tools.manager.failures import jointly
+from unshard.tools.manager.patches import loading_jointly, saving_jointly
 
 State = dict[str, Any]
 
@@ -43,7 +42,7 @@ def read(group: Group, folder: Path, state: Callable[[], State]) -> State:
     read_common(group, folder)  # This screens the folder, and `load` would fail on one rank alone.
     with jointly(group, doing):
         sharded = state()
-    with jointly(group, doing):
+    with loading_jointly(group, doing):
         # Only rank 0 would validate, and fail alone. The same sharding passed when it was saved.
         loaded: State = dist_checkpointing.load(
             sharded, str(folder), validate_access_integrity=False

@@ -1,31 +1,13 @@
-"""Raise one rank's error on all ranks, even from inside Megatron's saver."""
+"""Raise one rank's error on all ranks, and warn on only one."""
 
-import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch.distributed.checkpoint.api import CheckpointException
 
 from unshard.arch import UnshardError
 from unshard.converters.group import Group
-
-Step = Callable[..., Any]
-_PACKAGE = "megatron.core.dist_checkpointing"
-# Between its collectives, Megatron's saver has steps that can fail on one rank, most often rank 0
-# on a full disk, and the others then wait for it. A step that a release lacks is skipped.
-_ON_EVERY_RANK = (
-    ("state_dict_utils", "validate_sharding_integrity"),
-    ("strategies.common", "TorchCommonSaveStrategy.save_common"),
-    ("serialization", "save_common"),
-    ("strategies.torch", "save_state_dict_async_plan"),
-    ("strategies.filesystem_async", "FileSystemWriterAsync.retrieve_write_results"),
-)
-_ON_RANK_0 = (
-    ("strategies.filesystem_async", "FileSystemWriterAsync.finish"),
-    ("serialization", "save_config"),
-)
 
 
 @contextmanager
@@ -44,44 +26,6 @@ def jointly(group: Group, doing: str, slow: bool = False) -> Iterator[None]:
             raise UnshardError(f"{doing}: {'; '.join(causes) or 'see rank 0'}") from error
         except Exception as error:
             raise UnshardError(f"{doing}: {_described(error)}") from error
-
-
-@contextmanager
-def saving_jointly(group: Group, doing: str) -> Iterator[None]:
-    """Do as `jointly` does, for a block that calls `dist_checkpointing.save`."""
-    held: list[Exception] = []
-
-    def shared(step: Step) -> Step:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with jointly(group, doing):
-                result = step(*args, **kwargs)
-                if isinstance(result, tuple) and isinstance(result[0], BaseException):
-                    raise result[0]  # This is how the writer reports a failure.
-            return result
-
-        return run
-
-    def postponed(step: Step) -> Step:
-        def run(*args: Any, **kwargs: Any) -> None:
-            try:
-                step(*args, **kwargs)
-            except Exception as error:
-                held.append(error)
-
-        return run
-
-    with jointly(group, doing), ExitStack() as undo:
-        for steps, guard in (_ON_EVERY_RANK, shared), (_ON_RANK_0, postponed):
-            for module, path in steps:
-                kind, _, name = path.rpartition(".")
-                owner: Any = sys.modules.get(f"{_PACKAGE}.{module}")
-                owner = getattr(owner, kind, None) if kind else owner
-                if step := getattr(owner, name, None):
-                    setattr(owner, name, guard(step))
-                    undo.callback(setattr, owner, name, step)
-        yield
-        if held:
-            raise held[0]
 
 
 def warn(group: Group, text: str) -> None:
