@@ -60,7 +60,7 @@ def stored_model(folder: StoragePath) -> HfModel:
         roles={},
         names=HfNames(),
         side_files=files_in(folder).files,
-        origin=Origin(format=HfFolder.format, path=folder),
+        origin=Origin(format=HfFolder.format, path=folder, config_folder=folder),
     )
 
 

@@ -75,7 +75,15 @@ def check_logits(
         language = language_config(model.config)
         vocab = language.get("vocab_size") or 256
         longest = language.get("max_position_embeddings") or language.get("n_positions")
-        ids = _token_ids(models, TEXT if text is None else text, vocab, result)
+        text = TEXT if text is None else text[: 100 * MOST_TOKENS]
+        ids = _token_ids(models, text)
+        if ids and max(ids) >= vocab and not (reference or allow_guessing):
+            result.problems.append(
+                f"the tokenizer gives the id {max(ids)}, but the model has only {vocab} tokens, so "
+                "the two do not belong together"
+            )
+        if not ids or max(ids) >= vocab:
+            ids, result.tokenized = [byte % vocab for byte in text.encode()], False
         tokens = torch.tensor([ids[: min(longest or MOST_TOKENS, MOST_TOKENS)]])
         result.tokens = tokens.shape[1]
         got = _run(model, tokens, workers, meter, result.problems)
@@ -90,23 +98,21 @@ def check_logits(
     return result
 
 
-def _token_ids(models: list[HfModel], text: str, vocab: int, result: LogitCheck) -> list[int]:
-    """Tokenise the text with the first usable tokenizer. If there is none, its bytes stand in."""
+def _token_ids(models: list[HfModel], text: str) -> list[int]:
+    """Tokenise the text with the first usable tokenizer. If there is none, return no ids."""
     from transformers import AutoTokenizer
 
     if len(text.split()) < 2 and len(text.strip()) < 8:
         raise UnshardError("the text is too short to measure a loss on. Give a few sentences.")
-    text = text[: 100 * MOST_TOKENS]
     for model in models:
         if any(map(is_tokenizer, model.side_files)):
             # transformers raises many kinds of error for a tokenizer that it cannot build.
             with description_of(model) as folder, suppress(Exception):
                 tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 ids: list[int] = tokenizer(text)["input_ids"]
-                if len(ids) > 1 and max(ids) < vocab:
+                if len(ids) > 1:
                     return ids
-    result.tokenized = False
-    return [byte % vocab for byte in text.encode()]
+    return []
 
 
 def _measure_loss(logits: Any, tokens: Any, vocab: int, result: LogitCheck) -> None:

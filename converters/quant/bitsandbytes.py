@@ -55,6 +55,9 @@ class BitsAndBytes(Scheme):
     title: ClassVar[str] = "bitsandbytes"
     methods: ClassVar[tuple[str, ...]] = ("bitsandbytes",)
 
+    def transformers_reads(self, stored: Tensors) -> bool:
+        return True
+
     def groups(self, stored: Tensors) -> Iterator[tuple[str, tuple[str, ...]]]:
         for key in stored:
             if _STATE in key:

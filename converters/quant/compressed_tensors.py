@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 from unshard.arch import Link, UnshardError
@@ -25,6 +26,7 @@ from unshard.converters.quant.scheme import (
     Stated,
     matches,
     needs_calibration,
+    require_published_shape,
     unreadable,
 )
 from unshard.converters.quant.side_inputs import constant
@@ -197,6 +199,10 @@ class CompressedTensors(Scheme):
         )
         return each_matrix(matrix, codes, scales)
 
+    def transformers_reads(self, stored: Tensors) -> bool:
+        # It decodes experts wrongly in some formats, and not at all for some families.
+        return not any(".experts." in name for name, _ in self.groups(stored))
+
     # Writing
 
     def preferred(self, projections: Mapping[str, Link]) -> Collection[str]:
@@ -212,9 +218,11 @@ class CompressedTensors(Scheme):
         return super().leaves(module) or self._group_for(module) is None
 
     def _group_for(self, module: str) -> _Group | None:
-        """Return the group that names a module, or else the group for all linear layers."""
-        named = (g for g in self._groups if any(matches(each, module) for each in g.targets))
-        return next(named, None) or next((g for g in self._groups if "Linear" in g.targets), None)
+        """Return a module's group. As in the library, a name beats a pattern, and that a class."""
+        by_name = (g for g in self._groups if module in g.targets)
+        by_pattern = (g for g in self._groups if any(matches(each, module) for each in g.targets))
+        by_class = (g for g in self._groups if "Linear" in g.targets)
+        return next(chain(by_name, by_pattern, by_class), None)
 
     def entries_for(self, steps: str) -> list[str]:
         return [rf"re:(.*\.)?{re.escape(steps)}(\..*)?$"]
@@ -260,6 +268,7 @@ class CompressedTensors(Scheme):
             kind = published[key].dtype if key in published else _INT64
             made[key] = constant(name, matrix.tensor.shape, kind)
         codes, scales = encoded_matrix(matrix, recipe, old, overall)
+        require_published_shape(f"{name}_scale", scales, published)
         codes_name = name if group.element == FP8 else f"{name}_packed"
         return {codes_name: codes, f"{name}_scale": scales, **made}
 

@@ -17,7 +17,14 @@ from unshard.converters.quant.chunks import chunked, from_chunks, in_chunks
 from unshard.converters.quant.decoding import BY_MATRIX, BY_ROW, decoded_matrix, each_matrix
 from unshard.converters.quant.elements import FLOAT8_ELEMENTS, FP4, FP8
 from unshard.converters.quant.encoding import Recipe, encoded_matrix, encoded_stack
-from unshard.converters.quant.scheme import Matrix, Scheme, Stated, needs_calibration, unreadable
+from unshard.converters.quant.scheme import (
+    Matrix,
+    Scheme,
+    Stated,
+    needs_calibration,
+    require_published_shape,
+    unreadable,
+)
 from unshard.converters.tensors.dtypes import DTYPES, E4M3, E8M0, FLOAT32
 from unshard.converters.tensors.lazy import LazyTensor, Shape, Tensors
 
@@ -80,6 +87,14 @@ class Fp8(Scheme):
             made |= dict(zip(names, from_chunks([self.decode(names[0], *p) for p in pairs], codes)))
         return super().decoded(rest) | made
 
+    def transformers_reads(self, stored: Tensors) -> bool:
+        def is_usual(codes: LazyTensor, scales: str) -> bool:
+            whole_blocks = self.block and not _is_ragged(codes.shape, self.block)
+            return bool(whole_blocks and len(codes.shape) == 2 and scales.endswith("_scale_inv"))
+
+        usual = all(is_usual(stored[name], scales) for name, (_, scales) in self.groups(stored))
+        return usual and self.stated.get("quant_method") == "fp8" and not self._chunked(stored)
+
     @property
     def _chunks(self) -> int:
         """How many ranks the attention was cut over, if it was quantised in chunks."""
@@ -137,12 +152,7 @@ class Fp8(Scheme):
             codes, scales = self._encode_chunks(matrix, recipe, names)
         else:
             codes, scales = encoded_stack(matrix, recipe, published.get(scales_name))
-        if scales_name in published and published[scales_name].shape != scales.shape:
-            raise UnshardError(
-                f"the published {scales_name} is {list(published[scales_name].shape)}, and unshard "
-                f"would write {list(scales.shape)}. Check that --hf-config is this model's, or use "
-                "--quantize fp8."
-            )
+        require_published_shape(scales_name, scales, published)
         return {name: codes, scales_name: scales}
 
     def _require_writable(self) -> None:

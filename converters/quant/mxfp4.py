@@ -29,6 +29,9 @@ class Mxfp4(Scheme):
     methods: ClassVar[tuple[str, ...]] = ("mxfp4",)
     presets: ClassVar[Mapping[str, Stated]] = {"mxfp4": {"quant_method": "mxfp4"}}
 
+    def transformers_reads(self, stored: Tensors) -> bool:
+        return True
+
     def groups(self, stored: Tensors) -> Iterator[tuple[str, tuple[str, ...]]]:
         for name in (n.removesuffix("_blocks") for n in stored if n.endswith("_blocks")):
             yield name, (f"{name}_blocks", f"{name}_scales")

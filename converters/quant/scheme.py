@@ -87,6 +87,10 @@ class Scheme(ABC):
         used.update(_calibrated(stored, made))
         return {name: tensor for name, tensor in stored.items() if name not in used} | made
 
+    def transformers_reads(self, stored: Tensors) -> bool:
+        """Return whether transformers decodes these tensors rightly. If not, unshard does."""
+        return False
+
     # Writing
 
     def encode(self, matrix: Matrix) -> Tensors:
@@ -169,6 +173,16 @@ def require_shape(what: str, tensor: LazyTensor, wanted: Shape, dtypes: Sequence
         raise UnshardError(
             f"its {what} are {tensor.dtype} {list(tensor.shape)}, but the quantization_config "
             f"implies {' or '.join(dtypes)} {list(wanted)}. Check that the config is this model's."
+        )
+
+
+def require_published_shape(name: str, made: LazyTensor, published: Tensors) -> None:
+    """Refuse to write a tensor in another shape than the release that is followed has."""
+    if name in published and published[name].shape != made.shape:
+        raise UnshardError(
+            f"the published {name} is {list(published[name].shape)}, and unshard would write "
+            f"{list(made.shape)}. Check that --hf-config is this model's, or name a scheme with "
+            "--quantize."
         )
 
 

@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable
+from numbers import Integral
+from types import EllipsisType
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -31,9 +33,15 @@ class TensorSlice:
         return self._tensor.dtype.code
 
     def __getitem__(self, index: Any) -> Tensor:
-        """Read the part that integers, slices with positive steps and `...` select."""
+        """Read the part that integers, slices with positive steps and `...` select.
+
+        For any other index, such as a list of rows, the whole tensor is read.
+        """
+        given = list(index) if isinstance(index, tuple) else [index]
+        if not all(isinstance(each, slice | Integral | EllipsisType) for each in given):
+            return self[...][index]
         box, kept = [], []
-        for size, each in zip(self._tensor.shape, _for_each_axis(index, len(self._tensor.shape))):
+        for size, each in zip(self._tensor.shape, _for_each_axis(given, len(self._tensor.shape))):
             if not isinstance(each, slice):
                 at = range(size)[operator.index(each)]
                 box.append(range(at, at + 1))
@@ -47,9 +55,8 @@ class TensorSlice:
         return self._wrap(read(part).reshape(kept), part.dtype)
 
 
-def _for_each_axis(index: Any, axes: int) -> list[Any]:
+def _for_each_axis(given: list[Any], axes: int) -> list[Any]:
     """Expand an index to one entry for each axis."""
-    given = list(index) if isinstance(index, tuple) else [index]
     at = next((at for at, each in enumerate(given) if each is ...), len(given))
     before, after = given[:at], given[at + 1 :]
     if len(before) + len(after) > axes:

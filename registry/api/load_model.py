@@ -6,6 +6,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.loading import pretrained
+from unshard.converters.loading.decoded import for_transformers
 from unshard.converters.loading.description import description_of
 from unshard.converters.options import ReadOptions, keywords_for
 from unshard.converters.reading.arrays import ArrayReader
@@ -13,6 +14,7 @@ from unshard.converters.reading.tensor_slice import TensorSlice, as_torch
 from unshard.converters.storage.hf_files import is_tokenizer
 from unshard.converters.storage.paths import Location, text_of
 from unshard.registry.api.open import check_lora_mode, open_model, open_save, plan_model
+from unshard.registry.plugins import registry
 
 _AS_IN_TRANSFORMERS = {"keep": "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 """transformers' spelling of the values that `convert` takes for `dtype`."""
@@ -36,9 +38,16 @@ def load_model(src: Location, *, dtype: Any = "auto", **keywords: Any) -> Any:
     """
     transformers = pretrained.import_transformers("load_model")
     options, keywords = _split(keywords)
-    model = open_model(open_save(src), options)
+    if taken := sorted({"config", "state_dict", "output_loading_info"} & keywords.keys()):
+        raise UnshardError(
+            f"load_model passes {taken[0]} to transformers itself. Leave it out. To use another "
+            "config, give hf_config, or give single fields as keywords."
+        )
+    model = for_transformers(open_model(open_save(src), options), registry().schemes)
     kind = pretrained.class_for(model, bool(keywords.pop("trust_remote_code", False)))
-    dtype = keywords.pop("torch_dtype", _AS_IN_TRANSFORMERS.get(dtype, dtype))
+    dtype = keywords.pop("torch_dtype", dtype)
+    if isinstance(dtype, str):
+        dtype = _AS_IN_TRANSFORMERS.get(dtype, dtype)
     with closing(ArrayReader(options.workers)) as reader:
         wrap = as_torch("cpu")
         state = {name: TensorSlice(tensor, reader, wrap) for name, tensor in model.tensors.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.configs.hf_config import Config
@@ -17,6 +17,9 @@ from unshard.converters.tensors.lazy import LazyTensor
 from unshard.registry.api.open import check_lora_mode, open_model, open_save
 from unshard.registry.api.resolve import one_of
 
+_TORCH, _NUMPY = ("pt", "torch", "pytorch"), ("np", "numpy")
+"""The names that safetensors takes for each framework."""
+
 
 class UnknownTensorError(UnshardError, KeyError):
     """The model has no tensor of the given name."""
@@ -24,7 +27,7 @@ class UnknownTensorError(UnshardError, KeyError):
 
 @takes(ReadOptions)
 def open_checkpoint(
-    src: Location, framework: Literal["pt", "np"] = "pt", device: Any = "cpu", **options: Any
+    src: Location, framework: str = "pt", device: Any = "cpu", **options: Any
 ) -> "OpenCheckpoint":
     """Open a checkpoint as the Hugging Face model that `convert` would write, and write nothing.
 
@@ -44,7 +47,8 @@ def open_checkpoint(
             for name, tensor in model:
                 print(name, tensor.shape)
     """
-    wrap = as_torch(device) if one_of("framework", framework, ("pt", "np")) == "pt" else as_numpy
+    is_torch = one_of("framework", framework, (*_TORCH, *_NUMPY)) in _TORCH
+    wrap = as_torch(device) if is_torch else as_numpy
     reading = ReadOptions(**options)
     check_lora_mode(reading)
     return OpenCheckpoint(open_model(open_save(src), reading), wrap, reading.workers)
@@ -90,6 +94,10 @@ class OpenCheckpoint:
         """Read a whole tensor into memory of its own."""
         tensor = self._lazy(name)
         return self._wrap(self._reader.read(tensor), tensor.dtype)
+
+    def get_tensors(self) -> dict[str, Tensor]:
+        """Read every tensor, and return them by name."""
+        return dict(iter(self))
 
     def get_slice(self, name: str) -> "TensorSlice":
         """Return a handle that gives a tensor's shape and dtype, and reads a part when indexed."""

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from unshard.arch import UnshardError
@@ -14,9 +13,10 @@ from unshard.converters.checks.compare import Comparison, Tolerance, compare
 from unshard.converters.checks.folders import stored_model, stored_tensors
 from unshard.converters.checks.logits import LogitCheck, check_logits
 from unshard.converters.checks.side_files import side_file_faults, vocabulary_faults
-from unshard.converters.configs.hf_config import levels, read_config
+from unshard.converters.configs.hf_config import read_config
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
+from unshard.converters.loading.decoded import for_transformers
 from unshard.converters.lora import Update
 from unshard.converters.options import ReadOptions, SourceOptions, takes
 from unshard.converters.quant.dequantise import decoded_tensors, quantization_of
@@ -140,19 +140,12 @@ def _to_run(folder: StoragePath, other: StoragePath | None, options: SourceOptio
         model = stored_model(folder)
     else:
         model = open_model(open_save(folder), ReadOptions(**vars(options)), fallback_config=other)
-    stated = quantization_of(model.config)
-    # transformers decodes its own FP8 as it is used. With any other scheme, it holds every weight.
-    if not stated or stated.get("quant_method") == "fp8":
-        return model
-    try:
-        tensors, _ = decoded_tensors(model.tensors, stated, model.config, registry().schemes)
-    except UnshardError:  # Only transformers may know this scheme.
-        return model
-    model.findings.unproven.append("That transformers decodes the weights as unshard did for it.")
-    config = deepcopy(model.config)
-    for level in levels(config):
-        level.pop("quantization_config", None)
-    return replace(model, tensors=tensors, config=config)
+    to_run = for_transformers(model, registry().schemes, lazily=True)
+    if to_run is not model:
+        model.findings.unproven.append(
+            "That transformers decodes the weights as unshard did for it."
+        )
+    return to_run
 
 
 def _against_model(

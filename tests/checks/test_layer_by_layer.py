@@ -144,3 +144,11 @@ def test_a_text_that_cannot_be_used_is_refused(cli, tmp_path):
         assert word in cli("verify", model, "--logits", "--text", text, status=2).err
     text.write_text("The heron waited.")
     assert "--logits" in cli("verify", model, "--against", model, "--text", text, status=2).err
+
+
+def test_a_tokenizer_with_ids_beyond_the_embedding_fails(cli, trained_run, tmp_path):
+    tokenizer = shutil.copytree(trained_run, tmp_path / "run") / "huggingface/tokenizer.json"
+    fields = json.loads(tokenizer.read_text())
+    fields["model"]["vocab"] = {token: n + 5000 for token, n in fields["model"]["vocab"].items()}
+    tokenizer.write_text(json.dumps(fields))
+    assert "do not belong together" in cli("verify", tmp_path / "run", "--logits", status=1).out

@@ -135,7 +135,7 @@ def test_the_loss_is_the_one_that_transformers_computes(cli, out):
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     cli("convert", CORPUS / CASE / "ckpt", out)
-    assert "bytes stood in for tokens" in cli("verify", out, "--logits").out
+    assert "was not judged" in cli("verify", out, "--logits").out
     vocab = {"?": 0, "the": 1, "and": 2, "their": 3, "had": 4}
     tokenizer = Tokenizer(models.WordLevel(vocab, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -17,7 +17,7 @@ from support.corpus import (
 from support.faults import flip
 from support.folders import LLAMA, model_folder
 from unshard.arch.names.transformers import has_class
-from unshard.registry import UnshardError, inspect, load_model, load_tokenizer
+from unshard.registry import UnshardError, convert, inspect, load_model, load_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 CASE = "megatron-dist-qwen2-tied-tp2-pp2"
@@ -107,3 +107,26 @@ def test_remote_code_runs_only_if_it_is_trusted(tmp_path, monkeypatch):
     model = load_model(source, trust_remote_code=True)
     assert type(model).__name__ == "HeronForCausalLM"
     assert (model.lm_head.weight.detach().numpy() == expected(LLAMA)["lm_head.weight"]).all()
+
+
+def assert_loads_as_its_values(quantised, plain):
+    import torch
+
+    convert(quantised, plain, quantize="none")
+    got, wanted = (load_model(folder).state_dict() for folder in (quantised, plain))
+    torch.testing.assert_close(got, wanted, atol=0, rtol=0)
+
+
+def test_short_fp8_blocks_are_decoded_for_transformers(out):
+    assert_loads_as_its_values(folder_of("quantised-fp8-qwen3-ragged") / "quantised", out)
+
+
+def test_nvfp4_experts_are_decoded_for_transformers(tmp_path, out):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    widths = dict.fromkeys(("hidden_size", "moe_intermediate_size", "vocab_size"), 32)
+    counts = dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_experts_per_tok"), 2)
+    config = Qwen3MoeConfig(**widths, **counts, num_hidden_layers=1, num_experts=3)
+    Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(tmp_path / "model")
+    convert(tmp_path / "model", tmp_path / "nvfp4", quantize="nvfp4")
+    assert_loads_as_its_values(tmp_path / "nvfp4", out)

@@ -60,6 +60,7 @@ def test_the_config_and_side_files_are_those_that_convert_writes(cli, tmp_path, 
 def test_a_slice_equals_that_part_of_the_tensor(case, name):
     s = np.s_
     indexes = s[:3], s[5], s[-1], s[2:11:3], s[:, 4:9], s[..., -2], s[3, 4], s[4:2], s[:999], s[...]
+    indexes += s[[1, 3]], s[:, np.array([2])], s[None]
     with open_checkpoint(CORPUS / case / "ckpt", "np", **case_options(case)) as model:
         whole, handle = model.get_tensor(name), model.get_slice(name)
         for index in indexes:
