@@ -49,7 +49,8 @@ def open_as_recorded(
     options, for_servers = ReadOptions(**fields), bool(made.get("allow_mismatch"))
     if record.sources:
         weights = [share.weight for share in record.sources]
-        return open_average(_averaged_saves(sources, record), weights, options, folder, for_servers)
+        saves = _averaged_saves(sources, record, options.head)
+        return open_average(saves, weights, options, folder, for_servers)
     if len(sources) > 1:
         raise UnshardError(
             f"{folder} is not an average. Give only the checkpoint it was made from."
@@ -64,7 +65,9 @@ def open_as_recorded(
     )
 
 
-def _averaged_saves(sources: Sequence[Location], record: Record) -> list[Save]:
+def _averaged_saves(
+    sources: Sequence[Location], record: Record, head: HeadChoice | None
+) -> list[Save]:
     """Open the saves of an average, which are named one by one, or by their run's folder."""
     steps = [share.iteration for share in record.sources]
     if len(sources) == len(steps):
@@ -76,7 +79,7 @@ def _averaged_saves(sources: Sequence[Location], record: Record) -> list[Save]:
         run = place(sources[0])
         with suppress(KeyError, UnshardError):
             paths = {step_of(path.name): path for path in saves_in(run)}
-            return [open_in_run(paths[step], run) for step in steps]
+            return [open_in_run(paths[step], run, head) for step in steps]
     described = (
         f"{s.format} at step {s.iteration}" if s.iteration else s.format for s in record.sources
     )

@@ -42,6 +42,7 @@ def averaged(
     origin = replace(
         last.origin,
         format="average",
+        adapted=max(each.adapted for each in origins),
         shares=tuple(Share(o.format, o.iteration, weight) for o, weight in zip(origins, weights)),
         inputs=tuple(path for each in origins for path in each.inputs),
         versions={path: found for each in origins for path, found in each.versions.items()},

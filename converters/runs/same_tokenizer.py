@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from unshard.converters.runs.file_set import FileSet
+from unshard.converters.runs.model_files import strings_in
+from unshard.converters.runs.tokenizer import Tokenizer
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.hf_files import SideFile
 
@@ -25,7 +28,12 @@ def tokenizer_difference(
     for name in [*both, *({_SETTINGS} & first.keys() & second.keys())]:
         if not same_meaning(name, first[name], second[name]):
             return name
-    return "their chat templates" if _template(first) != _template(second) else None
+    a, b = Tokenizer(FileSet(dict(first))), Tokenizer(FileSet(dict(second)))
+    if any(a.adds(role) != b.adds(role) for role in ("bos", "eos")):
+        return "the tokens that they put around a text"
+    if _tokens_without_ids(a) != _tokens_without_ids(b):
+        return "their special tokens"
+    return "their chat templates" if a.templates != b.templates else None
 
 
 def same_meaning(name: str, first: SideFile, second: SideFile) -> bool:
@@ -54,9 +62,7 @@ def _meaning(name: str, contents: bytes) -> Any:
     return [value.get("content", value) if isinstance(value, dict) else value for value in values]
 
 
-def _template(files: Mapping[str, SideFile]) -> object:
-    if "chat_template.jinja" in files:
-        return hf_files.contents_of(files["chat_template.jinja"]).decode()
-    if _SETTINGS in files:
-        return json.loads(hf_files.contents_of(files[_SETTINGS])).get("chat_template")
-    return None
+def _tokens_without_ids(tokenizer: Tokenizer) -> set[str]:
+    """Return the special tokens that only the settings list. transformers adds them on loading."""
+    fields = (tokenizer.settings.get(f"{kind}_special_tokens") for kind in ("additional", "extra"))
+    return {token for token in strings_in(list(fields)) if tokenizer.id_of(token) is None}

@@ -1,6 +1,7 @@
 """`average`: writing the weighted average of several checkpoints as one Hugging Face model."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,24 +9,33 @@ from math import isfinite
 from typing import Any
 
 from unshard.arch import UnshardError
+from unshard.arch.errors import listing
 from unshard.converters.build_model import in_output_form
 from unshard.converters.checks.copies import equal
 from unshard.converters.findings import Findings, about
 from unshard.converters.hf_model import HfModel
-from unshard.converters.options import ReadOptions, WriteOptions, split_options, takes
+from unshard.converters.options import HeadChoice, ReadOptions, WriteOptions, split_options, takes
 from unshard.converters.passes.average import averaged
 from unshard.converters.reading.workers import Progress
 from unshard.converters.runs.choose_saves import chosen_saves, why_unfinished
+from unshard.converters.runs.folder_names import in_step_order
 from unshard.converters.runs.list_saves import saves_of
 from unshard.converters.runs.save import Save
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in
-from unshard.converters.storage.paths import Location, place
+from unshard.converters.storage.paths import Location, place, versions
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import record
 from unshard.converters.writers.report import Report
 from unshard.registry.api.convert import check_writing, group_for, write
-from unshard.registry.api.open import as_list, check_lora_mode, findings_for, open_model, open_save
+from unshard.registry.api.open import (
+    as_list,
+    check_lora_mode,
+    check_lora_options,
+    findings_for,
+    open_model,
+    open_save,
+)
 from unshard.registry.api.resolve import resolve
 from unshard.registry.plugins import registry
 from unshard.registry.record import read_record
@@ -69,7 +79,9 @@ def average(
     check_writing(path, writing)
     with group_for(writing) as group:
         with group.sync_errors():
-            saves = _saves(as_list(srcs), last, steps, path)
+            saves = _saves(as_list(srcs), last, steps, path, reading)
+            if ema is not None:
+                _require_oldest_first(saves)
             _refuse_a_source_as_output(path)
             model = open_average(saves, _weights(len(saves), weights, ema), reading)
         return write(model, record(model, reading), path, writing, group, reading.workers, progress)
@@ -90,12 +102,17 @@ def open_average(
     for save, weight in zip(saves, weights):
         log.debug("%s has the weight %g.", save.checkpoint.path, weight / sum(weights))
         with about(save.checkpoint.path):
-            models.append(replace(open_model(save, plain, fallback_config=fallback), replicas=()))
+            model = open_model(save, plain, fallback_config=fallback, is_one_of_several=True)
+        models.append(replace(model, replicas=()))
     mean = averaged(models, weights, partial(equal, workers=options.workers), findings_for(options))
+    check_lora_options(mean, plain)
     request = resolve(saves[-1], options, Findings(), fallback_config=fallback)
     model = in_output_form(mean, replace(request, for_servers=for_servers))
     model.findings.refuse()
-    return model
+    # With `--quantize config`, the scales of the release are read too.
+    more = [path for path in model.files_read() if path not in mean.origin.versions]
+    inputs, listed = (*mean.origin.inputs, *more), {**mean.origin.versions, **versions(more)}
+    return replace(model, origin=replace(model.origin, inputs=inputs, versions=listed))
 
 
 def saves_in(run: StoragePath, but: StoragePath | None = None) -> list[StoragePath]:
@@ -104,25 +121,40 @@ def saves_in(run: StoragePath, but: StoragePath | None = None) -> list[StoragePa
     return [save for save in saves if not why_unfinished(save, saves)]
 
 
-def open_in_run(save: StoragePath, run: StoragePath) -> Save:
-    """Open one of a run's saves, so that the files in the run's own folder count as the save's."""
+def open_in_run(save: StoragePath, run: StoragePath, head: HeadChoice | None) -> Save:
+    """Open one of a run's saves, so that the files in the run's own folder count as the save's.
+
+    Of a save that has an actor and a critic, the head chooses one.
+    """
+    if {"actor", "critic"} <= set(names_in(save)):
+        save /= "critic" if head in ("token", "sequence") else "actor"
     return replace(open_save(save), given=run)
 
 
 def _saves(
-    srcs: Sequence[Location], last: int | None, steps: str | None, output: StoragePath
+    srcs: Sequence[Location],
+    last: int | None,
+    steps: str | None,
+    output: StoragePath,
+    options: ReadOptions,
 ) -> list[Save]:
     if last is None and steps is None:
         saves = [open_save(src) for src in srcs] if len(srcs) > 1 else []
     elif len(srcs) == 1:
         run = place(srcs[0])
-        chosen = chosen_saves(saves_in(run, but=output), last, steps)
+        found = saves_in(run, but=output)
+        chosen = chosen_saves(found, last, steps)
         if last and len(chosen) < last:
             raise UnshardError(
                 f"--last is {last}, but {run} has only {len(chosen)} such saves that are finished. "
                 "Give a smaller number."
             )
-        saves = [open_in_run(save, run) for save in chosen]
+        if len(runs := dict.fromkeys(save.parent for save in found)) > 1:
+            raise UnshardError(
+                f"{run} holds the saves of several runs ({listing(runs, 4)}). Give the folder of "
+                "one run, or name each save."
+            )
+        saves = [open_in_run(save, run, options.head) for save in chosen]
     else:
         raise UnshardError("--last and --steps choose among one run's saves. Give only its folder.")
     if len(saves) < 2:
@@ -131,6 +163,17 @@ def _saves(
             "folder, choose among its saves with --last N or --steps FROM:TO:EVERY."
         )
     return saves
+
+
+def _require_oldest_first(saves: Sequence[Save]) -> None:
+    """Refuse one run's saves in the order of a shell's `*`, which puts step 1000 before 500."""
+    paths = [save.checkpoint.path for save in saves]
+    is_one_run = len({re.sub(r"\d+", "", str(path)) for path in paths}) == 1
+    if is_one_run and paths == sorted(paths, key=str) and paths != in_step_order(paths):
+        raise UnshardError(
+            "--ema needs the oldest save first, but these are in alphabetical order. Name them in "
+            "the order of their steps, or give the run's folder with --last or --steps."
+        )
 
 
 def _refuse_a_source_as_output(dst: StoragePath) -> None:

@@ -53,11 +53,13 @@ def plan_model(
     use_spec: bool = True,
     hub_names: bool = True,
     for_servers: bool | None = None,
+    is_one_of_several: bool = False,
 ) -> HfModel:
     """Return a save's model, without the costlier checks of `check_values`.
 
     Of the values, only a few are read, such as a tied head that must equal its embedding.
     `hub_names` and `for_servers` are fields of `Request`, and the other keywords are `resolve`'s.
+    If the save `is_one_of_several`, the options that describe adapters may be meant for another.
     """
     findings = findings_for(options)
     save, options = with_inner_adapter(save, options)
@@ -71,7 +73,7 @@ def plan_model(
     )
     request = replace(request, hub_names=hub_names, for_servers=for_servers)
     model = read_model(save, request, partial(equal, workers=options.workers), findings)
-    check_lora_options(model, options)
+    check_lora_options(model, ReadOptions(qlora=options.qlora) if is_one_of_several else options)
     findings.refuse()
     return model
 

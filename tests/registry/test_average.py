@@ -6,10 +6,13 @@ import pytest
 
 from support.corpus import (
     assert_same,
+    case_args,
     edit_json,
     expected,
+    folder_of,
     load_tensors,
     read_json,
+    snapshot,
 )
 from support.faults import flip
 from support.folders import LLAMA, Q_PROJ, adapter_folder, model_folder, noise, write_tokenizer
@@ -166,3 +169,55 @@ def test_no_source_is_ever_overwritten(cli, run):
     assert_same(load_tensors(saves[0]), weights_at(10))
     cli("average", *saves, run / "mean")
     assert "input" in cli("average", *saves, *[run / "mean"] * 2, "--overwrite", status=2).err
+
+
+def test_the_saves_of_two_runs_are_not_mixed(cli, tmp_path, out):
+    for name in "a/checkpoint-30", "b/checkpoint-10":
+        model_folder(tmp_path / "runs" / name)
+    assert "several runs" in cli("average", tmp_path / "runs", out, "--last", "2", status=2).err
+
+
+def test_a_moving_average_refuses_the_order_of_a_shells_glob(cli, run, out):
+    model_folder(run / "checkpoint-5", weights_at(5))
+    saves = sorted(map(str, run.iterdir()))
+    assert "oldest save first" in cli("average", *saves, out, "--ema", "0.5", status=2).err
+
+
+def test_of_a_ppo_run_the_actors_are_averaged(cli, tmp_path, out):
+    for step in 1, 2:
+        for role, seed in ("actor", step), ("critic", step + 10):
+            model_folder(tmp_path / f"run/global_step_{step}/{role}", weights_at(seed))
+    cli("average", tmp_path / "run", out, "--last", "2")
+    assert_same(load_tensors(out), mean([weights_at(1), weights_at(2)], [1, 1]))
+    cli("verify", out, "--source", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("tokenizer_config.json", {"extra_special_tokens": ["<tool>"]}),
+        (
+            "tokenizer.json",
+            {"post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {}}]}},
+        ),
+    ],
+)
+def test_tokenizers_that_give_other_ids_are_refused(cli, run, out, name, fields):
+    for step in 30, 40:
+        write_tokenizer(run / f"checkpoint-{step}", 40)
+    edit_json(run / "checkpoint-40" / name, **fields)
+    assert "tokenizers" in cli("average", run, out, "--last", "2", status=2).err
+
+
+def test_the_options_of_an_adapter_suit_an_average_with_a_plain_save(cli, out):
+    case = folder_of("megatron-lora-dist-tp2")
+    cli("average", case / "ckpt", case / "expected", out, *case_args(case))
+    assert_same(load_tensors(out), expected(case.name), atol=1e-5)
+
+
+def test_an_average_follows_a_quantised_release(cli, tmp_path, out):
+    case = folder_of("quantised-fp8-qwen3-ue8m0")
+    flags = "--quantize", "config", "--hf-config", case / "quantised"
+    cli("average", case / "source", case / "source", out, *flags)
+    cli("convert", case / "source", tmp_path / "one", *flags)
+    assert snapshot(out)["model.safetensors"] == snapshot(tmp_path / "one")["model.safetensors"]

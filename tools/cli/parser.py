@@ -212,7 +212,7 @@ def _choice_of_saves(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         metavar="FROM:TO:EVERY",
-        help="use only the saves from step FROM to step TO whose step is a multiple of EVERY; any "
+        help="use only the saves at step FROM, FROM + EVERY and so on, up to step TO; any "
         "part may be left out",
     )
 
