@@ -18,6 +18,7 @@ from unshard.converters.gc_pause import gc_paused
 from unshard.converters.hf_model import HfModel
 from unshard.converters.quant.dequantise import decoded, quantization_of
 from unshard.converters.request import Request
+from unshard.converters.runs.folder_names import LORA_SETTINGS
 from unshard.converters.runs.save import Save
 from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.storage import hf_files
@@ -45,6 +46,7 @@ def read_model(save: Save, request: Request, equal: Equal, findings: Findings) -
         if findings.problems:  # The save will be refused, and its values may not be readable.
             equal = unread
         model = _model_of(catalogue, base, request, equal, findings)
+        _require_recorded_adapters(model, save)
         model = _with_origin(_with_files(model, save, request), saves, request, listed)
     with findings.problems.collecting():
         _compare_with_runs(model, saves, request, findings)
@@ -91,6 +93,16 @@ def _model_of(
     model = build_model(contents, request, equal, findings)
     _note_unused_base(model, contents)
     return in_output_form(model, request)
+
+
+def _require_recorded_adapters(model: HfModel, save: Save) -> None:
+    """Refuse a LoRA run's save whose adapters are absent, since it would give the base model."""
+    recorded = (path for path, _ in save.lora_records if path.name == LORA_SETTINGS)
+    if not (model.origin.adapted or save.checkpoint.exported) and (path := next(recorded, None)):
+        model.findings.mismatch(
+            f"{path} shows a LoRA run, but the save holds no adapters, so it seems unfinished or "
+            "copied only in part, and the model would be the untrained base"
+        )
 
 
 def _note_unused_base(model: HfModel, contents: Contents) -> None:

@@ -136,6 +136,9 @@ def _difference(
         return error.problems[0].rstrip(".")
     if absent := [name for name in model.side_files if not (output / name).exists()]:
         return f"it lacks {absent[0]}"
+    stale = set(hf_files.recorded_side_files(output)) - model.side_files.keys()
+    if surplus := sorted(name for name in stale if (output / name).exists()):
+        return f"it has {surplus[0]}, which the save no longer has"
     for name, path in model.side_files.items():
         if contents_of(output / name) != contents_of(path):
             return f"its {name} differs"
@@ -150,5 +153,5 @@ def _is_untouched(output: StoragePath, stored: Tensors) -> bool:
     if as_url(output):
         return True  # An object cannot be changed in part, and its header was read above.
     # A program can restore a file's mtime, but not its ctime.
-    published = (output / hf_files.RECORD).stat().st_ctime_ns
+    published = (output / hf_files.RECORD).stat().st_mtime_ns
     return all(path_of(path).stat().st_ctime_ns <= published for path in files_of(stored.values()))

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from unshard.arch import UnshardError
+from unshard.arch.errors import listing
 from unshard.converters.checks.compare import Tolerance
 from unshard.converters.checks.folders import stored_tensors
 from unshard.converters.options import SourceOptions
 from unshard.converters.reading.workers import Progress
+from unshard.converters.sources.trainer_state import other_weights_in_any
 from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, INDEX
 from unshard.converters.storage.inputs import names_in, read_json, reason
 from unshard.converters.storage.paths import (
@@ -105,6 +107,9 @@ def prove(
     if not as_url(model):
         _put_on_disk(model, {real(path.parent) / path.name for path in found.files})
     result, expected = against_source(model, [checkpoint], options, Tolerance(), progress)
+    # Reading a checkpoint looks at one rank's state for all, which is too little for deleting.
+    if others := other_weights_in_any(found.files):
+        result.losses.append(f"The files to delete also hold {listing(others, 4)}.")
     if expected.origin.path != found.checkpoint:
         raise UnshardError(
             f"{checkpoint} gained a newer save meanwhile. Name the save's own folder."

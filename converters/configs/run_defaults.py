@@ -185,6 +185,9 @@ def _describe_positions(run: Settings) -> None:
     run.pop("rope_scaling", None)
     if scaling:
         run["rope_scaling"] = scaling
+    if scaling and scaling["rope_type"] == "llama3" and run.get("seq_len_interpolation_factor"):
+        # Megatron applies both, and transformers has no RoPE that does.
+        run["rope_interpolation_besides_llama3"] = run["seq_len_interpolation_factor"]
     if kind != "mrope":
         run.pop("mrope_section", None)
     if kind in ("yarn", "mrope"):

@@ -58,7 +58,13 @@ def settle_tying(
         if not stated and head not in model.tensors:
             return model
         return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, True))
-    if stated:
+    if run and not changed and head in model.tensors:
+        model.findings.mismatch(
+            "the run ties the head to the embedding, but its two copies differ, so either the "
+            "pipeline stages are from different saves or the copies drifted apart in training "
+            "(going on writes both, and unties them)"
+        )
+    elif stated:
         model.findings.notes.append(
             "The config ties the head to the embedding, but they drifted apart in training. Both "
             "are written and tie_word_embeddings is now false, which keeps the trained model."

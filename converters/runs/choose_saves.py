@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.converters.runs.folder_names import UNFINISHED, step_of
+from unshard.converters.runs.folder_names import TRACKER, UNFINISHED, step_of
 from unshard.converters.runs.pointers import latest_save
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.protocol import StoragePath
@@ -29,6 +29,8 @@ def why_unfinished(save: StoragePath, saves: Sequence[StoragePath]) -> str | Non
     *earlier, newest = (other for other in saves if other.parent == save.parent)
     if save != newest:
         return None
+    if not earlier and _is_begun_by_verl(save):
+        return "it has no config yet, and the run has no tracker file"
     expected = set(names_in(earlier[-1])) if earlier else set()
     if any(name.endswith(".distcp") for name in names):
         expected.add(".metadata")
@@ -38,12 +40,18 @@ def why_unfinished(save: StoragePath, saves: Sequence[StoragePath]) -> str | Non
     return None
 
 
+def _is_begun_by_verl(save: StoragePath) -> bool:
+    """Return whether verl has written a save's shards and nothing else. Adapters come later."""
+    has_only_shards = names_in(save) == ["actor"] and names_in(save / "actor") == ["dist_ckpt"]
+    return has_only_shards and TRACKER not in names_in(save.parent)
+
+
 def chosen_saves(
     saves: Sequence[StoragePath], last: int | None, steps: str | None
 ) -> list[StoragePath]:
     """Return the saves that `steps` selects, or only the `last` few of those.
 
-    `steps` is `FROM:TO:EVERY`. Both ends are included, and each part may be left out.
+    `steps` is `FROM:TO:EVERY`, as in `range` but with TO included. Each part may be left out.
     """
     chosen = list(saves)
     if steps is not None:

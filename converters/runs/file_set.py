@@ -6,11 +6,18 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.findings import about
-from unshard.converters.storage.hf_files import SideFile, contents_of, matches
-from unshard.converters.storage.inputs import parse_json, read_bytes
+from unshard.converters.storage.hf_files import TOKENIZER_CONFIG, SideFile, contents_of, matches
+from unshard.converters.storage.inputs import (
+    MOST_JSON_ITEMS,
+    MOST_SETTINGS_ITEMS,
+    parse_json,
+    read_bytes,
+)
 from unshard.converters.storage.protocol import StoragePath
 
 Fields = dict[str, Any]
+_MOST_INDENTED = 1 << 20
+"""Indenting is slow, and can make a deeply nested file a hundred times as large."""
 
 
 @dataclass
@@ -60,16 +67,19 @@ class FileSet:
             data = file if isinstance(file, bytes) else read_bytes(file)
             with about(name if isinstance(file, bytes) else file):
                 is_list = data.lstrip().startswith(b"[")
+                most = MOST_SETTINGS_ITEMS if _is_settings(name) else MOST_JSON_ITEMS
                 self._parsed[name] = (
-                    parse_json(b'{"":%b}' % data)[""] if is_list else parse_json(data)
+                    parse_json(b'{"":%b}' % data, most)[""] if is_list else parse_json(data, most)
                 )
         return self._parsed[name]
 
     def set_fields(self, name: str, fields: Fields) -> None:
         """Give a JSON file new contents. A file that has them already keeps its bytes."""
         if fields != self.fields(name):
-            text = json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
-            self.files[name] = text.encode(errors="backslashreplace")
+            text = json.dumps(fields, ensure_ascii=False)
+            if len(text) < _MOST_INDENTED:
+                text = json.dumps(fields, indent=2, ensure_ascii=False)
+            self.files[name] = f"{text}\n".encode(errors="backslashreplace")
             self._parsed[name] = fields
 
     def update(self, name: str, **changes: Any) -> None:
@@ -79,3 +89,8 @@ class FileSet:
     def remove_fields(self, name: str, *keys: str) -> None:
         """Remove some fields of a JSON file, if the file has them."""
         self.set_fields(name, {k: v for k, v in self.fields(name).items() if k not in keys})
+
+
+def _is_settings(name: str) -> bool:
+    """Return whether a file is a config. A tokenizer's may list very many added tokens."""
+    return name.endswith("config.json") and not name.endswith(TOKENIZER_CONFIG)

@@ -11,6 +11,8 @@ RELEASE = "release"
 POINTERS = TRACKER, "latest", "LATEST", "LATEST.txt", "last-checkpoint"
 """Files, or links, that name a run's latest save."""
 TRAINER_STATE, TRAINER_ARGUMENTS = "trainer_state.json", "training_args.bin"
+LORA_SETTINGS = "lora_train_meta.json"
+"""verl and the checkpoint manager write this file only in a save that has adapters."""
 SIGNPOSTS = *POINTERS, "latest_train_state.pt", "ckpt_contents.json", TRAINER_STATE
 """Files that stand for their folder when a user names one."""
 

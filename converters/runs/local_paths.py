@@ -9,12 +9,13 @@ from typing import Any
 from unshard.converters.findings import Findings
 from unshard.converters.storage.hub import REPO_ID
 
-_PATH = re.compile(r"(/[^/\s]+/|~/|\.\.?/|[A-Za-z]:\\|file://).*")
+_PATH = re.compile(r"(/[^/\s][^/\n]*/|~/|\.\.?/|[A-Za-z]:\\|file://).*")
 _CACHED = re.compile(r".*/models--([\w.-]+)/snapshots/(\w+)/?")
 _USERS_TEXT = re.compile(r".*(label2id|id2label|tokens?|tokens_decoder|template|prompts?|strings)")
 _ORIGINS = re.compile(r"_?name_or_path|cache_dir|(tokenizer|vocab|merges|.*_map|.*_tokens)_file")
 """These fields say where the trainer found a file. A loader sets them itself."""
-_CREDENTIALS = "token", "use_auth_token", "hub_token", "hf_token"
+_CREDENTIALS = re.compile(r"token|(use_auth|auth|access|api|hub|hf)_(token|key)")
+_LOGIN = re.compile(r"^(\w+://)[^/@\s]+:[^/@\s]+@")
 _BASE = "base_model_name_or_path"
 
 
@@ -55,8 +56,10 @@ def without_local_paths(
             return [cleaned(key, item) for item in value]
         if key == _BASE:
             return hub_id_of(value)
-        if not (isinstance(value, str) and _PATH.fullmatch(value)):
+        if not isinstance(value, str):
             return value
+        if not _PATH.fullmatch(value):
+            return _LOGIN.sub(r"\1", value)
         if hub_id_of(value):
             return hub_id_of(value)
         if key.startswith("Auto") and "--" in value:
@@ -76,4 +79,4 @@ def _is_dropped(key: str, value: Any) -> bool:
     if not isinstance(value, str) or not value:
         return False
     is_origin = _ORIGINS.fullmatch(key) and "/" in value and hub_id_of(value) != value
-    return key in _CREDENTIALS or bool(is_origin)
+    return bool(_CREDENTIALS.fullmatch(key) or is_origin)

@@ -1,6 +1,7 @@
 """Find, without downloading anything, a model that a run's files name."""
 
 import logging
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -49,12 +50,20 @@ def _on_disk(name: str, save: Save) -> StoragePath | None:
 
 
 def _in_cache(name: str, revision: str | None) -> StoragePath | None:
+    """Look in the Hub's cache by its documented layout. Its library is slow to import."""
     repository = hub_id_of(name)
     if repository is None:
         return None
-    try:
-        from huggingface_hub import try_to_load_from_cache
-    except ImportError:
-        return None
-    config = try_to_load_from_cache(repository, CONFIG, revision=revision or revision_in(name))
-    return Path(config).parent if isinstance(config, str) else None
+    folder = _hub_cache() / f"models--{repository.replace('/', '--')}"
+    revision = revision or revision_in(name) or "main"
+    if (branch := folder / "refs" / revision).is_file():
+        revision = branch.read_text().strip()
+    snapshot = folder / "snapshots" / revision
+    return snapshot if (snapshot / CONFIG).is_file() else None
+
+
+def _hub_cache() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    home = os.environ.get("HF_HOME", f"{caches}/huggingface")
+    usual = os.environ.get("HUGGINGFACE_HUB_CACHE", f"{home}/hub")
+    return Path(os.path.expandvars(os.environ.get("HF_HUB_CACHE", usual))).expanduser()

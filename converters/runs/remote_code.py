@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import count
 from posixpath import dirname, join, normpath
 
+from unshard.arch import UnshardError
 from unshard.converters.configs.hf_config import Config, levels
 from unshard.converters.runs.file_set import FileSet
 from unshard.converters.runs.model_files import ModelFolder, strings_in
 from unshard.converters.storage import hf_files
 from unshard.converters.storage.inputs import names_in
 
+MOST_IMPORTS = 10_000
 _RELATIVE_IMPORT = re.compile(
     r"^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^()]*\)|.*)", re.MULTILINE
 )
@@ -42,11 +45,16 @@ def add_code(files: FileSet, config: Config, folders: Sequence[ModelFolder]) -> 
         if add(name):
             queue.append(name)
     add(f"{hf_files.GENERATION_CODE}/requirements.txt")
+    import_count = count(1)
     for module in queue:
         if module not in files:
             continue
         code = files.text(module)
         for choices, is_needed in _imports(module, code):
+            if next(import_count) > MOST_IMPORTS:
+                raise UnshardError(
+                    f"the model's code has over {MOST_IMPORTS:,} relative imports, the limit."
+                )
             found = next(filter(add, choices), None)
             if found and found not in queue:
                 queue.append(found)

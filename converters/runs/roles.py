@@ -32,7 +32,9 @@ def role_of(homes: Sequence[StoragePath], is_adapter: bool) -> Role | None:
     for home in homes:
         names = names_in(home)
         if TRAINER_STATE in names:
-            return "policy" if _is_of_ppo(trainer_state(home)) else "reward"
+            if not (state := trainer_state(home)):
+                return None  # A state that cannot be read shows nothing, so both heads are kept.
+            return "policy" if _is_of_ppo(state) else "reward"
         if TRAINER_ARGUMENTS in names and SAVE.fullmatch(home.name):
             return "policy"  # LLaMA-Factory's PPO has a loop of its own, which saves no state.
         if SAVE.fullmatch(home.name):

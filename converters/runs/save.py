@@ -1,8 +1,10 @@
 """A checkpoint with the files that a trainer keeps around it, such as its config and settings."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from unshard.arch.megatron.settings import GLU_INTERLEAVING, UNDOES_INTERLEAVING
@@ -21,10 +23,11 @@ from unshard.converters.sources.catalogue import Catalogue, Hints
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.trainer_state import (
     holds_weights,
+    is_average,
     other_files,
     other_weights_in_state_files,
 )
-from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG
+from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, is_weights
 from unshard.converters.storage.inputs import names_in, read_bytes, read_json
 from unshard.converters.storage.paths import absolute, path_of
 from unshard.converters.storage.protocol import StoragePath
@@ -33,6 +36,9 @@ from unshard.converters.tensors.computed import blobs_of
 _BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
 _SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", ASKED_RSLORA: "use_rslora"}
 """Megatron-SWIFT records its adapters' settings only among the run's arguments."""
+_REGISTERED = "custom_checkpoint_"
+"""Accelerate saves each object that a script has registered, such as an EMA, under this name."""
+_AVERAGE_FOLDER = re.compile(r"(model_)?(ema|swa)(_model)?")
 
 
 @dataclass(frozen=True)
@@ -190,7 +196,7 @@ class Save:
     def lora_records(self) -> list[tuple[StoragePath, dict[str, Any]]]:
         """Each file that describes the run's adapters, with its fields under PEFT's names."""
         names = [f"{folder}/adapter_config.json" for folder in folder_names.PEFT_FOLDERS]
-        paths = list(self._existing(*names, "lora_train_meta.json"))
+        paths = list(self._existing(*names, folder_names.LORA_SETTINGS))
         if self.checkpoint.adapter and paths[:1] == [self.homes[0] / ADAPTER_CONFIG]:
             # Those around it are other adapters'.
             paths[1:] = (path for path in paths if path.name != ADAPTER_CONFIG)
@@ -211,14 +217,12 @@ class Save:
         # verl 0.7.1 stores the adapters in both places; they count once.
         if self.adapters and not any(factor_of(name, megatron=True) for name in catalogue.names):
             catalogue.adapters = self.adapters.read(hints)
-        names = names_in(self.checkpoint.path)
         if catalogue.naming == "hf":
             add_weights_beside(catalogue, self.checkpoint, self.homes)
-        if not self.checkpoint.last_resort and (others := other_files(names)):
-            catalogue.others += self._unread(others, catalogue)
+        if not self.checkpoint.last_resort:
+            catalogue.others += self._unread_weights(catalogue)
         if self.checkpoint.state_beside != "nothing":
-            inner = self.checkpoint.state_beside == "above" or INNER.fullmatch(self.homes[0].name)
-            for home in self.homes[: 2 if inner else 1]:
+            for home in self._own_folders:
                 catalogue.others += other_weights_in_state_files(home)
         for name in GLU_INTERLEAVING:
             if self._recorded.get(name) and name not in self.settings:
@@ -228,13 +232,30 @@ class Save:
                 )
         return catalogue
 
-    def _unread(self, names: list[str], catalogue: Catalogue) -> Iterator[str]:
-        read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))
-        used = {path.name for path in (*read, *self.checkpoint.files())}
-        plain = self.checkpoint.exported
-        for name in names:
-            if name not in used and (plain or holds_weights(self.checkpoint.path / name)):
-                yield name
+    @property
+    def _own_folders(self) -> list[StoragePath]:
+        """The checkpoint's folder, and each folder above that it is only a part of."""
+        if self.checkpoint.state_beside == "above":
+            return self.homes[:2]
+        parts = takewhile(lambda home: INNER.fullmatch(home.name), self.homes)
+        return self.homes[: len(list(parts)) + 1]
+
+    def _unread_weights(self, catalogue: Catalogue) -> Iterator[str]:
+        """Yield the save's files and folders of weights that the catalogue has nothing from."""
+        own, *outer = self._own_folders
+        paths = [own / name for name in other_files(names_in(own))]
+        for folder in outer:
+            # These folders also hold exports of the model itself, under any name.
+            names = other_files(names_in(folder))
+            paths += (folder / n for n in names if is_average(n) or n.startswith(_REGISTERED))
+        if paths:
+            read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))
+            used = {path.name for path in (*read, *self.checkpoint.files())}
+            yield from (p.name for p in paths if p.name not in used and holds_weights(p))
+        for folder in self._own_folders:
+            for name in filter(_AVERAGE_FOLDER.fullmatch, names_in(folder)):
+                if any(map(is_weights, names_in(folder / name))):
+                    yield f"{name}/"
 
     def files(self) -> list[StoragePath]:
         """Return this save's shard, optimizer and RNG files."""

@@ -41,23 +41,30 @@ _CONTAINERS = r"train(er|ing)?_(state|args)|args|common_state|content_metadata"
 """Steps under which a trainer keeps whatever it likes."""
 _TRAINERS = _step(f"{_OPTIMIZERS}|{_MACHINERY}|{_CONTAINERS}")
 _IN_OPTIMIZER = _step(f"{_OPTIMIZERS}|opt")
-_IN_MACHINERY = _step(f"{_MACHINERY}|(data_)?sampler|random_ltd")
+_IN_MACHINERY = _step(f"{_MACHINERY}|(data_)?sampler|random_ltd|(replay_|grad_)?buffer")
 _IN_CONTAINER = _step(f"{_CONTAINERS}|state|extra|loops|callbacks|hyper_parameters")
 _AVERAGE = _word(r"emas?|swa|shadow|averaged?|averaging|polyak|slow|lookahead|teacher")
 _MOMENT = _word(r"exp_avg|momentum")
+_RUNNING_AVERAGE = _step(r"ax|param_exp_avg")
+"""Optimizers that average the weights, such as torch's ASGD, keep the average under these names."""
 _MASTER = _word(r"masters?|fp32|state")
 _STATISTIC = _word(r"loss(es)?|metrics?|history|scores?|rewards|acc(uracy)?|norms|lrs?|betas")
 _PER_PARAMETER = re.compile(r"(?<![^.])state\.(\d+|.+\.(weight|bias))\.")
 _PARAMETER = ".weight", ".bias", "logit_scale"
 _LONG_VECTOR = 1 << 16
 """In a trainer's container, a vector this long is flattened weights rather than a history."""
+_SMALLEST_MATRIX = 16
+"""A matrix with fewer values there is a table of settings."""
 
 _CHAINED = re.compile(r"(chained_\d+\.)*")
-_FILES = re.compile(r"(.+)\.(safetensors|bin|pt|pth)")
+_FILES = re.compile(r"(.+)\.(safetensors|bin|pt|pth|pkl|ckpt)")
 _MODEL_FILES = re.compile(
     r"(pytorch_|adapter_|shard-\d+-)?model(-\d+-of-\d+|_fsdp.*)?|consolidated.*|common|data"
     r"|latest_train_state|(model|extra_state|optim)_world_size_.*|(bf16_)?(zero_pp|mp)_rank_.*"
     r"|sampler(_\d+)?|optimizer_\d+_rank\d+|dl_state_dict(_\d+)?"
+)
+_STATE_FILE = re.compile(
+    r"(?!model_)(.*(?P<optimizer>optim)|extra_state|rng|random_states).*\.(pt|pth|bin|pkl)"
 )
 _MOST_OBJECTS = 64
 _LONGEST_KEY = 500
@@ -74,7 +81,7 @@ def is_average(key: str) -> bool:
     return _AVERAGE.search(key) is not None
 
 
-def looks_like_weights(key: str, shape: Shape = (2, 2), floating: bool = True) -> bool:
+def looks_like_weights(key: str, shape: Shape = (8, 8), floating: bool = True) -> bool:
     """Return whether a tensor that is saved beside the model, under this dotted key, is weights.
 
     With no shape, the question is whether any tensor under the key could be weights.
@@ -88,6 +95,8 @@ def looks_like_weights(key: str, shape: Shape = (2, 2), floating: bool = True) -
         return False
     named = key.endswith(_PARAMETER)
     if _IN_OPTIMIZER.search(key) or _PER_PARAMETER.search(key):
+        if _RUNNING_AVERAGE.search(key):
+            return True
         if _MOMENT.search(key) or prod(shape) == 1:
             return False
         return is_average(key) or (named and not _MASTER.search(key))
@@ -100,7 +109,7 @@ def looks_like_weights(key: str, shape: Shape = (2, 2), floating: bool = True) -
     if _IN_MACHINERY.search(key):
         return False
     if _IN_CONTAINER.search(key):
-        return floating and (len(shape) > 1 or shape[0] >= _LONG_VECTOR)
+        return floating and prod(shape) >= (_SMALLEST_MATRIX if len(shape) > 1 else _LONG_VECTOR)
     return True
 
 
@@ -145,6 +154,15 @@ def other_weights_in_state_files(folder: StoragePath) -> list[str]:
     return [
         key for file in kinds.values() for key in other_weights_in_file(folder / file[0], file[1])
     ]
+
+
+def other_weights_in_any(paths: Iterable[StoragePath]) -> list[str]:
+    """Return the weights in those of a save's files that are named as optimizer or RNG state."""
+    found = []
+    for path in paths:
+        if named := _STATE_FILE.fullmatch(path.name):
+            found += other_weights_in_file(path, "optimizer" if named["optimizer"] else "state")
+    return found
 
 
 def other_files(names: Sequence[str]) -> list[str]:

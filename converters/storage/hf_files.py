@@ -1,9 +1,11 @@
 """The names of the files in a Hugging Face folder, by what each file is for."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from unshard.converters.storage.inputs import names_in, read_bytes
+from unshard.arch import UnshardError
+from unshard.converters.storage.inputs import names_in, read_bytes, read_json
 from unshard.converters.storage.protocol import StoragePath
 
 SideFile = StoragePath | bytes
@@ -78,6 +80,15 @@ _LITTER = (
 def contents_of(file: SideFile) -> bytes:
     """Return the bytes of a side file."""
     return file if isinstance(file, bytes) else read_bytes(file, most=1 << 32)
+
+
+def recorded_side_files(folder: StoragePath) -> list[str]:
+    """Return the side files that unshard wrote into a folder, as far as its record can be read."""
+    with suppress(UnshardError):
+        if RECORD in names_in(folder):
+            names = read_json(folder / RECORD).get("side_files")
+            return list(map(str, names)) if isinstance(names, list) else []
+    return []
 
 
 def matches(name: str, *patterns: str) -> bool:

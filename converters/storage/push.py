@@ -14,6 +14,11 @@ from unshard.converters.storage.protocol import StoragePath
 
 _KEPT = "README", "LICENSE", "NOTICE", ".git"
 """Files whose names begin so belong to the repository, and outlast any one model."""
+_OTHER_FORMATS = (
+    *("*consolidated*.pth", "params.json", "tf_model*", "flax_model*", "pytorch_model*"),
+    *("*.gguf", "*.onnx", "*.onnx_data"),
+)
+"""A model's weights in other formats. Some servers would prefer the old files."""
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +95,16 @@ class Repository:
                 "public on the Hub, or leave out --public."
             )
         names = [file.rfilename for file in info.siblings or ()]
-        old = [n for n in names if hf_files.is_model_file(n) and not n.startswith(_KEPT)]
+        old = list(filter(_is_of_a_model, names))
         if old and not self.overwrite:
             raise UnshardError(
                 f"that repository already holds a model's files ({listing(old, 4)}). Name another, "
                 "or replace them with --overwrite."
             )
         return info.sha, old
+
+
+def _is_of_a_model(name: str) -> bool:
+    """Return whether a repository's file goes out of date when its model is replaced."""
+    is_part = hf_files.is_model_file(name) or hf_files.matches(name, *_OTHER_FORMATS)
+    return is_part and not name.startswith(_KEPT)

@@ -52,6 +52,7 @@ class Folder:
 def hf_folder(model: HfModel, record: Mapping[str, Any], max_shard_size: int) -> Folder:
     """Lay a model out as a Hugging Face folder, or an adapter as a PEFT folder."""
     record = {**record, "options": {**record["options"], "max_shard_size": max_shard_size}}
+    record["side_files"] = sorted(model.side_files)
     folder = Folder(texts={hf_files.RECORD: record}, copies=dict(model.side_files))
     if model.is_adapter:
         _add_adapter(folder, model, "")

@@ -58,6 +58,8 @@ def write_megatron(
 ) -> Report:
     """Write a model as a `torch_dist` checkpoint, in the form that `producer` builds it."""
     findings = model.findings
+    if model.value_head:
+        findings.drop("Megatron's language model has no place for this policy's value head.")
     link_table, producer = _link_table(model, producer, findings)
     entries = _entries(model, link_table, keys, equal, findings)
     findings.refuse()

@@ -16,7 +16,7 @@ from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import Location, as_url, place
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.storage.push import Repository, check_login
-from unshard.converters.tensors.dtypes import target_dtype
+from unshard.converters.tensors.dtypes import DTYPES, DType, target_dtype
 from unshard.converters.tensors.lazy import main_dtype
 from unshard.converters.writers.folder import hf_folder, write_folder
 from unshard.converters.writers.output_files import parse_size
@@ -51,18 +51,17 @@ def convert(
         with group.sync_errors():
             save = open_save(src)
             model = open_model(save, reading, fallback_config=None if replacing else path)
-            keeps_dtype = target_dtype(reading.dtype) is None and reading.quantize is None
-            if replacing and writing.overwrite and keeps_dtype:
-                _keep_only_copy(path, save, model)
+            if replacing and writing.overwrite and reading.quantize in (None, "keep", "none"):
+                _keep_only_copy(path, save, model, target_dtype(reading.dtype))
         return write(model, record(model, reading), path, writing, group, reading.workers, progress)
 
 
-def _keep_only_copy(path: StoragePath, save: Save, model: HfModel) -> None:
+def _keep_only_copy(path: StoragePath, save: Save, model: HfModel, asked: DType | None) -> None:
     """Refuse to replace a pruned save's fp32 model with the 16-bit weights that are left."""
     if not holds_more_than(path, save):
         return
-    old, new = main_dtype(stored_tensors(path)), main_dtype(model.tensors)
-    if old and new and old.size > new.size:
+    old, new = main_dtype(stored_tensors(path)), DTYPES.get(next(iter(model.origin.dtypes), ""))
+    if old and new and (asked or old).size >= old.size > new.size:
         model.findings.drop(
             f"{path} holds this step's weights in {old}, and only {new} weights are left in "
             "the save, so replacing the model would lose precision for good."

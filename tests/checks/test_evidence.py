@@ -100,3 +100,23 @@ def test_a_run_that_diverged_is_converted_with_a_note(tmp_path, out):
     report = convert(model_folder(tmp_path / "in", tensors), out)
     assert "diverged" in " ".join(report.notes)
     assert_same(load_tensors(out), tensors)
+
+
+@pytest.mark.slow
+def test_a_copied_rank_file_is_noticed_without_checksums(cli, refused, tmp_path):
+    import torch
+    from torch.utils.serialization import config
+
+    ranks = copy_case("megatron-ranks-qwen2-tied-tp2-pp2-vpp2", tmp_path) / "ckpt/model"
+    with config.patch({"save.compute_crc32": False}):
+        for path in ranks.glob("*/model.pt"):
+            torch.save(torch.load(path, "cpu", weights_only=False), path)
+    cli("convert", ranks.parent, tmp_path / "sound")
+    shutil.copyfile(ranks / "mp_rank_00_001/model.pt", ranks / "mp_rank_01_001/model.pt")
+    refused(ranks.parent, words="copy of the other")
+
+
+def test_a_lora_run_whose_adapters_are_absent_is_not_taken_for_a_whole_model(refused, tmp_path):
+    save = copy_case(LLAMA, tmp_path) / "ckpt"
+    (save / "lora_train_meta.json").write_text('{"r": 4, "lora_alpha": 8}')
+    refused(save, words=["holds no adapters", "untrained base"])

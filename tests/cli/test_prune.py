@@ -377,3 +377,12 @@ def test_a_mismatch_that_the_conversion_accepted_still_stops_prune(cli, tmp_path
     shutil.copyfile(next(ckpt.rglob("mp_rank_00/*.pt")), next(ckpt.rglob("mp_rank_03/*.pt")))
     cli("convert", ckpt, out, *case_args(ckpt.parent), "--allow-mismatch")
     assert_kept_for(cli, ckpt, out, "a copy of the other")
+
+
+@pytest.mark.parametrize("flags", [[], ["--dtype", "fp32"]], ids=str)
+def test_the_only_fp32_copy_is_not_replaced_by_what_pruning_left(cli, tmp_path, out, flags):
+    ckpt = copy_case(ZERO2, tmp_path) / "ckpt"
+    cli("convert", ckpt, out, *flags)
+    cli("prune", ckpt, "--converted", out, "--yes")
+    assert "for good" in cli("convert", ckpt, out, *flags, "--overwrite", status=2).err
+    assert_converted(out, ZERO2)

@@ -235,3 +235,24 @@ def test_the_config_of_an_output_that_is_replaced_is_not_taken_for_the_saves(cli
     run = place(case, tmp_path / "run")
     cli("convert", run, out, "--all", *case_args(case))
     assert "--hf-config" in cli("convert", run, out, "--all", "--overwrite", status=2).err
+
+
+def test_verls_first_save_waits_for_its_adapters_and_config(cli, tmp_path, out):
+    case = "megatron-dist-qwen2-tied-tp2-pp2"
+    place(case, tmp_path / "run/global_step_5/actor/dist_ckpt", "ckpt/dist_ckpt")
+    config = "--hf-config", folder_of(case) / "expected"
+    assert "1 left for later" in cli("convert", tmp_path / "run", out, "--all", *config).out
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("5")
+    cli("convert", tmp_path / "run", out, "--all", *config)
+    assert_converted(out / "global_step_5", case)
+
+
+def test_a_side_file_that_the_save_has_lost_leaves_the_output(cli, run, out):
+    template = run / "global_step_5/actor/huggingface/chat_template.jinja"
+    template.write_text("{{ messages }}")
+    cli("convert", run, out, "--all")
+    (out / "global_step_10/tokenizer.model").write_text("added by the user")
+    template.unlink()
+    again = cli("convert", run, out, "--all", "--overwrite")
+    assert lines(again, "Wrote") == [str(out / "global_step_5")]
+    assert not (out / "global_step_5/chat_template.jinja").exists()

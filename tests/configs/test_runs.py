@@ -276,3 +276,11 @@ def test_adapters_that_were_saved_interleaved_are_refused(refused, tmp_path):
     model = {"moe_mlp_glu_interleave_size": 2, "USE_ACT_FUSION_FOR_DENSE": True}
     (source / "run_config.yaml").write_text(json.dumps({"model": model}))
     refused(source, *case_args(case), words=["interleaves", "linear_fc1", "save_hf"])
+
+
+def test_interpolation_on_top_of_llama_3s_scaling_is_refused(refused, tmp_path):
+    source = copy_case("run-bridge-pretrain-llama3", tmp_path) / "ckpt"
+    (path,) = source.rglob("run_config.yaml")
+    setting = "seq_len_interpolation_factor: "
+    path.write_text(path.read_text().replace(f"  {setting}null", f"  {setting}2.0"))
+    refused(source, "--arch", "llama", words="seq_len_interpolation_factor")

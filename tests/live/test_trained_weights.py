@@ -117,7 +117,7 @@ def test_copies_that_differ_are_refused_or_read_from_the_first(live, out):
         assert not out.exists()
 
 
-def test_a_tied_head_that_drifts_is_written_and_not_streamed(live, out):
+def test_a_tied_head_that_drifts_needs_allow_mismatch_and_is_then_written(live, out):
     config = CONFIG | {"tie_word_embeddings": True}
 
     @live.on_ranks(2, pp=2)
@@ -126,10 +126,10 @@ def test_a_tied_head_that_drifts_is_written_and_not_streamed(live, out):
         assert "lm_head.weight" not in dict(iter_hf_weights(model, config))
         if model.post_process:
             model.output_layer.weight.data[7] += 1
-        with live.refused("tie_word_embeddings", "ignore the head"):
+        with live.refused("its two copies differ", "allow_mismatch"):
             iter_hf_weights(model, config)
         with live.warns_on_rank_zero("drifted apart"):
-            save_hf(model, config, out)
+            save_hf(model, config, out, allow_mismatch=True)
         return live.mcore.logits([model], live.TOKENS)
 
     live.assert_logits(live.from_pretrained(out), logits[0])

@@ -128,3 +128,17 @@ def test_copies_that_have_nothing_in_common_are_not_drift(refused, tmp_path):
 )
 def test_an_unknown_or_missing_tensor_is_an_error_that_names_it(refused, tmp_path, change, words):
     refused(rewrite(copy_case(OLD, tmp_path) / "ckpt", change), words=words)
+
+
+@pytest.mark.slow
+def test_a_head_that_the_run_tied_must_equal_its_embedding(cli, refused, tmp_path, out):
+    def from_another_save(state):
+        if "output_layer.weight" in state:
+            state["output_layer.weight"] = state["output_layer.weight"] * 1.1
+
+    case = copy_case("megatron-ranks-qwen2-tied-tp2-pp2-vpp2", tmp_path)
+    source = rewrite(case / "ckpt", from_another_save)
+    (source / "transformer_config.json").write_text('{"share_embeddings_and_output_weights": true}')
+    refused(source, words=["its two copies differ", "--allow-mismatch"])
+    cli("convert", source, out, "--allow-mismatch")
+    assert read_json(out / "config.json")["tie_word_embeddings"] is False

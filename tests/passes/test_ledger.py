@@ -206,3 +206,13 @@ def test_a_cast_keeps_a_routers_bias_under_any_name(tmp_path, out, bias):
     got = load_tensors(out)
     assert got.pop("layers.0.norm.weight").dtype.name == "bfloat16"
     assert_same(got, {name: tensors[name] for name in got})
+
+
+@pytest.mark.slow
+def test_a_policy_keeps_its_heads_if_the_trainers_state_is_cut_off(cli, tmp_path, out):
+    policy = {f"pretrained_model.{name}": tensor for name, tensor in expected(LLAMA).items()}
+    source = fsdp_save(tmp_path / "ckpt", policy | HEAD)
+    (source / "trainer_state.json").write_text('{"log_history": [{"objective/kl"')
+    cli("convert", source, out)
+    assert (out / "value_head.safetensors").exists()
+    assert "value head" in cli("to-megatron", out, tmp_path / "megatron", status=2).err

@@ -196,6 +196,8 @@ def test_a_linked_config_must_be_a_models(refused, tmp_path):
 def test_no_local_path_or_token_is_written(cli, base, out):
     cached = "/home/alice/.cache/hub/models--openai--clip/snapshots/0123"
     edit_json(base / "config.json", tower=cached, audio={"from": "/home/alice/whisper"})
+    edit_json(base / "config.json", data="/My Drive/alice/set", store="s3://alice:key@bucket/x")
+    edit_json(base / "config.json", auth_token="hf_alice")
     edit_json(base / "config.json", id2label={"0": "/people/person"})
     settings = {"name_or_path": "/home/alice/m", "tokenizer_file": "/home/alice/m/tokenizer.json"}
     edit_json(base / "tokenizer_config.json", **settings, token="hf_alice", sep_token="/a/b")
@@ -246,3 +248,17 @@ def test_verify_finds_side_files_that_disagree(cli, run, base, out):
     fill(out, {OWN_FILE: "of the base"})
     said = cli("verify", out, *source, status=1).out
     assert all(words in said for words in ("lacks the run's <end>", "template", "stop at 40"))
+
+
+def test_an_output_is_replaced_with_all_the_code_that_it_brought(base, tmp_path, out):
+    edit_json(base / "config.json", auto_map={"AutoModel": "mine.Model"})
+    fill(base, {"mine.py": "from .layers import block", "layers.py": "block = 1"})
+    convert(base, out)
+    convert(model_folder(tmp_path / "plain"), out, overwrite=True)
+    assert set(snapshot(out)) == ALWAYS
+
+
+def test_code_with_too_many_imports_is_refused(refused, base):
+    edit_json(base / "config.json", auto_map={"AutoModel": "mine.Model"})
+    fill(base, {"mine.py": f"from . import ({', '.join(f'a{n}' for n in range(10_001))})"})
+    refused(base, words="relative imports")

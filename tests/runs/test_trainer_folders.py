@@ -88,7 +88,7 @@ def test_the_base_that_the_run_names_is_used(cli, tmp_path, out, monkeypatch, pl
     write_tokenizer(base, 40)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(base.name)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
     name = {"absolute": base, "relative": base.relative_to(tmp_path), "cache": "team/base"}[place]
     update = adapter_folder(tmp_path / "runs/a", base_model_name_or_path=str(name))
     assert "which the run names" in cli("convert", tmp_path / "runs/a", out).out

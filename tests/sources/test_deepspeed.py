@@ -87,7 +87,7 @@ def test_the_base_supplies_what_was_frozen_and_left_out(
     folder, base = runs / run, shutil.copytree(runs / run / "base", tmp_path / "base")
     if not registered:
         # A class of transformers that no spec describes, with these names.
-        edit_json(base / "config.json", model_type="granite", architectures=["GraniteForCausalLM"])
+        edit_json(base / "config.json", model_type="helium", architectures=["HeliumForCausalLM"])
     refused(folder / "ckpt", "--hf-config", base, words="--base")
     said = cli("convert", folder / "ckpt", out, "--base", base).out
     assert "Taken from the base" in said and "embed_tokens" in said

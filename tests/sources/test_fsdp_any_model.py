@@ -29,7 +29,7 @@ def on_hub(name):
 
 @pytest.mark.parametrize(
     ("family", "tied"),
-    [("gpt_bigcode", True), ("cohere2", False), ("granitemoe", False), ("llava", True)],
+    [("gpt_bigcode", True), ("cohere2", False), ("phimoe", False), ("llava", True)],
 )
 def test_an_unregistered_model_gets_the_hubs_names(cli, hf, tmp_path, out, family, tied):
     from support.fsdp import save_fsdp2
@@ -106,15 +106,15 @@ def test_a_critic_whose_config_describes_the_actor_loads(cli, hf, tmp_path, out,
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_bigcode", "phi"])
-def test_a_trl_value_head_becomes_a_token_classifier(cli, hf, tmp_path, out, family):
+def test_a_trl_policy_gives_its_critic_or_its_language_model(cli, hf, tmp_path, out, family):
     import torch
 
     model = hf.tiny(family)
     head = torch.nn.Linear(model.config.hidden_size, 1).requires_grad_(False)
     state = model.state_dict(prefix="pretrained_model.") | head.state_dict(prefix="v_head.summary.")
     ckpt = hf.save_alone(state, tmp_path / "ckpt", model.config)
-    cli("convert", ckpt, out)
+    cli("convert", ckpt, out, "--head", "token")
     with torch.no_grad():
         hf.assert_logits(hf.load(out), head(model.base_model(hf.IDS).last_hidden_state))
-    cli("convert", ckpt, tmp_path / "actor", "--head", "lm")
+    cli("convert", ckpt, tmp_path / "actor")
     hf.assert_logits(hf.load(tmp_path / "actor"), hf.logits(model))

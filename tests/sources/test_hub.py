@@ -145,6 +145,7 @@ def test_a_push_replaces_every_file_of_the_old_model_in_one_commit(hub, unshard,
     kept = {"README.md": b"card", "LICENSE": b"terms", "model_v1/model.safetensors": b"another"}
     stale = "model.safetensors", "pytorch_model.bin", "lora_adapter/adapter_config.json"
     stale += "chat_template.jinja", "tokenizer.model", "hf_quant_config.json", "modeling_old.py"
+    stale += "params.json", "consolidated.00.pth", "model-q4.gguf", "onnx/model.onnx"
     repo = hub.repos["team/old"] = Repo(kept | dict.fromkeys(stale, b"old"), private=True)
     push = "--push", "team/old", "--overwrite"
     unshard("convert", CKPT, out, *push, "--max-shard-size", "20KB")

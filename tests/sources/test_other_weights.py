@@ -3,6 +3,7 @@
 import pytest
 
 from support.corpus import assert_same, copy_case, expected, folder_of, load_tensors
+from support.folders import model_folder
 from unshard.converters.sources.trainer_state import looks_like_weights
 
 LLAMA = "fsdp-v1-llama"
@@ -20,6 +21,8 @@ MATRIX, VECTOR = (8, 4), (8,)
         ("optimizer.ema.0", VECTOR),
         ("optimizer.state.0.swa_buffer", MATRIX),
         ("optimizer_states.state.0.slow_param", MATRIX),
+        ("optimizer.state.0.ax", MATRIX),
+        ("optimizer.state.0.param_exp_avg", MATRIX),
         ("optimizer.backup.lm_head.weight", MATRIX),
         ("lr_scheduler.best_model.lm_head.weight", MATRIX),
         ("callbacks.EMA.shadow_params", VECTOR),
@@ -103,3 +106,42 @@ def test_an_average_in_a_file_that_prune_would_delete_needs_the_flag(refused, tm
     save = copy_case("trainer-hf-fsdp1-full-llama", tmp_path) / "ckpt/checkpoint-2"
     torch.save({"state": {}, "ema": [torch.rand(4, 4)]}, save / name)
     refused(save, words=[f"ema in {name}", "--allow-lossy"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("trainer-hf-fsdp1-full-llama", "checkpoint-2/custom_checkpoint_0.pkl"),
+        ("trainer-hf-fsdp1-full-llama", "checkpoint-2/ema/pytorch_model.bin"),
+        ("trainer-deepspeed-zero2-qwen2-tied-bf16", "checkpoint-2/ema.ckpt"),
+        ("megatron-dist-qwen3-verl09", "ema.pt"),
+    ],
+)
+def test_an_average_anywhere_in_the_save_needs_the_flag(refused, tmp_path, case, name):
+    import torch
+
+    path = copy_case(case, tmp_path) / "ckpt" / name
+    path.parent.mkdir(exist_ok=True)
+    torch.save({"lm_head.weight": torch.rand(4, 4)}, path)
+    refused(tmp_path / case / "ckpt", words="--allow-lossy")
+
+
+@pytest.mark.slow
+def test_a_file_without_weights_beside_an_export_needs_no_flag(cli, tmp_path, out):
+    import torch
+
+    model = model_folder(tmp_path / "model")
+    torch.save({"step": 2, "generator": torch.get_rng_state()}, model / "step_scheduler.pt")
+    cli("convert", model, out)
+
+
+@pytest.mark.slow
+def test_prune_looks_into_every_ranks_state(cli, tmp_path, out):
+    import torch
+
+    save = copy_case(LLAMA, tmp_path) / "ckpt"
+    torch.save({"ema": [torch.rand(4, 4)]}, save / "extra_state_world_size_2_rank_1.pt")
+    cli("convert", save, out)
+    assert "ema in extra_state" in cli("prune", save, "--converted", out, "--yes", status=2).err
+    assert (save / "extra_state_world_size_2_rank_1.pt").exists()

@@ -105,6 +105,7 @@ def test_the_record_says_how_the_output_was_made(cli, out):
         "architecture": "llama",
         "source_format": "torch_dist",
         "iteration": 10,
+        "side_files": ["generation_config.json"],
         "options": {
             "allow_lossy": False,
             "allow_mismatch": False,
@@ -115,6 +116,8 @@ def test_the_record_says_how_the_output_was_made(cli, out):
             "head": "lm",
             "lora": None,
             "lora_alpha": None,
+            "lora_experts": None,
+            "qlora": None,
             "max_shard_size": 2_000_000_000,
         },
     }

@@ -19,7 +19,7 @@ from unshard.converters.checks.logits import LogitCheck
 from unshard.converters.files import archive, dcp_metadata, pickles, safetensors, torch_file
 from unshard.converters.files.yaml_files import MOST_YAML_BYTES
 from unshard.converters.reading import workers
-from unshard.converters.runs import locate
+from unshard.converters.runs import locate, remote_code
 from unshard.converters.sources import catalogue
 from unshard.converters.storage import inputs
 from unshard.tools.cli.parser import make_parser
@@ -44,6 +44,7 @@ _LIMITS = {
     "Keys and values in a config or a spec file": inputs.MOST_SETTINGS_ITEMS,
     "Keys and values in other JSON, such as a tokenizer or a header": inputs.MOST_JSON_ITEMS,
     "Nesting in JSON": inputs.MOST_JSON_NESTING,
+    "Relative imports in a model's own code": remote_code.MOST_IMPORTS,
     "YAML file": f"{MOST_YAML_BYTES // 1024} KiB",
     "Folders searched under `SRC`": locate.MOST_FOLDERS,
     "Layers in a stack": expr.MOST_LAYERS,

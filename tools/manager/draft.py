@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from unshard.arch import UnshardError
+from unshard.converters.runs.folder_names import LORA_SETTINGS
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import as_url, files_under, on_disk
 from unshard.converters.writers.publish.destination import Destination
@@ -16,7 +17,6 @@ from unshard.converters.writers.publish.switch import sync
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.manifest import (
     FOLDERS,
-    LORA_SETTINGS,
     MANIFEST,
     MARKER,
     SETTINGS,

@@ -6,6 +6,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.converters.group import Group
+from unshard.converters.runs.folder_names import LORA_SETTINGS
 from unshard.converters.storage.inputs import names_in
 from unshard.registry import load_hf
 from unshard.tools.manager import dist_io, hf_side, layout, optimizer, rng, weights
@@ -15,7 +16,7 @@ from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.draft import Draft
 from unshard.tools.manager.failures import jointly, warn
 from unshard.tools.manager.formats import BY_BUCKET
-from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MANIFEST, MARKER, Manifest
+from unshard.tools.manager.manifest import FOLDERS, MANIFEST, MARKER, Manifest
 from unshard.tools.manager.remote import Remote
 
 WEIGHTS = "model", "hf_model"

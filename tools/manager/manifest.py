@@ -19,7 +19,6 @@ MANIFEST = "unshard_checkpoint.json"
 MARKER = ".unshard_checkpoint"
 """Written first and deleted last, so an unfinished folder cannot pass for one of verl's."""
 SETTINGS = "transformer_config.json"
-LORA_SETTINGS = "lora_train_meta.json"
 FOLDERS = {
     "model": "dist_ckpt",
     "optimizer": "optimizer/dist_ckpt",

@@ -16,6 +16,7 @@ from unshard.converters.configs.run_args import producer_of
 from unshard.converters.group import Group
 from unshard.converters.live.hf_objects import config_dict
 from unshard.converters.live.modules import packages, run_fields
+from unshard.converters.runs.folder_names import LORA_SETTINGS
 from unshard.tools.manager import (
     adapters,
     dist_io,
@@ -31,7 +32,7 @@ from unshard.tools.manager.config import ManagerConfig
 from unshard.tools.manager.dist_io import State
 from unshard.tools.manager.draft import Draft
 from unshard.tools.manager.failures import jointly
-from unshard.tools.manager.manifest import FOLDERS, LORA_SETTINGS, MARKER, SETTINGS, Manifest
+from unshard.tools.manager.manifest import FOLDERS, MARKER, SETTINGS, Manifest
 
 
 def require_resumable(group: Group, job: ManagerConfig) -> None:

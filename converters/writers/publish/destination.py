@@ -101,10 +101,12 @@ class Destination:
         if not names or (weightless and self._is_hf_folder(names)):
             return []
         leaving = list(filter(hf_files.goes_with_weights, names)) if self.own_files else names
+        written = hf_files.recorded_side_files(self.real)
+        copies = {*self.copies, *(step for name in written for step in name.split("/"))}
         foreign = [
             name
             for name in leaving
-            if name not in ours and not hf_files.belongs_to_model(self.real / name, self.copies)
+            if name not in ours and not hf_files.belongs_to_model(self.real / name, copies)
         ]
         if foreign or not (ours or hf_files.is_model(names)):
             raise UnshardError(
