@@ -9,9 +9,9 @@ from unshard.converters.findings import Findings
 from unshard.converters.hf_model import HfModel, Share
 from unshard.converters.runs.same_tokenizer import tokenizer_difference
 from unshard.converters.storage.hf_files import is_tokenizer
-from unshard.converters.tensors.computed import Mean
 from unshard.converters.tensors.dtypes import FLOAT32
 from unshard.converters.tensors.lazy import Equal, Tensors
+from unshard.converters.tensors.mean import Mean
 
 _SHOWN = 6
 

@@ -1,21 +1,7 @@
-/* The loops of blockwise.py for bfloat16, which ctypes calls with the interpreter's lock released.
- *
- * blockwise.py is the reference, and a test requires the same bits from both. The loops are plain
- * C that compilers vectorise. They must be built with -ffp-contract=off, because a fused
- * multiply-add rounds differently from numpy.
- */
+/* The loops of blockwise.py for bfloat16. A test requires the same bits from both. */
 #include <math.h>
-#include <stdint.h>
-#include <string.h>
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
-#define FOR_EACH_CPU __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
-#elif defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define FOR_EACH_CPU __attribute__((target_clones("avx2", "default")))
-#else
-#define FOR_EACH_CPU
-#endif
-#define INLINE static inline __attribute__((always_inline))
+#include "../tensors/compiled.h"
 
 /* Call a function with a constant as its first argument, so that each case has its own loop. */
 #define BY_WIDTH(function, width, ...)                                                             \
@@ -29,7 +15,6 @@
 
 enum { FP8, FP4, INT4 };
 enum { FLOAT32, BFLOAT16, E4M3, E8M0 };
-#define SIGN 0x80000000u
 
 typedef struct {
     int64_t rows, columns;
@@ -41,27 +26,6 @@ typedef struct {
     uint32_t code;
     float value;
 } Rounded;
-
-INLINE float as_float(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-INLINE uint32_t as_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-INLINE uint32_t least(uint32_t a, uint32_t b) { return a < b ? a : b; }
-INLINE uint32_t most(uint32_t a, uint32_t b) { return a > b ? a : b; }
-INLINE float widened(uint16_t bits) { return as_float((uint32_t)bits << 16); }
-
-INLINE uint32_t to_bfloat16(float value) {
-    uint32_t bits = as_bits(value);
-    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
 
 /* Return the nearest code. Adding a large power of two rounds a float to that power's last bit. */
 INLINE Rounded nearest(int element, float scaled) {

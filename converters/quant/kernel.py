@@ -1,23 +1,19 @@
-"""Calls into `kernel.c`, which pip builds if it finds a C compiler.
+"""Calls into `kernel.c`, the compiled kernel's loops for quantising.
 
 Each function has a counterpart in `blockwise.py`, which is used if the kernel is absent.
 """
 
 import ctypes
-import logging
 from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 
 from unshard.converters.quant.elements import FP4, FP8, INT4, Element
+from unshard.converters.tensors import compiled
 from unshard.converters.tensors.dtypes import BFLOAT16, E4M3, E8M0, FLOAT32, DType
 from unshard.converters.tensors.lazy import Shape
 from unshard.converters.tensors.numpy_math import Array, NumpyMath
 
-log = logging.getLogger(__name__)
 _ELEMENTS, SCALE_DTYPES = (FP8, FP4, INT4), (FLOAT32, BFLOAT16, E4M3, E8M0)
 """Both are in the order of the kernel's own numbers for them."""
 _WIDEST_BLOCK = 1 << 16
@@ -25,18 +21,12 @@ _WIDEST_BLOCK = 1 << 16
 _Matrix = ctypes.c_int64 * 5
 
 
-@cache
-def library() -> ctypes.CDLL | None:
-    """Return the compiled kernel, or `None` if it was not built."""
-    found = find_spec(f"{__package__}._kernel")
-    log.debug("The compiled kernel is %s.", found.origin if found else "absent, so numpy computes")
-    return ctypes.CDLL(found.origin) if found else None
-
-
 def takes(dtype: DType, element: Element | None, block: Shape) -> bool:
     """Return whether the kernel is installed, and has a loop for this kind of matrix."""
     known = element is None or any(element is each for each in _ELEMENTS)
-    return known and dtype == BFLOAT16 and block[1] <= _WIDEST_BLOCK and library() is not None
+    return (
+        known and dtype == BFLOAT16 and block[1] <= _WIDEST_BLOCK and compiled.library() is not None
+    )
 
 
 def peaks(math: NumpyMath, values: Array, block: Shape) -> Array:
@@ -52,7 +42,7 @@ def scales(math: NumpyMath, peaks: Array, numbers: Sequence[float], dtype: DType
     peaks = np.ascontiguousarray(peaks)
     out, given = math.empty(peaks.shape, peaks.dtype), (ctypes.c_float * 4)(*numbers)
     count, kind = ctypes.c_int64(peaks.size), SCALE_DTYPES.index(dtype)
-    _function("scales")(count, kind, given, _pointer(peaks), _pointer(out))
+    compiled.function("scales")(count, kind, given, compiled.pointer(peaks), compiled.pointer(out))
     return out
 
 
@@ -88,12 +78,4 @@ def _call(
 ) -> int:
     matrix = _Matrix(*shape, *block, _ELEMENTS.index(element))
     held = [math.scratch("kernel", 24 * shape[1]), *map(np.ascontiguousarray, arrays)]
-    return int(_function(name)(matrix, *map(_pointer, held)))
-
-
-def _function(name: str) -> Any:
-    return getattr(library(), f"unshard_{name}")
-
-
-def _pointer(array: Array) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.ctypes.data)
+    return int(compiled.function(name)(matrix, *map(compiled.pointer, held)))

@@ -16,9 +16,10 @@ import numpy as np
 from unshard.converters.reading.direct_reads import Rows, direct_reads
 from unshard.converters.reading.open_files import MATRIX_ROOM, OpenFiles
 from unshard.converters.reading.range_cache import Fetched, joined, overlap, reach, spans_of
-from unshard.converters.tensors.computed import Computed, Mean, blocks_of, stored_pieces, window
+from unshard.converters.tensors.computed import Computed, blocks_of, stored_pieces, window
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Blob, Box, LazyTensor, Piece, Shape, is_row_major
+from unshard.converters.tensors.mean import Mean
 from unshard.converters.tensors.numpy_math import Array, NumpyMath
 
 R = TypeVar("R", bound="Reader")

@@ -131,32 +131,6 @@ class Shift(Computed):
         return math.rounded(values, dtype, self.name)
 
 
-@dataclass(frozen=True, eq=False)
-class Mean(Computed):
-    """The weighted mean of `source` and `others`. It is summed in fp32, and rounded once."""
-
-    others: tuple[LazyTensor, ...]
-    weights: tuple[float, ...]
-    exact: ClassVar[bool] = True
-
-    def inputs(self, box: Box) -> list[LazyTensor]:
-        return [tensor.crop(box) for tensor in (self.source, *self.others)]
-
-    def compute(self, math: Math, blocks: Iterable[Block], box: Box, dtype: DType) -> Block:
-        """Take the blocks one at a time, so that the memory does not grow with their number."""
-        total: Block = None
-        for block, tensor, weight in zip(blocks, (self.source, *self.others), self.weights):
-            values = math.floats(block, tensor.dtype)
-            if weight != 1:
-                values *= weight
-            if total is None:
-                total = values * 1  # A copy, since the next block takes this one's buffer.
-            else:
-                total += values
-        total /= sum(self.weights)
-        return math.rounded(total, dtype, self.name)
-
-
 def shifted(name: str, tensor: LazyTensor, by: float) -> LazyTensor:
     """Return a tensor with a constant added to every element."""
     return Shift(name, tensor, by).tensor(tensor.dtype) if by else tensor

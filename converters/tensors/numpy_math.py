@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unshard.converters.tensors import compiled
 from unshard.converters.tensors.computed import overflow
 from unshard.converters.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from unshard.converters.tensors.lazy import Shape
@@ -69,6 +70,8 @@ class NumpyMath:
             out.view(dtype.numpy)[...] = values
             return out
         source, target = np.ascontiguousarray(values).reshape(-1).view(_U32), out.reshape(-1)
+        if dtype == BFLOAT16 and compiled.library() and compiled.round_to_bfloat16(source, target):
+            return out
         narrow = {BFLOAT16: self._to_bfloat16, FLOAT16: self._to_float16}.get(dtype)
         narrow = narrow or partial(to_e4m3, self.scratch)
         for start in range(0, len(source), STEP):
@@ -87,6 +90,16 @@ class NumpyMath:
             wide = block.view(np.float64) if source.size == 8 else self.floats(block, source)
             self._check_range(np.isfinite(wide), out, target, name)
         return out
+
+    def add(self, total: Array, block: Array, dtype: DType, weight: float) -> None:
+        """Add `weight` times a block's values to `total`, which is a contiguous fp32 array."""
+        if dtype == BFLOAT16 and compiled.library():
+            compiled.add(total, np.ascontiguousarray(block), weight)
+            return
+        values = self.floats(block, dtype)
+        if weight != 1:
+            values *= weight
+        total += values
 
     def product(self, left: Array, right: Array) -> Array:
         """Return the product of two fp32 matrices."""

@@ -57,12 +57,12 @@ def environment(tmp_path_factory):
 
 def test_the_wheel_holds_every_source_file_under_one_namespace(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    packed = {name for name in packed if "/quant/_kernel." not in name}
+    packed = {name for name in packed if "/tensors/_kernel." not in name}
     sources = (
         p
         for name in FOLDERS
         for p in (ROOT / name).rglob("*")
-        if p.suffix in (".py", ".typed", ".json", ".c")
+        if p.suffix in (".py", ".typed", ".json", ".c", ".h")
         and not p.is_relative_to(ROOT / "tools" / "dev")
     )
     assert packed == {f"unshard/{path.relative_to(ROOT)}" for path in sources}
@@ -87,7 +87,7 @@ def test_it_converts_when_installed_without_torch(
         assert_converted(tmp_path / case, case)
     run(environment / "unshard", "to-megatron", case, "back", cwd=tmp_path)
     run(environment / "unshard", "verify", case, "--against", "back", cwd=tmp_path)
-    ask = "from unshard.converters.quant.kernel import library; print(library() is not None)"
+    ask = "from unshard.converters.tensors.compiled import library; print(library() is not None)"
     assert run(environment / "python", "-c", ask, cwd=tmp_path).strip() == str(compiled)
     int4 = folder_of("quantised-int4-deepseekv3")
     run(

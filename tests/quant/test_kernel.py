@@ -16,6 +16,7 @@ from unshard.converters.tensors.dtypes import BFLOAT16
 from unshard.converters.tensors.numpy_math import NumpyMath
 
 ROOT = Path(__file__).parents[2]
+LIBRARY = "unshard.converters.tensors.compiled.library"
 pytestmark = pytest.mark.slow
 CASES = [
     *((FP8, block) for block in [(128, 128), (1, 32), (1, 608), (48, 100)]),
@@ -30,8 +31,8 @@ def compiled(tmp_path_factory):
         pytest.skip("there is no C compiler")
     line = re.search("extra-compile-args = (.*)", (ROOT / "pyproject.toml").read_text())[1]
     built = tmp_path_factory.mktemp("kernel") / "kernel.so"
-    source, flags = ROOT / "converters/quant/kernel.c", re.findall('"(.*?)"', line)
-    subprocess.run(["cc", *flags, "-fPIC", "-shared", source, "-o", built], check=True)
+    sources, flags = ROOT.glob("converters/*/*.c"), re.findall('"(.*?)"', line)
+    subprocess.run(["cc", *flags, "-fPIC", "-shared", *sources, "-o", built], check=True)
     return ctypes.CDLL(built)
 
 
@@ -70,11 +71,11 @@ def test_encoding_is_the_same_everywhere(monkeypatch, compiled, element, block):
 
     from unshard.converters.live.torch_math import TorchMath
 
-    monkeypatch.setattr(kernel, "library", lambda: None)
+    monkeypatch.setattr(LIBRARY, lambda: None)
     wanted = results(NumpyMath(), matrix(), element, block)
     in_torch = torch.from_numpy(matrix()).view(torch.bfloat16)
     assert_same(results(TorchMath(), in_torch, element, block), wanted)
-    monkeypatch.setattr(kernel, "library", lambda: compiled)
+    monkeypatch.setattr(LIBRARY, lambda: compiled)
     assert_same(results(NumpyMath(), matrix(), element, block), wanted)
 
 
@@ -83,11 +84,25 @@ def test_decoding_is_the_same_in_the_kernel(monkeypatch, compiled, element, bloc
     random = np.random.default_rng(0)
     codes = random.integers(256, size=(200, 608 * element.bits // 8), dtype=np.uint8)
     scales = np.exp(random.normal(0, 9, blockwise.grid((200, 608), block))).astype(np.float32)
-    monkeypatch.setattr(kernel, "library", lambda: compiled)
+    monkeypatch.setattr(LIBRARY, lambda: compiled)
     if element is FP8:
         assert kernel.decode(NumpyMath(), codes, block, element, scales) is None  # It has NaN.
         codes[codes & 0x7F == 0x7F] = 0
     got = kernel.decode(NumpyMath(), codes, block, element, scales)
-    monkeypatch.setattr(kernel, "library", lambda: None)
+    monkeypatch.setattr(LIBRARY, lambda: None)
     wanted = blockwise.decoded(NumpyMath(), codes, scales, block, element, BFLOAT16, "matrix")
     np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("weight", [1, 0.3])
+def test_adding_and_rounding_are_the_same_in_the_kernel(monkeypatch, compiled, weight):
+    def summed(library):
+        monkeypatch.setattr(LIBRARY, lambda: library)
+        math, total = NumpyMath(), np.full(matrix().shape, -0.0, np.float32)
+        for block in matrix(), matrix()[::-1]:
+            math.add(total, block, BFLOAT16, weight)
+        finite = math.rounded(total, BFLOAT16, "sum").tobytes()
+        total[0, :2] = np.nan, np.inf
+        return total.tobytes(), finite, math.rounded(total, BFLOAT16, "sum").tobytes()
+
+    assert summed(compiled) == summed(None)
