@@ -12,7 +12,7 @@ CORE_CONFIGS = (
 
 
 def versions(folder):
-    """The release of each package in a folder, by its name on PyPI."""
+    """The release of each package in a folder, by the name that pip knows it under."""
     return {d.name.lower().replace("_", "-"): d.version for d in distributions(path=[str(folder)])}
 
 
