@@ -1,20 +1,15 @@
 """What ms-swift records about a model in `args.json`, and nowhere else in a LoRA save."""
 
-import ast
-import json
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from unshard.arch import Spec
 from unshard.converters.configs import rope
 from unshard.converters.configs.hf_config import Config, language_config, with_language
 from unshard.converters.findings import Findings
+from unshard.converters.runs.swift_template import SwiftTemplate
 from unshard.converters.runs.tokenizer import Tokenizer
-from unshard.converters.storage.hf_files import PROCESSOR_TEMPLATE
 
 ARGUMENTS = "args.json"
 _SIGNS = "swift_version", "tuner_backend", "template_backend", "new_special_tokens"
@@ -23,8 +18,6 @@ _LENGTHS = (
     *("seq_len", "max_seq_len", "max_sequence_length", "max_seq_length"),
 )
 _NOT_SCALING = "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
-_MOST_TEMPLATE = 100_000
-_PLACEHOLDERS = {"{{QUERY}}": "message['content']", "{{SYSTEM}}": "messages[0]['content']"}
 
 
 @dataclass(frozen=True)
@@ -88,58 +81,15 @@ class SwiftRun:
             return
         tokenizer.add_special_tokens(tokens)
         if self.arguments.get("use_chat_template") is not False:
-            self._edit_template(tokenizer, findings)
+            SwiftTemplate(self.arguments).apply_to(tokenizer, findings)
 
     def stop_tokens(self, tokenizer: Tokenizer) -> list[int]:
         """Return the ids of the single tokens at which the run's template ends an answer."""
-        words = _texts(self._template.get("stop_words")) + _texts(self.arguments.get("stop_words"))
+        template = SwiftTemplate(self.arguments).fields
+        words = _texts(template.get("stop_words")) + _texts(self.arguments.get("stop_words"))
         if self.arguments.get("use_chat_template") is not False:
-            words += (word.strip() for word in _texts(self._template.get("suffix"))[-1:])
+            words += (word.strip() for word in _texts(template.get("suffix"))[-1:])
         return [number for number in map(tokenizer.id_of, words) if number is not None]
-
-    @cached_property
-    def _template(self) -> dict[str, Any]:
-        """The fields of the run's template, which is recorded as the `repr` of a dataclass."""
-        text, fields = str(self.arguments.get("template_meta"))[:_MOST_TEMPLATE], {}
-        with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            call = ast.parse(re.sub(r"=<class ('[\w.<>]+')>", r"=\1", text), mode="eval").body
-            if isinstance(call, ast.Call):
-                fields = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
-        return fields
-
-    def _edit_template(self, tokenizer: Tokenizer, findings: Findings) -> None:
-        """Replace a chat template that the run did not use, and add the run's system prompt."""
-        name, templates = self.arguments.get("template"), tokenizer.templates
-        # ms-swift lists the templates that imitate the model's own in its description of the model.
-        usual = re.findall(r"template='([^']+)'", str(self.arguments.get("model_meta")))
-        is_another = bool(usual) and name not in usual
-        system = self.arguments.get("system")
-        if (
-            name
-            and (is_another or not templates)
-            and self.arguments.get("template_backend") != "jinja"
-        ):
-            if built := _as_jinja(self._template, tokenizer):
-                templates = {"default": built}
-                system = self._template.get("default_system") if system is None else system
-                findings.notes.append(f"The chat template is the run's, ms-swift's {name}.")
-            elif templates:
-                findings.mismatch(
-                    f"the run trained with ms-swift's template {name}, which cannot be written in "
-                    "Jinja, and the output would have the base's own chat template in its place"
-                )
-            else:
-                findings.notes.append(
-                    "The model has no chat template: the base has none, and ms-swift's template "
-                    f"{name} cannot be written in Jinja."
-                )
-        if system and isinstance(system, str):
-            templates = {key: _with_system(text, system) for key, text in templates.items()}
-        if templates != tokenizer.templates:
-            tokenizer.set_templates(templates)
-        if system and isinstance(system, str) and PROCESSOR_TEMPLATE in tokenizer.files:
-            own = str(tokenizer.files.fields(PROCESSOR_TEMPLATE).get("chat_template"))
-            tokenizer.files.update(PROCESSOR_TEMPLATE, chat_template=_with_system(own, system))
 
 
 def _texts(value: object) -> list[str]:
@@ -170,55 +120,3 @@ def _with_scaling(language: Config, scaling: Any) -> Config:
     if parameters:
         fields["rope_parameters"] = parameters | {"full_attention": new} if by_layer_type else new
     return fields
-
-
-def _with_system(template: str, system: str) -> str:
-    """Return a chat template that starts a chat with this system prompt, unless it has one."""
-    first = json.dumps({"role": "system", "content": system}, ensure_ascii=False)
-    start = (
-        "{%- if messages[0]['role'] != 'system' %}"
-        f"{{%- set messages = [{first}] + messages %}}{{%- endif %}}"
-    )
-    return template if template.startswith(start) else start + template
-
-
-def _as_jinja(template: Mapping[str, Any], tokenizer: Tokenizer) -> str | None:
-    """Write one of ms-swift's templates in Jinja, if its fields are all that there is to it."""
-    if not str(template.get("template_cls")).endswith(".base.Template"):
-        return None
-    parts = {key: template.get(key) or [] for key in ("prefix", "prompt", "chat_sep", "suffix")}
-    parts["system_prefix"] = template.get("system_prefix") or parts["prefix"]
-    follows_tokenizer = template.get("auto_add_bos")
-    if follows_tokenizer and tokenizer.adds("eos"):
-        return None
-    start = "{{ bos_token }}" if follows_tokenizer and tokenizer.adds("bos") else ""
-    jinja = {key: _pieces_as_jinja(pieces) for key, pieces in parts.items()}
-    if None in jinja.values() or "{{SYSTEM}}" in str(parts["prompt"]):
-        return None
-    return (
-        f"{start}{{% if messages[0]['role'] == 'system' %}}{jinja['system_prefix']}"
-        f"{{% else %}}{jinja['prefix']}{{% endif %}}"
-        "{% for message in messages %}"
-        f"{{% if message['role'] == 'user' %}}{jinja['prompt']}"
-        "{% elif message['role'] == 'assistant' %}{{ message['content'] }}"
-        f"{{% if loop.last %}}{jinja['suffix']}{{% else %}}{jinja['chat_sep']}{{% endif %}}"
-        "{% endif %}{% endfor %}"
-    )
-
-
-def _pieces_as_jinja(pieces: object) -> str | None:
-    """Write a list of texts, and of lists such as `["eos_token_id"]`, as Jinja expressions."""
-    if not isinstance(pieces, list):
-        return None
-    terms = []
-    for piece in pieces:
-        if piece in (["bos_token_id"], ["eos_token_id"]):
-            terms.append(piece[0].removesuffix("_id"))
-        elif isinstance(piece, str):
-            for text in filter(None, re.split(r"(\{\{\w+\}\})", piece)):
-                if text.startswith("{{") and text not in _PLACEHOLDERS:
-                    return None
-                terms.append(_PLACEHOLDERS.get(text) or json.dumps(text, ensure_ascii=False))
-        else:
-            return None
-    return "".join(f"{{{{ {term} }}}}" for term in terms)

@@ -67,3 +67,72 @@ def test_the_bases_template_does_not_stand_in_for_another(refused, tmp_path, bas
     arguments = {"template": "glm4", "template_meta": meta, "model_meta": "M(template='qwen3')"}
     run = run_with(tmp_path, swift_version="4.6.0", **arguments)
     refused(run, "--base", base, words="template glm4")
+
+
+PLAIN = "template_cls=<class 'swift.template.base.Template'>"
+CHATML = (
+    r"prefix=[], prompt=['<|im_start|>user\n{{QUERY}}<|im_end|>\n<|im_start|>assistant\n'], "
+    r"chat_sep=['<|im_end|>\n'], suffix=['<|im_end|>\n'], "
+    rf"system_prefix=['<|im_start|>system\n{{{{SYSTEM}}}}<|im_end|>\n'], {PLAIN}"
+)
+METAS = {
+    "qwen": f"M({CHATML}, default_system='Be kind.')",
+    "qwen2_5": f"M({CHATML}, default_system='You are Qwen. Be kind.')",
+    "qwen3": rf"M({CHATML}, is_thinking=True, non_thinking_prefix='<think>\n\n</think>\n\n')",
+    "deepseek_r1": (
+        "M(prefix=['<s>'], prompt=['<User>{{QUERY}}<Bot>'], chat_sep=['</s>'], suffix=['</s>'], "
+        rf"is_thinking=True, thinking_prefix='<think>\n', {PLAIN})"
+    ),
+}
+BASES_TEMPLATE = (
+    r"{% if messages[0].role != 'system' %}"
+    r"{{ '<|im_start|>system\nYou are Qwen. Be kind.<|im_end|>\n' }}{% endif %}"
+    r"{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
+    r"{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    "{# tools #}"
+)
+CHAT = [("user", "Hi"), ("assistant", "<think>Hm.</think>Yo"), ("user", "1+1?")]
+TURNS = (
+    "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>Hm.</think>Yo<|im_end|>\n"
+    "<|im_start|>user\n1+1?<|im_end|>\n<|im_start|>assistant\n"
+)
+
+
+def template_after(tmp_path, base, name, **arguments):
+    (base / "chat_template.jinja").write_text(BASES_TEMPLATE)
+    listed = " ".join(f"template='{each}'" for each in METAS)
+    arguments |= {"template": name, "template_meta": METAS[name], "model_meta": listed}
+    convert(run_with(tmp_path, swift_version="4.6.0", **arguments), tmp_path / "out", base=base)
+    return (tmp_path / "out/chat_template.jinja").read_text()
+
+
+def rendered(template, chat, **options):
+    jinja2 = pytest.importorskip("jinja2")
+    messages = [{"role": role, "content": content} for role, content in chat]
+    return jinja2.Template(template).render(messages=messages, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "system", "has_tools", "wanted"),
+    [
+        ("qwen", None, True, f"<|im_start|>system\nBe kind.<|im_end|>\n{TURNS}"),
+        ("qwen2_5", "", True, TURNS),
+        ("qwen3", None, False, TURNS.replace("<think>Hm.</think>", "") + "<think>\n\n</think>\n\n"),
+        ("deepseek_r1", None, False, "<s><User>Hi<Bot>Yo</s><User>1+1?<Bot><think>\n"),
+    ],
+    ids=["default system", "no system", "no thinking", "other markers"],
+)
+def test_a_chat_is_formatted_as_in_the_run(tmp_path, base, name, system, has_tools, wanted):
+    template = template_after(tmp_path, base, name, system=system)
+    assert rendered(template, CHAT, add_generation_prompt=True) == wanted
+    assert ("tools" in template) == has_tools
+
+
+def test_a_template_that_agrees_with_the_run_is_not_touched(tmp_path, base):
+    assert template_after(tmp_path, base, "qwen2_5") == BASES_TEMPLATE
+
+
+def test_an_answer_without_thinking_gets_the_empty_block_that_was_trained(tmp_path, base):
+    template = template_after(tmp_path, base, "qwen3", add_non_thinking_prefix=True)
+    wanted = f"{TURNS}<think>\n\n</think>\n\n2<|im_end|>\n"
+    assert rendered(template, [*CHAT, ("assistant", "2")]) == wanted
