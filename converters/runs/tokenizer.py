@@ -181,7 +181,7 @@ class Tokenizer:
         self.files.set_fields(TOKENIZER_CONFIG, settings)
 
     def _as_the_file_says(self, kind: str, settings: Fields) -> Fields:
-        """Return the settings under which transformers 4 leaves `tokenizer.json` as it is."""
+        """Return the settings under which transformers leaves `tokenizer.json` as it is."""
         changes: Fields = {}
         if kind in _WANTS_SENTENCEPIECE and settings.get("add_prefix_space") is not None:
             changes["padding_side"] = settings.get("padding_side", _WANTS_SENTENCEPIECE[kind])
@@ -197,6 +197,10 @@ class Tokenizer:
         splitter = self.files.fields(TOKENIZER).get("pre_tokenizer")
         if isinstance(splitter, dict) and splitter.get("add_prefix_space"):
             changes["add_prefix_space"] = True
+        # transformers 5 does not save this setting, and builds the splitter anew from it.
+        is_legacy = isinstance(splitter, dict) and splitter.get("prepend_scheme") == "always"
+        if is_legacy and kind == "LlamaTokenizer":
+            changes["legacy"] = True
         return changes
 
 

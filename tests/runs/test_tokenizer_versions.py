@@ -17,7 +17,7 @@ PROBE = """
 import json, sys, transformers
 
 def probe(tokenizer):
-    encoded = dict(tokenizer("ab a<turn> b<image>"))
+    encoded = dict(tokenizer("ab a<turn> b<image>a"))
     special = sorted(tokenizer.all_special_ids)
     return [encoded, special, tokenizer.image_token, tokenizer.padding_side]
 
@@ -35,6 +35,7 @@ KINDS = [
     ("GemmaTokenizer", {"add_bos_token": True, "add_eos_token": True}),
     ("GPTNeoXTokenizer", {"add_bos_token": True}),
     ("LlamaTokenizer", {"add_bos_token": False}),
+    ("LlamaTokenizer", {"add_bos_token": True, "legacy": True}),
     ("LlamaTokenizer", {"add_bos_token": True, "add_prefix_space": True}),
 ]
 
