@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.converters.configs.hf_config import read_config
+from unshard.converters.configs.hf_config import Config, class_of, read_config
 from unshard.converters.hf_model import HfModel
 from unshard.converters.runs.file_set import FileSet
 from unshard.converters.runs.model_files import files_in
 from unshard.converters.runs.same_tokenizer import is_vocabulary, same_meaning
-from unshard.converters.runs.token_ids import disagreements, stop_tokens
+from unshard.converters.runs.token_ids import disagreements, stated_ids, stop_tokens
 from unshard.converters.runs.tokenizer import Tokenizer
 from unshard.converters.storage.hf_files import CONFIG
 from unshard.converters.storage.protocol import StoragePath
@@ -25,6 +25,8 @@ def side_file_faults(folder: StoragePath, model: HfModel | None) -> Iterator[str
             files.value(name)
         config = read_config(folder)[1]
         yield from disagreements(config, files)
+        if model:
+            yield from _pad_difference(config, model.config)
         if model and Tokenizer(files).exists:
             wanted = FileSet(dict(model.side_files))
             yield from _tokenizer_differences(Tokenizer(files), Tokenizer(wanted))
@@ -44,6 +46,14 @@ def vocabulary_faults(folder: StoragePath, model: HfModel) -> Iterator[str]:
             yield f"the folder lacks the run's {name}"
         elif not same_meaning(name, folder / name, file):
             yield f"{name} is not the run's"
+
+
+def _pad_difference(got: Config, wanted: Config) -> Iterator[str]:
+    """Describe a classifier that does not skip the run's padding when it picks a token to score."""
+    pad = stated_ids(wanted, "pad_token_id")
+    is_scorer = class_of(wanted).endswith("ForSequenceClassification")
+    if is_scorer and pad and stated_ids(got, "pad_token_id") != pad:
+        yield f"the config's pad_token_id is not the run's {pad[0]}, so another token may be scored"
 
 
 def _tokenizer_differences(got: Tokenizer, wanted: Tokenizer) -> Iterator[str]:

@@ -12,6 +12,7 @@ from unshard.arch import Spec, UnshardError
 from unshard.converters.configs.hf_config import Config, language_config, read_config
 from unshard.converters.findings import Findings
 from unshard.converters.runs.file_set import FileSet
+from unshard.converters.runs.kept_rope import check_rope_is_kept
 from unshard.converters.runs.save import Save
 from unshard.converters.runs.side_files import side_files_of
 from unshard.converters.runs.token_ids import add_stop_tokens, stated_ids, with_token_ids
@@ -75,6 +76,12 @@ def describe(
         )
         if save.is_of_trainer:
             pad = ids.get("eos_token_id")
+    elif save.checkpoint.adapter:
+        # PEFT saves no config, so this one may be a copy of the base's.
+        config = with_token_ids(config, spec, files, _absent(ids, config))
+        pad = ids.get("eos_token_id") if save.is_of_trainer else None
+    if sources.config_given and save.config_folder:
+        check_rope_is_kept(save.config_folder, config, findings)
     added = _has_added_tokens(tokenizer, config, sources)
     return Description(config, files.files, tokenizer.size, added, pad)
 
@@ -113,14 +120,17 @@ def _fills_in(named: StoragePath, save: Save, config: Config) -> bool:
 def _runs_ids(ids: Config, config: Config, save: Save, is_runs_tokenizer: bool) -> Config:
     """Return those ids of the tokenizer that the run's model had in place of its base's."""
     if save.is_of_trainer:
-        if is_runs_tokenizer:
-            return ids
-        return {field: number for field, number in ids.items() if not stated_ids(config, field)}
+        return ids if is_runs_tokenizer else _absent(ids, config)
     if not is_runs_tokenizer:
         return {}
     # Other trainers score a text at its end token, which a classifier would skip as padding.
     pads_with_end = ids.get("pad_token_id") == ids.get("eos_token_id")
     return {f: n for f, n in ids.items() if not (f == "pad_token_id" and pads_with_end)}
+
+
+def _absent(ids: Config, config: Config) -> Config:
+    """Return those ids for which the config has none."""
+    return {field: number for field, number in ids.items() if not stated_ids(config, field)}
 
 
 def _has_added_tokens(tokenizer: Tokenizer, config: Config, sources: Sources) -> bool:

@@ -28,6 +28,8 @@ INNER = re.compile(
 )
 """Folders that are part of the save around them."""
 NO_WEIGHTS = re.compile(r"optim(izer)?(_\d+)?|extra|rng(_states)?|dataloader|tokenizer|lost\+found")
+FROZEN_COPIES = "ref", "reference"
+"""TRL keeps the adapter that a run started from in such a folder, to compare the policy with."""
 
 CONFIG_FOLDERS = (
     *("huggingface", "hf_config_and_tokenizer", "model/huggingface", ".hf_metadata", "."),

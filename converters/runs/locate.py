@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from unshard.arch import UnshardError
 from unshard.converters.runs.folder_names import (
     EXPORTS,
+    FROZEN_COPIES,
     NO_WEIGHTS,
     RELEASE,
     SAVE,
@@ -19,13 +20,15 @@ from unshard.converters.runs.folder_names import (
     in_step_order,
     unread_format,
 )
+from unshard.converters.runs.named_adapters import further_adapters
 from unshard.converters.runs.offers import ChoiceError
 from unshard.converters.runs.pointers import latest_save
 from unshard.converters.runs.save import Save
-from unshard.converters.runs.trainer_folder import is_outdated, last_of_finished_run, steps_in
+from unshard.converters.runs.trainer_folder import final_model, is_outdated, steps_in
 from unshard.converters.sources.checkpoint import Checkpoint
 from unshard.converters.sources.hf_folder import HfFolder, PeftFolder
 from unshard.converters.sources.rank_files import AdapterFiles
+from unshard.converters.sources.torch_save import TorchSave
 from unshard.converters.storage.hf_files import CONFIG, RECORD
 from unshard.converters.storage.inputs import names_in, reason
 from unshard.converters.storage.paths import absolute, is_folder, real
@@ -35,8 +38,6 @@ Formats = Sequence[type[Checkpoint]]
 DEPTH = 4
 MOST_FOLDERS = 5000
 _MOST_OFFERS = 10
-_FROZEN_COPIES = "ref", "reference"
-"""TRL keeps the adapter that a run started from in such a folder, to compare the policy with."""
 log = logging.getLogger(__name__)
 
 
@@ -59,6 +60,8 @@ def locate(given: StoragePath, formats: Formats) -> Save:
         raise UnshardError(*(text for error in search.refused.values() for text in error.problems))
     if not found:
         raise UnshardError(search.unread or _nothing(given, search.empty))
+    if isinstance(found[0], TorchSave) and len(files := found[0].files()) > 1:
+        raise _choice(f"{given} holds several checkpoints.", in_step_order(files), formats, given)
     log.debug("%s stands for the checkpoint in %s.", given, found[0].path)
     main = found[0].reader()
     around = absolute(main.path).parent
@@ -203,11 +206,14 @@ class _Search:
                     f"{folder} is marked {UNFINISHED}: the save never finished. Use an earlier one."
                 )
             kind = format_of(folder, self.formats)
-            if kind and kind.adapter and folder.name in _FROZEN_COPIES and len(self.seen) > 1:
+            if kind and kind.adapter and folder.name in FROZEN_COPIES and len(self.seen) > 1:
                 return
             if kind and self._note(kind(folder)):
                 return
-            latest = latest_save(folder, names)
+            latest, steps = latest_save(folder, names), steps_in(folder, names)
+            has_export = kind is not None and kind.exported
+            if not (latest or has_export):
+                latest = final_model(folder, steps)
         except UnshardError as error:
             self.refused[folder] = error
             return
@@ -215,12 +221,8 @@ class _Search:
             if not is_stub(latest):
                 self.visit(latest, DEPTH)
             return
-        steps = steps_in(folder, names)
-        if kind and kind.exported:
+        if has_export:
             self._visit_beside_export(folder, names, steps, depth)
-            return
-        if last := last_of_finished_run(steps):
-            self.visit(last, DEPTH)
             return
         if not self.unread and (odd := next(filter(unread_format, names), None)):
             self.unread = _unread(folder / odd)
@@ -231,7 +233,8 @@ class _Search:
     ) -> None:
         """Look for the shards that a folder's own model was exported from.
 
-        The model wins over the earlier saves of its run, and over every other export inside.
+        The model wins over the earlier saves of its run, and over every other export inside, except
+        for an adapter that was saved together with it.
         """
         if steps and is_outdated(folder, steps):
             reason = f"the model in {folder} is older than the save {steps[-1].name}."
@@ -241,6 +244,11 @@ class _Search:
         earlier = {step.name for step in steps}
         self._visit_inside(folder, [name for name in names if name not in earlier], depth)
         self.found[count:] = [each for each in self.found[count:] if not each.exported]
+        is_only_adapter = len(self.found) == count and format_of(folder, self.formats) is PeftFolder
+        if is_only_adapter and (others := further_adapters(folder)):
+            reason = f"{folder} holds several adapters, and does not record which one was trained."
+            paths = [_file_that_picks(folder, [PeftFolder]), *others]
+            self.refused[folder] = ChoiceError.among(reason, paths, is_series=False)
 
     def _visit_inside(self, folder: StoragePath, names: list[str], depth: int) -> None:
         for name in names:

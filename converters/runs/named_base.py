@@ -4,12 +4,13 @@ import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from unshard.arch import UnshardError
+from unshard.converters.runs.folder_names import POINTERS, SAVE
 from unshard.converters.runs.local_paths import hub_id_of, revision_in
 from unshard.converters.runs.save import Save
-from unshard.converters.storage.hf_files import CONFIG
+from unshard.converters.storage.hf_files import CONFIG, TOKENIZER_CONFIG, is_weights
 from unshard.converters.storage.inputs import names_in
 from unshard.converters.storage.paths import as_url, real
 from unshard.converters.storage.protocol import StoragePath
@@ -44,9 +45,37 @@ def _places(name: str, save: Save) -> set[StoragePath]:
     return set()
 
 
+def models_named(name: str, save: Save) -> list[StoragePath]:
+    """Return the folders of the models on this disk that a recorded path may mean."""
+    places = sorted(_places(name, save) - {real(save.checkpoint.path)}, key=str)
+    return places if len(places) == 1 else list(filter(_may_hold_model, places))
+
+
+def _may_hold_model(folder: StoragePath) -> bool:
+    signs = CONFIG, TOKENIZER_CONFIG, *POINTERS
+    return any(n in signs or is_weights(n) or SAVE.fullmatch(n) for n in names_in(folder))
+
+
+def is_another_base(given: str, folder: StoragePath, save: Save) -> bool:
+    """Return whether the user's base, which is in `folder`, seems not to be the run's.
+
+    A base that has been moved or downloaded can only be known by the last part of its name.
+    """
+    names = [*save.frozen_weights_names, *save.base_names]
+    # verl exports the base's weights in the folder around the adapter.
+    own = [find_named(names, save), save.checkpoint.path.parent]
+    if not save.base_names or real(folder) in (real(place) for place in own if place):
+        return False
+    return {_last_name(given), _last_name(str(real(folder)))}.isdisjoint(map(_last_name, names))
+
+
+def _last_name(name: str) -> str:
+    return PurePosixPath(hub_id_of(name.rstrip("/")) or name).name.lower()
+
+
 def _on_disk(name: str, save: Save) -> StoragePath | None:
-    places = _places(name, save) - {real(save.checkpoint.path)}
-    return places.pop() if len(places) == 1 else None
+    places = models_named(name, save)
+    return places[0] if len(places) == 1 else None
 
 
 def _in_cache(name: str, revision: str | None) -> StoragePath | None:

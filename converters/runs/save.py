@@ -15,6 +15,7 @@ from unshard.arch.names.adapters import (
 from unshard.converters.configs import run_args
 from unshard.converters.runs import folder_names, swift
 from unshard.converters.runs.folder_names import INNER, SAVE
+from unshard.converters.runs.named_adapters import is_of_a_run
 from unshard.converters.runs.roles import Role, role_of
 from unshard.converters.runs.state_files import state_files
 from unshard.converters.runs.swift import SwiftRun
@@ -101,7 +102,7 @@ class Save:
                     folders.setdefault(home / name, home)
         outer = self.homes[-1].parent
         is_bare = self.checkpoint.adapter and not any(map(_has_tokenizer, folders))
-        if is_bare and _has_tokenizer(outer):
+        if is_bare and _has_tokenizer(outer) and is_of_a_run(outer):
             folders[outer] = outer  # PEFT puts an adapter that has a name in a folder of that name.
         return folders
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from unshard.arch import UnshardError
-from unshard.arch.errors import listing
 from unshard.converters.files.pickles import Record
 from unshard.converters.files.torch_file import open_torch, state_dict, unwrapped, well_formed
 from unshard.converters.sources.catalogue import Catalogue, Hints
@@ -63,19 +62,12 @@ class TorchSave(Checkpoint):
     def holds_weights(self) -> bool:
         return bool(self._models)
 
-    def reader(self) -> Checkpoint:
-        if len(self._models) > 1:
-            raise UnshardError(
-                f"{self.path} holds several checkpoints. Name the file of one: "
-                f"{listing(self._models, 20)}"
-            )
-        return self
-
     def files(self) -> list[StoragePath]:
         return self._models
 
     def read(self, hints: Hints) -> Catalogue:
-        return read_torch_save(self.reader().files()[0], hints)
+        (file,) = self._models  # Among several, the user has had to name one.
+        return read_torch_save(file, hints)
 
 
 def read_torch_save(path: StoragePath, hints: Hints) -> Catalogue:

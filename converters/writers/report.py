@@ -44,7 +44,7 @@ def report_of(model: HfModel, folder: Folder, destination: Destination) -> Repor
     if not (model.is_adapter or any(map(hf_files.is_tokenizer, files))):
         notes.append(
             "There is no tokenizer: copy the base model's tokenizer.json and tokenizer_config.json "
-            "into the output, or convert with that model as --hf-config."
+            "into the output, or convert with that model as --base."
         )
     if worst := model.findings.rounding.worst():
         notes.append(f"The worst relative error of quantising is {worst[0]:.2%}, in {worst[1]}.")

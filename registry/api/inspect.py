@@ -27,7 +27,7 @@ from unshard.registry.detect_family import fitting_families
 Facts = dict[str, Any]
 _UNKNOWN = (
     *("format", "iteration", "producer", "base_model", "architecture", "class", "head"),
-    *("adapters", "tensors", "size", "command"),
+    *("adapters", "tensors", "size", "command", "command_to_fill_in"),
 )
 
 
@@ -68,6 +68,8 @@ def inspect(src: Location, *, pieces: str | None = None, **options: Any) -> Fact
             facts["command"] = _command(src, given, request)
         else:
             facts |= _as_stored(save, request, facts["layout"], problems)
+            if lacking := _lacking(save, given, request):
+                facts["command_to_fill_in"] = f"{_command(src, given, request)} {lacking}"
     facts |= {"notes": findings.remarks, "losses": findings.losses}
     facts["command"] = None if problems else facts["command"]
     return facts | {"problems": list(dict.fromkeys(problems))}
@@ -135,12 +137,25 @@ def _as_stored(
     return {"layout": recorded | catalogue.parallel_sizes, "dtypes": dict(counts.most_common())}
 
 
-def _command(src: Location, options: ReadOptions, request: Request) -> str:
+def _lacking(save: Save, options: ReadOptions, request: Request | None) -> str | None:
+    """Return the flag, with a placeholder, for a base or config that a save cannot do without."""
+    if options.base or (request and request.base):
+        return None
+    has_config = request or options.hf_config or options.arch or save.config_folder
+    if not has_config and not save.lora_records:
+        return "--hf-config CONFIG"
+    if options.lora == "adapter":
+        return None if has_config else "--hf-config CONFIG"
+    is_adapter_alone = request and save.checkpoint.adapter
+    return "--base BASE" if is_adapter_alone or not has_config else None
+
+
+def _command(src: Location, options: ReadOptions, request: Request | None) -> str:
     """Return the command line that converts the checkpoint with these options."""
     words = ["unshard", "convert", text_of(src), "DST"]
     if isinstance(options.arch, Spec):
         words += ["--spec", "FILE"]
-    elif request.spec and (options.arch or request.config_derived):
+    elif request and request.spec and (options.arch or request.config_derived):
         words += ["--arch", request.spec.name]
     for field, _ in flags_of(ReadOptions):
         value = getattr(options, field.name)

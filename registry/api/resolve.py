@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from unshard.arch import Spec, UnshardError
+from unshard.arch.errors import listing
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.converters.build_model import gather_sources
 from unshard.converters.configs.compare_with_run import following_the_run
@@ -29,7 +30,12 @@ from unshard.converters.quant.dequantise import quantization_of
 from unshard.converters.request import Request
 from unshard.converters.runs.describe import Description, Sources, describe
 from unshard.converters.runs.locate import locate
-from unshard.converters.runs.named_base import find_named, public_name
+from unshard.converters.runs.named_base import (
+    find_named,
+    is_another_base,
+    models_named,
+    public_name,
+)
 from unshard.converters.runs.save import Save
 from unshard.converters.sources import HfFolder
 from unshard.converters.sources.catalogue import Hints
@@ -107,7 +113,7 @@ def _lacks_weights(save: Save, request: Request) -> bool:
 
 
 def _report_base(save: Save, base: Save, options: ReadOptions, findings: Findings) -> None:
-    """Name a base that the user did not give, and refuse one that has the adapter merged in."""
+    """Say how the base relates to the run's, and refuse one that has the adapter merged in."""
     if options.base is None:
         findings.notes.append(
             f"The base is {base.given}, which the run names; --base gives another."
@@ -116,6 +122,11 @@ def _report_base(save: Save, base: Save, options: ReadOptions, findings: Finding
         findings.mismatch(
             f"--base {base.given} is not the base that the run names, and has an adapter of the "
             "same step merged in already, so the adapter may be merged twice"
+        )
+    elif save.lora_records and is_another_base(text_of(options.base), base.given, save):
+        findings.notes.append(
+            f"The run names '{save.base_model}' as its base, but --base is "
+            f"{text_of(options.base)}. Check that both are the same model."
         )
 
 
@@ -293,8 +304,19 @@ def _find_config(
     if options.arch is None and named and (named / hf_files.CONFIG).is_file():
         return _found_config(named)
     if options.arch is None:
-        raise UnshardError(f"{save.checkpoint.path} has no config.json with it. {suggestion(save)}")
+        raise UnshardError(f"{save.checkpoint.path} has no config.json with it. {_way_out(save)}")
     return None, None
+
+
+def _way_out(save: Save) -> str:
+    """Tell the user how to give a config for a save that has none."""
+    name = save.base_model
+    if name and len(places := models_named(name, save)) > 1:
+        return (
+            f"The run names '{name}' as its base, which may be any of {listing(places)}. Give the "
+            "right one with --base."
+        )
+    return suggestion(save)
 
 
 def _found_config(folder: StoragePath) -> tuple[StoragePath, Config]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from safetensors.numpy import save_file
 
 from support.corpus import edit_json, expected, load_tensors, read_json
 from support.folders import LLAMA, Q_PROJ, adapter_folder, model_folder, noise, write_tokenizer
-from unshard.registry import convert
+from unshard.registry import convert, inspect, verify
 
 Q = f"{Q_PROJ}.weight"
 
@@ -150,3 +151,155 @@ def test_a_reward_model_gets_the_pad_token_that_it_was_trained_with(tmp_path, ou
     (save / "trainer_state.json").write_text("{}")
     convert(save, out, hf_config=base)
     assert read_json(out / "config.json")["pad_token_id"] == wanted
+
+
+@pytest.fixture
+def finished(run):
+    save_at(run / "checkpoint-5", 5, max_steps=5)
+    return run
+
+
+def sources(message):
+    return [os.path.basename(command[1]) for command in offered(message) if "--all" not in command]
+
+
+def test_a_final_model_may_have_a_folder_of_its_own(finished, out):
+    save_at(finished / "final", 7)
+    convert(finished, out)
+    assert step_of(out) == 7
+
+
+def test_any_other_model_in_the_run_is_a_choice_unless_unshard_wrote_it(refused, finished):
+    convert(finished / "checkpoint-2", finished / "final")
+    (finished / "last").symlink_to("checkpoint-5")
+    assert convert(finished, finished.with_name("first")).source.name == "checkpoint-5"
+    save_at(finished / "best", 7)
+    assert sources(refused(finished)) == ["checkpoint-5", "best"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loads_best", "wanted"), [(True, 2), (False, 5)])
+def test_a_run_may_end_on_its_best_save(refused, finished, out, loads_best, wanted):
+    import torch
+    import transformers
+
+    last = finished / "checkpoint-5"
+    edit_json(last / "trainer_state.json", best_model_checkpoint="/elsewhere/checkpoint-2")
+    assert sources(refused(finished)) == ["checkpoint-2", "checkpoint-5"]
+    arguments = transformers.TrainingArguments(
+        finished, load_best_model_at_end=loads_best, eval_strategy="steps", use_cpu=True
+    )
+    torch.save(arguments, last / "training_args.bin")
+    convert(finished, out)
+    assert step_of(out) == wanted
+
+
+@pytest.mark.parametrize(("age", "first_loss"), [(86400, 3.5), (60, 2.5)])
+def test_a_longer_run_that_used_the_folder_before_is_only_a_choice(refused, run, age, first_loss):
+    save_at(run / "checkpoint-4", 4, max_steps=4, log_history=[{"loss": 3.5}])
+    save_at(run / "checkpoint-6", 6, max_steps=6, log_history=[{"loss": first_loss}, {"loss": 1}])
+    for step, time in (2, 0), (6, 10), (4, 10 + age):
+        os.utime(run / f"checkpoint-{step}/trainer_state.json", (time, time))
+    assert sources(refused(run, words="another run")) == ["checkpoint-4", "checkpoint-6"]
+
+
+def test_a_run_may_have_been_copied_in_any_order(run, out):
+    save_at(run / "checkpoint-4", 4, max_steps=4, log_history=[{"loss": 3.5}])
+    save_at(run / "checkpoint-6", 6, max_steps=6, log_history=[{"loss": 3.5}, {"loss": 1}])
+    for step, time in (2, 0), (6, 10), (4, 70):
+        os.utime(run / f"checkpoint-{step}/trainer_state.json", (time, time))
+    convert(run, out)
+    assert step_of(out) == 6
+
+
+def test_each_of_several_adapters_is_a_choice(cli, refused, tmp_path, out):
+    base, save = model_folder(tmp_path / "base"), tmp_path / "checkpoint-2"
+    update = adapter_folder(save)
+    adapter_folder(save / "dpo", lora_alpha=12)
+    adapter_folder(save / "saved_apart")
+    (save / "saved_apart/README.md").touch()
+    commands = offered(refused(save, "--base", base, "--overwrite", words="several adapters"))
+    for command, scale in zip(commands, (1, 3), strict=True):
+        cli(*command)
+        wanted = expected(LLAMA)[Q] + scale * update
+        np.testing.assert_allclose(load_tensors(out)[Q], wanted, atol=1e-5)
+
+
+def test_the_reward_model_of_a_ppo_run_is_no_choice(tmp_path, out):
+    save = tmp_path / "checkpoint-2"
+    adapter_folder(save)
+    adapter_folder(save / "reward", lora_alpha=12)
+    save_file(HEAD, save / "value_head.safetensors")
+    assert convert(save, out, base=model_folder(tmp_path / "base")).source == save
+
+
+@pytest.mark.parametrize(("card", "wanted"), [("library_name: peft", "<own>"), ("Mine", "<eos>")])
+def test_the_tokenizer_above_an_adapter_counts_if_peft_wrote_there(tmp_path, out, card, wanted):
+    write_tokenizer(base := model_folder(tmp_path / "base"), 40)
+    adapter_folder(tmp_path / "models/dpo")
+    write_tokenizer(tmp_path / "models", 40, eos="<own>")
+    (tmp_path / "models/README.md").write_text(card)
+    convert(tmp_path / "models/dpo", out, base=base)
+    assert read_json(out / "tokenizer_config.json")["eos_token"] == wanted
+
+
+@pytest.mark.parametrize(("given", "is_noted"), [("base", False), ("instruct", True)])
+def test_another_base_than_the_runs_gets_a_note(tmp_path, out, given, is_noted):
+    adapter_folder(tmp_path / "run", base_model_name_or_path="team/Base")
+    notes = convert(tmp_path / "run", out, base=model_folder(tmp_path / given)).notes
+    assert any("names 'team/Base'" in note for note in notes) == is_noted
+
+
+def test_a_relative_base_is_the_one_folder_of_that_name_with_a_model(refused, tmp_path):
+    adapter_folder(run := tmp_path / "project/run", base_model_name_or_path="start")
+    model_folder(tmp_path / "project/start")
+    (tmp_path / "start/notes").mkdir(parents=True)
+    convert(run, tmp_path / "first")
+    model_folder(tmp_path / "start")
+    refused(run, words="may be any of")
+
+
+def rope(kind, factor):
+    scaling = {"rope_type": kind, "factor": factor, "rope_theta": 1e4}
+    return {"rope_parameters": scaling, "rope_scaling": None, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize("given", [{}, rope("yarn", 2.0), rope("linear", 4.0)])
+def test_a_given_config_may_not_lose_the_runs_rope_scaling(refused, tmp_path, given):
+    save = model_folder(tmp_path / "run", **rope("yarn", 4.0))
+    refused(save, "--hf-config", model_folder(tmp_path / "base", **given), words="RoPE scaling")
+
+
+@pytest.mark.parametrize("own", [{}, rope("yarn", 2.0), rope("yarn", 4.0)])
+def test_a_given_config_may_add_yarn(tmp_path, out, own):
+    longer = model_folder(tmp_path / "longer", **rope("yarn", 4.0))
+    convert(model_folder(tmp_path / "run", **own), out, hf_config=longer)
+    assert read_json(out / "config.json")["rope_parameters"]["factor"] == 4
+
+
+def test_a_copy_of_the_bases_config_does_not_hide_an_adapters_pad_token(tmp_path, out):
+    tensors = {name: value for name, value in expected(LLAMA).items() if "lm_head" not in name}
+    config = {"pad_token_id": None, "architectures": ["LlamaForSequenceClassification"]}
+    config["id2label"] = {"0": "reward"}
+    base = model_folder(tmp_path / "base", tensors | {"score.weight": noise(1, 16)}, **config)
+    adapter_folder(save := tmp_path / "run")
+    shutil.copy(base / "config.json", save)
+    write_tokenizer(save, 40)
+    edit_json(save / "tokenizer_config.json", pad_token="t17")
+    convert(save, out, base=base)
+    assert read_json(out / "config.json")["pad_token_id"] == 17
+    edit_json(out / "config.json", pad_token_id=None)
+    assert "pad_token_id" in str(verify(out, source=save, base=base).problems)
+
+
+@pytest.mark.parametrize(
+    ("flag", "placeholder"), [("--base", "BASE"), ("--hf-config", "CONFIG")], ids=["lora", "whole"]
+)
+def test_inspect_gives_the_command_with_a_placeholder(cli, tmp_path, out, flag, placeholder):
+    save, base = tmp_path / "run", model_folder(tmp_path / "base")
+    (adapter_folder if flag == "--base" else model_folder)(save)
+    (save / "config.json").unlink(missing_ok=True)
+    facts = inspect(save)
+    assert facts["command"] is None
+    words = shlex.split(facts["command_to_fill_in"])[1:]
+    cli(*({"DST": out, placeholder: base}.get(word, word) for word in words))

@@ -47,6 +47,8 @@ def _show(facts: dict[str, Any]) -> None:
     say(*(f"Note: {note}" for note in facts["notes"] if note not in facts["losses"]))
     say(*(f"As converted: {loss}" for loss in facts["losses"]))
     say(*(f"Problem: {problem}" for problem in facts["problems"]))
+    if facts["command_to_fill_in"]:
+        say(f"Fill in and run: {facts['command_to_fill_in']}")
     if not facts["problems"]:
         say("Nothing stops a conversion.")
 
