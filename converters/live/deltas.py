@@ -60,8 +60,6 @@ class Transfer:
         totals = ((t, sum(counts[t.blocks.start : t.blocks.stop])) for t in baseline.tensors)
         self.changed = [(tensor, total) for tensor, total in totals if total]
         """Each tensor that changed, with its number of changed elements. All ranks know this."""
-        self.unread = len(self.changed) if model.group.rank in to else 0
-        """How many of those tensors this rank has yet to be given."""
         # Unpacking a parcel copies it and may sort it, so a parcel is smaller than a bucket.
         self._parcels = _parcels(self.changed, baseline, counts, bucket_size // 8)
         owners, ranks = ReplicaGroups([[rank] for rank in range(model.group.size)]), Ranks(to)
@@ -77,10 +75,7 @@ class Transfer:
             number, data = self.sink.whole.popleft()
             parcel = self._parcels[number]
             sent = dict(zip(parcel.sizes, data.view(-1).split_with_sizes([*parcel.sizes.values()])))
-            for tensor, runs in parcel.tensors:
-                change = _unpacked(tensor, runs, sent)
-                self.unread -= 1
-                yield change
+            yield from (_unpacked(tensor, runs, sent) for tensor, runs in parcel.tensors)
 
 
 def _parcels(

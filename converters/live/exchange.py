@@ -11,15 +11,13 @@ import torch.distributed as dist
 
 from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.live.schedule import ALIGNMENT, EVERYONE, Bucket, Message, Move
-from unshard.converters.live.torch_group import TorchGroup
+from unshard.converters.live.torch_group import Meeting, TorchGroup
 from unshard.converters.live.torch_math import TorchMath
 from unshard.converters.live.torch_tensors import as_bytes, from_bytes, torch_dtype, view
 from unshard.converters.tensors.computed import Cast, Computed, window
 from unshard.converters.tensors.dtypes import DType
 from unshard.converters.tensors.lazy import Box, Held, LazyTensor, Piece
 
-_EXCHANGING = 1
-"""The step at which the ranks meet around a bucket."""
 Items = dict[int, torch.Tensor]
 
 
@@ -78,7 +76,7 @@ class Exchange:
         """
         flight = None
         for bucket in (*buckets, None):
-            with self.group.sync_errors(_EXCHANGING):
+            with self.group.sync_errors(Meeting.BUCKET):
                 if flight:
                     self._deliver(flight, sink)
                 flight = None  # Its memory is free before the next bucket's is taken.

@@ -2,8 +2,9 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import takewhile
 from typing import TypeVar, cast
 
 import torch
@@ -17,7 +18,7 @@ from unshard.converters.live.plan import Plan
 from unshard.converters.live.replica_groups import Ranks, ReplicaGroups
 from unshard.converters.live.schedule import Bucket, Delivery, schedule
 from unshard.converters.live.spread import cast_by_shard, experts_in_turns
-from unshard.converters.live.torch_group import TorchGroup
+from unshard.converters.live.torch_group import Meeting, TorchGroup
 from unshard.converters.live.torch_tensors import torch_dtype
 from unshard.converters.tensors.lazy import Box, LazyTensor, Tensors, slices
 
@@ -102,35 +103,50 @@ class WholeTensors:
 
 
 def drain(
-    exchange: Exchange, buckets: list[Bucket], sink: Sink, arrived: Callable[[], Iterator[T]]
-) -> Iterator[T]:
+    exchange: Exchange,
+    buckets: list[Bucket],
+    sink: Sink,
+    arrived: Callable[[], Iterator[T]],
+    finished: Callable[[], None] = lambda: None,
+) -> Generator[T, None, None]:
     """Move the buckets, and after each yield what `arrived` finds in the sink.
 
-    If the reader leaves early, the other ranks raise instead of waiting for this one.
+    If the reader leaves early, the other ranks raise instead of waiting for this one. If every
+    rank's reader asks for all its items, `finished` is called on all ranks.
     """
+    group = exchange.group
 
     def generate() -> Iterator[T | None]:
-        with _awaited(exchange.group, more=True):
+        with _awaited(group):
             yield None
         with closing(exchange.rounds(buckets, sink)) as rounds:
-            for more in rounds:
-                with _awaited(exchange.group, more):
+            for _ in takewhile(bool, rounds):
+                with _awaited(group):
                     yield from arrived()
+        # The ranks meet before the last item, since a reader that has it may never ask again.
+        with _awaited(group):
+            rest = deque(arrived())
+            while len(rest) > 1:
+                yield rest.popleft()
+        with group.sync_errors(Meeting.END_OF_STREAM):
+            pass
+        finished()
+        if rest:
+            yield rest.pop()
 
     generator = generate()
     next(generator)  # A generator that has not started would not notice being dropped.
-    return cast(Iterator[T], generator)
+    return cast(Generator[T, None, None], generator)
 
 
 @contextmanager
-def _awaited(group: TorchGroup, more: bool) -> Iterator[None]:
-    """Tell the ranks that wait at the next bucket if the reader leaves during this block."""
+def _awaited(group: TorchGroup) -> Iterator[None]:
+    """Tell the ranks that wait at the next meeting if the reader leaves during this block."""
     reports = TorchGroup.reports
     try:
         yield
     except BaseException:
         # After a later call nobody waits, and a message would be taken for part of that call.
-        waiting = more and reports == TorchGroup.reports
-        if waiting and dist.is_initialized() and not sys.is_finalizing():
+        if reports == TorchGroup.reports and dist.is_initialized() and not sys.is_finalizing():
             group.report("it stopped reading the weights before their end.")
         raise

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from enum import IntEnum
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -26,6 +27,14 @@ _APART = (
     "the ranks are in different calls. Make every call on all ranks, and read "
     "iter_hf_weights to its end on each, whether the rank receives or not."
 )
+
+
+class Meeting(IntEnum):
+    """The steps at which ranks must notice that others are elsewhere. Any other step is 0."""
+
+    BUCKET = 1
+    END_OF_STREAM = 2
+    SEND_OR_COMMIT = 3
 
 
 def _backend_device(process_group: Any) -> torch.device:

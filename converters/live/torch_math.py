@@ -10,6 +10,9 @@ from unshard.converters.live.torch_tensors import torch_dtype
 from unshard.converters.tensors.computed import overflow
 from unshard.converters.tensors.dtypes import DType
 
+_FLOAT64_BITS = 53
+_FLOAT64_EXPONENT = 0x7FF << 52
+
 
 class TorchMath:
     """The `Math` of a running job. Reading a result stalls a GPU, so checks wait for `catch_up`."""
@@ -55,7 +58,22 @@ class TorchMath:
         return self.rounded(block, target, name)
 
     def product(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        if left.is_cuda:
-            # The job may have TF32 on, which would cut fp32 factors to ten bits.
-            return (left.double() @ right.double()).float()
-        return left @ right
+        """Multiply two matrices, so that no bit of the result depends on the blocks' shapes.
+
+        A library chooses its order of summation by the shapes, and the stream and the deltas cut a
+        matrix differently. So the factors are rounded just enough to make every sum exact in
+        float64. That is about as precise as fp32, and is not affected by a job's use of TF32.
+        """
+        if not (left.is_cpu or left.is_cuda):
+            return left @ right  # Other devices may have no float64.
+        bits = (_FLOAT64_BITS - (len(right) - 1).bit_length()) // 2
+        return (_in_fixed_point(left, 1, bits) @ _in_fixed_point(right, 0, bits)).float()
+
+
+def _in_fixed_point(matrix: torch.Tensor, axis: int, bits: int) -> torch.Tensor:
+    """Round each line along an axis to multiples of one power of two, of at most `bits` bits."""
+    values = matrix.double()
+    largest = values.abs().amax(axis, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
+    power = (largest.view(torch.int64) & _FLOAT64_EXPONENT).view(torch.float64)
+    unit = power * 2.0 ** (1 - bits)
+    return (values / unit).round() * unit

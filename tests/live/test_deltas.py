@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib import import_module
+from itertools import islice, product
 from unittest import mock
 
 import pytest
@@ -164,6 +165,73 @@ def test_a_failed_send_loses_nothing(live):
     model.bfloat16()
     with pytest.raises(UnshardError, match="make a new WeightDeltas"):
         deltas.changes()
+
+
+def test_a_send_that_fails_on_one_rank_is_made_again_by_all(live):
+    import torch.distributed as dist
+
+    from support import fsdp, hf_models
+    from support.ranks import run_ranks
+
+    def rank():
+        model = fsdp.sharded(hf_models.tiny("qwen2", num_hidden_layers=1))
+        server = dict(iter_hf_weights(model, model.config))
+
+        def step():
+            for parameter in model.parameters():
+                parameter.to_local().data.add_(1)
+
+        def received():
+            return {} if dist.get_rank() else server
+
+        def sync(deltas, failing=None):
+            changes = deltas.changes()
+            for number, change in enumerate(changes):
+                if number == failing:
+                    raise ConnectionError
+                server.update(live.patched(server, [change]))
+            deltas.commit()
+
+        for size, failing in product(("20KB", "128MB"), (1, len(server) - 1)):
+            deltas = WeightDeltas(model, model.config, ranks=0, bucket_size=size)
+            step()
+            # The traceback keeps the iterator open, as it does for a retry inside `except`.
+            with pytest.raises(UnshardError if dist.get_rank() else ConnectionError) as _kept:
+                sync(deltas, failing)
+            sync(deltas)
+            live.assert_same_bits(dict(iter_hf_weights(model, model.config, ranks=0)), received())
+
+        # A reader may take every change and never ask for more, or all may leave early.
+        step()
+        changes = deltas.changes()
+        assert len(list(islice(changes, len(server)))) == len(received())
+        live.assert_in_step()
+        deltas.commit()
+        deltas = WeightDeltas(model, model.config)
+        step()
+        next(changes := deltas.changes())
+        live.assert_in_step()
+        with live.refused("not read or written to their end"):
+            deltas.commit()
+
+    run_ranks(2, rank)
+
+
+def test_no_bit_of_a_merge_depends_on_how_the_matrix_is_cut():
+    import torch
+
+    from unshard.converters.live.torch_math import TorchMath
+
+    torch.manual_seed(0)
+    multiply = TorchMath().product
+    for rank in 1, 16, 300:
+        left, right = torch.randn(37, rank) * torch.randn(37, 1).exp(), torch.randn(rank, 53)
+        left[5] = 0
+        whole, order = multiply(left, right), torch.randperm(rank)
+        assert torch.equal(multiply(left[:, order], right[order]), whole)
+        assert torch.equal(multiply(left[3:4], right[:, 7:20]), whole[3:4, 7:20])
+        exact = left.double() @ right.double()
+        assert (whole - exact).norm() < 1e-6 * exact.norm()
 
 
 def test_a_patch_is_written_once_and_whole_or_not_at_all(live, out):

@@ -1,8 +1,9 @@
 """`WeightDeltas`: the elements of a running model that changed since they were last sent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from unshard.arch import Spec, UnshardError
 from unshard.converters.options import HeadChoice, Quantize
@@ -70,6 +71,9 @@ class WeightDeltas:
         self._group.require_same((self._to, self._bucket_size))
         self._baseline = Baseline(model, self._bucket_size)
         self._unfinished = False
+        """Whether the last changes were left before their end. All ranks agree on this."""
+        # The set is weak, so that the other ranks are told as soon as a reader drops its iterator.
+        self._iterators: WeakSet[Generator[Change, None, None]] = WeakSet()
 
     def changes(self) -> "Iterator[Change]":
         """Yield `(name, shape, indices, values)` for each tensor that has changed since the commit.
@@ -80,16 +84,14 @@ class WeightDeltas:
         from unshard.converters.live.deltas import Transfer
         from unshard.converters.live.stream import drain
 
+        self._begin_send()
         model = self._reopen()
         transfer = Transfer(model, self._baseline, self._to, self._bucket_size, model.device)
-        self._unfinished = transfer.unread > 0
-
-        def arrived() -> "Iterator[Change]":
-            for change in transfer.arrived():
-                self._unfinished = transfer.unread > 0
-                yield change
-
-        return drain(transfer.exchange, transfer.buckets, transfer.sink, arrived)
+        changes = drain(
+            transfer.exchange, transfer.buckets, transfer.sink, transfer.arrived, self._finish
+        )
+        self._iterators.add(changes)
+        return changes
 
     def write(self, folder: Location, version: int) -> StoragePath:
         """Write the changes as a patch for vLLM's `sparse_disk` backend, and return the file.
@@ -101,11 +103,12 @@ class WeightDeltas:
         from unshard.converters.live.deltas import Transfer
         from unshard.converters.live.sparse_disk import patch_path, write_patch
 
+        self._begin_send()
         path = self._group.run_slow(lambda: patch_path(place(folder), version))
         self._group.require_same((text_of(folder), version))
         host = torch.device("cpu")
         write_patch(Transfer(self._reopen(), self._baseline, (0,), self._bucket_size, host), path)
-        self._unfinished = False
+        self._finish()
         return path
 
     def commit(self) -> None:
@@ -113,13 +116,42 @@ class WeightDeltas:
 
         Until then, each call gives those elements again, so a send that failed loses nothing.
         """
-        with self._group.sync_errors():
-            if self._unfinished:
-                raise UnshardError(
-                    "the last changes were not read or written to their end, so committing would "
-                    "lose some. Call changes() or write() again."
-                )
+        self._close_iterators()
+        if self._unfinished:
+            raise UnshardError(
+                "the last changes were not read or written to their end, so committing would "
+                "lose some. Call changes() or write() again."
+            )
+        if not self._all_ranks_agree(committing=True):
+            raise UnshardError(
+                "another rank is sending the changes again, so they are not committed. "
+                "Call changes() or write() again."
+            )
         self._baseline.commit()
+
+    def _begin_send(self) -> None:
+        """Wait until all ranks begin a send. Any that tries to commit is refused meanwhile.
+
+        A send can fail after its last change was read, and only its own rank then knows of that.
+        """
+        self._close_iterators()
+        while not self._all_ranks_agree(committing=False):
+            pass
+
+    def _all_ranks_agree(self, committing: bool) -> bool:
+        from unshard.converters.live.torch_group import Meeting
+
+        with self._group.sync_errors(Meeting.SEND_OR_COMMIT):
+            pass
+        return self._group.bounds(committing) == (committing, committing)
+
+    def _close_iterators(self) -> None:
+        """Release the ranks that wait for an iterator which a traceback, say, keeps alive."""
+        for iterator in list(self._iterators):
+            iterator.close()
+
+    def _finish(self) -> None:
+        self._unfinished = False
 
     def _reopen(self) -> "LiveModel":
         self._unfinished = True
