@@ -10,9 +10,10 @@ from typing import Any
 from unshard.arch import Scope, Spec, UnshardError
 from unshard.arch.language.variants import variants
 from unshard.arch.megatron import settings as known
+from unshard.converters.configs import rotary_table
 from unshard.converters.configs.hf_config import Config, is_tied, language_config, with_language
 from unshard.converters.configs.rope import scaling_of
-from unshard.converters.configs.run_defaults import Doubtful, in_blocks
+from unshard.converters.configs.run_defaults import UNSCALED, Doubtful, in_blocks
 from unshard.converters.findings import Findings, Mismatch
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ def disagreements(spec: Spec, config: Config, run: Run) -> Iterator[Mismatch]:
         else:
             text = f"the run's {_shown(setting, run)}, but this {spec.name} model has {value!r}"
         yield Mismatch(text, setting)
+    if rotary_table.FREQUENCIES in run and "rope_scaling" not in run:
+        yield from _table_disagreements(spec, config, scope, run)
     trained, kept = run.get("vocab_size"), language_config(config, spec).get("vocab_size")
     if type(trained) is int and type(kept) is int and trained > kept:
         yield Mismatch(
@@ -109,6 +112,15 @@ def _wanted_values(spec: Spec, config: Config, scope: Scope, run: Run) -> dict[s
         if setting in recorded:
             wanted[setting] = is_tied(config, spec) if setting == known.TIED else scope[field]
     return wanted
+
+
+def _table_disagreements(spec: Spec, config: Config, scope: Scope, run: Run) -> Iterator[Mismatch]:
+    """Compare the RoPE scaling of a run that has no setting for it, in a family that has one."""
+    wanted = _wanted_values(spec, config, scope, {"rope_scaling": UNSCALED})
+    for setting, stated in wanted.items():
+        if found := rotary_table.contradiction(run, stated):
+            text = f"the config's {setting} is {stated!r}, but the model's RoPE is {found}"
+            yield Mismatch(text, setting)
 
 
 def _limits_no_groups(settings: Run) -> bool:

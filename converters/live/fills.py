@@ -7,6 +7,7 @@ from unshard.arch.errors import listing
 from unshard.arch.megatron.settings import TIED
 from unshard.converters.findings import Findings
 from unshard.converters.gather.from_hf import check_mtp_copies, megatron_tensors
+from unshard.converters.gather.to_hf import as_linked
 from unshard.converters.hf_model import HfModel
 from unshard.converters.live.plan import Plan
 from unshard.converters.tensors.computed import cast
@@ -31,7 +32,7 @@ def find_fills(plan: Plan, source: HfModel, equal: Equal, findings: Findings) ->
     heads = _heads(plan, source, equal, findings)
     head_names = {name for role, name in source.roles.items() if role != "embedding"}
     body = {name: tensor for name, tensor in source.tensors.items() if name not in head_names}
-    is_megatron = parameters.producer_spec is not None
+    is_megatron, targets = parameters.producer_spec is not None, parameters.body
     if is_megatron:
         assert live.spec and live.link_table
         check_mtp_copies(source.tensors, live.spec, source.config, equal, findings)
@@ -40,17 +41,20 @@ def find_fills(plan: Plan, source: HfModel, equal: Equal, findings: Findings) ->
         absent = [k.hf for name in needed if name not in values for k in needed[name] if k.hf]
     else:
         values = body
+        if live.link_table:
+            # In memory, transformers may join tensors that the source has apart.
+            targets = as_linked(targets, live.link_table)
         # A tensor that the model has under two names needs only one of them in the source.
-        filled = {tensor for name, tensor in parameters.body.items() if name in body}
-        absent = [name for name, tensor in parameters.body.items() if tensor not in filled]
-        if unplaced := [name for name in body if name not in parameters.body]:
+        filled = {tensor for name, tensor in targets.items() if name in body}
+        absent = [name for name, tensor in targets.items() if tensor not in filled]
+        if unplaced := [name for name in body if name not in targets]:
             findings.leave_out(f"The model has no place for the source's {listing(unplaced, 4)}.")
     if absent:
         raise UnshardError(
             f"the model has {listing(dict.fromkeys(absent), 4)}, but the source lacks it. "
             "Check the path."
         )
-    pairs = [(n, values[n], target) for n, target in parameters.body.items() if n in values]
+    pairs = [(n, values[n], target) for n, target in targets.items() if n in values]
     pairs += [(n, heads[n], target) for n, target in parameters.heads.tensors.items() if n in heads]
     findings.refuse()
     return [_fitted(*pair, may_pad=is_megatron) for pair in pairs]

@@ -3,15 +3,23 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from unshard.arch import Spec, UnshardError
 from unshard.arch.names.transformers import MTP_COUNTS
-from unshard.converters.configs.hf_config import Config, finished, normalised, read_config
+from unshard.converters.configs.hf_config import (
+    Config,
+    class_of,
+    finished,
+    head_of_class,
+    normalised,
+    read_config,
+    with_language,
+)
 from unshard.converters.findings import Mismatch
+from unshard.converters.runs.token_ids import stated_ids
 from unshard.converters.storage.paths import place
 from unshard.converters.storage.protocol import StoragePath
 from unshard.converters.writers.record import FREE_FIELDS
@@ -54,10 +62,15 @@ def config_folder(config: Any) -> StoragePath | None:
     return Path(origin) if origin and (Path(origin) / "config.json").is_file() else None
 
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Write the files of a transformers tokenizer or processor."""
+def check_tokenizer(tokenizer: Any) -> None:
+    """Refuse a tokenizer that `save_tokenizer` could not write."""
     if not hasattr(tokenizer, "save_pretrained"):
         raise UnshardError("the tokenizer must be a transformers tokenizer or processor.")
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Write the files of a transformers tokenizer or processor."""
+    check_tokenizer(tokenizer)
     tokenizer.save_pretrained(str(folder))
 
 
@@ -80,6 +93,14 @@ def own_config(model: Any) -> Config:
     return normalised(config_dict(inner.config) | {"architectures": classes or None})
 
 
+def with_own_pad_token(config: Config, own: Config) -> Config:
+    """Return the config with a sequence classifier's own pad token, which says where it scores."""
+    pad = stated_ids(own, "pad_token_id")
+    if head_of_class(class_of(own)) != "sequence" or not pad:
+        return config
+    return with_language(config, None, pad_token_id=pad[0])
+
+
 def config_disagreements(model: Any, config: Config, spec: Spec | None) -> Iterator[Mismatch]:
     """Yield each field in which a config differs from the one that a transformers model has."""
     if (inner := _pretrained(model)) is None:
@@ -90,10 +111,19 @@ def config_disagreements(model: Any, config: Config, spec: Spec | None) -> Itera
     elif any(_differences(config, own, "")) or own.keys() - config.keys():
         # The config's class fills in its defaults, and reads the forms of older releases.
         given, running = (
-            type(inner.config).from_dict(deepcopy(finished(fields, spec, None))).to_dict()
+            type(inner.config).from_dict(_with_floats(finished(fields, spec, None))).to_dict()
             for fields in (config, own)
         )
         yield from _differences(given, running, "")
+
+
+def _with_floats(config: Config) -> Any:
+    """Return a copy with floats in place of transformers' JSON for them, such as for infinity."""
+
+    def decoded(fields: dict[str, Any]) -> Any:
+        return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+    return json.loads(json.dumps(config), object_hook=decoded)
 
 
 def _differences(given: Config, running: Config, prefix: str) -> Iterator[Mismatch]:
@@ -112,10 +142,11 @@ def _differences(given: Config, running: Config, prefix: str) -> Iterator[Mismat
 def active_adapters(model: Any) -> tuple[list[str], dict[str, Any]]:
     """Return the names of a model's active PEFT adapters, and the first one's settings."""
     configs = next((m.peft_config for m in model.modules() if hasattr(m, "peft_config")), None)
-    layer = next((m for m in model.modules() if hasattr(type(m), "get_base_layer")), None)
-    if not configs or layer is None or not layer.active_adapters:
+    layers = (m for m in model.modules() if hasattr(type(m), "get_base_layer"))
+    # A layer of trainable tokens names no adapter while its own is inactive.
+    active = next((list(layer.active_adapters) for layer in layers if layer.active_adapters), [])
+    if not (configs and active):
         return [], {}
-    active = list(layer.active_adapters)
     fields = json.loads(json.dumps(configs[active[0]].to_dict(), default=_as_json))
     # Each layer's own scale is used, in which PEFT has applied the pattern already.
     return active, fields | {"alpha_pattern": {}}

@@ -154,6 +154,8 @@ class Survey:
     """The ranks of each replica group."""
     copied: dict[Held, str] = field(default_factory=dict)
     """The name of each tensor whose replica group has several ranks."""
+    trainable: set[Store] = field(default_factory=set)
+    """The parameters that are trained, and that no trainer keeps equal to any other."""
     alphas: dict[Store, float] = field(default_factory=dict)
     fp8_blocks: dict[Store, Blocks] = field(default_factory=dict)
 

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from unshard.arch import UnshardError
 from unshard.arch.megatron.settings import INTERLEAVES_DENSE, TIED
 from unshard.arch.names.adapters import factor_of
+from unshard.converters.configs.rotary_table import FREQUENCIES
 from unshard.converters.configs.run_args import plain
+from unshard.converters.live.torch_tensors import is_offloaded
 
 _GROUPS = {
     "tp": ("tp", "get_tensor_model_parallel_group"),
@@ -115,10 +117,24 @@ def run_fields(chunk: Any) -> dict[str, Any]:
         own.get("multi_latent_attention") or type(own["rotary_base"]) is tuple
     ):
         fields["rotary_base"] = own["rotary_base"]
+    if frequencies := _frequencies(getattr(language, "rotary_pos_emb", None)):
+        fields[FREQUENCIES] = frequencies
     if os.environ.get(INTERLEAVES_DENSE) == "1":
         fields[INTERLEAVES_DENSE] = True
     activation = getattr(own.get("activation_func"), "__name__", None)
     return fields | ({"activation_func": activation} if activation else {})
+
+
+def _frequencies(rotary: Any) -> list[float]:
+    """Return the table of Megatron's own rotary module. Other classes use theirs in other ways."""
+    table, kind = getattr(rotary, "inv_freq", None), type(rotary)
+    is_megatrons = kind.__name__ == "RotaryEmbedding" and kind.__module__.startswith(
+        "megatron.core"
+    )
+    if not is_megatrons or table is None or table.dim() != 1 or is_offloaded(table):
+        return []
+    interpolation = rotary.seq_len_interpolation_factor or 1
+    return [frequency / interpolation for frequency in table.tolist()]
 
 
 def packages(chunks: list[Any]) -> list[str]:

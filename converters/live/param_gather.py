@@ -73,7 +73,7 @@ def _overlapping(models: Any, optimizer: Any) -> list[Any]:
     """Return the model's DDP wrappers that overlap the gather, even if it was given unwrapped."""
     found = []
     for layers in layers_of(models):
-        candidates = [*layers, *_hook_owners(layers[-1]), *getattr(optimizer, "model_chunks", ())]
+        candidates = [*layers, *hook_owners(layers[-1]), *getattr(optimizer, "model_chunks", ())]
         for wrapper in filter(_overlaps, candidates):
             if next(layers_of(wrapper))[-1] is layers[-1]:
                 found.append(wrapper)
@@ -87,7 +87,7 @@ def _overlaps(wrapper: Any) -> bool:
     return bool(getattr(getattr(wrapper, "ddp_config", None), "overlap_param_gather", False))
 
 
-def _hook_owners(chunk: Any) -> Iterator[Any]:
+def hook_owners(chunk: Any) -> Iterator[Any]:
     """Yield the objects that made a module's forward pre-hooks. Megatron's DDP leaves one there."""
     for hook in chunk._forward_pre_hooks.values():
         if inspect.isfunction(hook):

@@ -26,7 +26,7 @@ from unshard.converters.gc_pause import gc_paused
 from unshard.converters.hf_model import HfModel
 from unshard.converters.live.checksums import Comparisons
 from unshard.converters.live.fp8_blocks import with_own_blocks
-from unshard.converters.live.local import Survey
+from unshard.converters.live.local import Survey, read_description
 from unshard.converters.live.replica_groups import ReplicaGroups
 from unshard.converters.request import Request
 from unshard.converters.tensors.computed import Computed
@@ -99,8 +99,11 @@ def make_plan(
     def equal(a: LazyTensor, b: LazyTensor) -> bool | None:
         if a == b or loading or (a.shape, a.dtype) != (b.shape, b.dtype):
             return a == b
-        if any(isinstance(piece.store, Computed) for piece in (*a.pieces, *b.pieces)):
+        stores = [piece.store for piece in (*a.pieces, *b.pieces)]
+        if any(isinstance(store, Computed) for store in stores):
             return None
+        if None not in stores and not found.trainable.isdisjoint(stores):
+            return False  # Equal values would part at the next step.
         asked[a, b] = None
         return (a, b) not in unequal
 
@@ -115,8 +118,10 @@ def make_plan(
         plain = build_model(parameters, request, equal, findings)
         hf = with_own_blocks(in_output_form(plain, request), plain.tensors, found.fp8_blocks)
     if loading:
-        # A job may train on a longer context than the config of its weights has.
-        findings.mismatches[:] = (m for m in findings.mismatches if m.setting not in CONTEXT_LENGTH)
+        # A job may train on a longer context than the config of its weights has. The two copies
+        # of a tied weight count as unequal here, and both are about to be replaced.
+        harmless = TIED, *CONTEXT_LENGTH
+        findings.mismatches[:] = (m for m in findings.mismatches if m.setting not in harmless)
         findings.dropped.clear()
     findings.refuse()
 
@@ -135,8 +140,9 @@ def make_plan(
         hf.origin.parallel_sizes,
     )
     tensors = [(name, t.shape, t.dtype.name, len(t.pieces)) for name, t in hf.all_tensors.items()]
-    descriptions = sorted(map(zlib.crc32, {description for _, description in found.shares}))
-    layout = _digest(tensors, descriptions, found.groups, hf.origin.producers)
+    descriptions = {description for _, description in found.shares}
+    entries = sorted({_digest(read_description(each)[0]) for each in descriptions})
+    layout = _digest(tensors, entries, found.groups, hf.origin.producers)
     counts = len(copies.labels), len(questions.labels)
     return Plan(
         request=request,
@@ -146,13 +152,20 @@ def make_plan(
         copies=copies,
         questions=questions,
         unequal=unequal.intersection(asked),
-        corrections=_corrections(given, hf),
+        corrections=_corrections(given, hf, _peft_keeps_tying(parameters, request)),
         layout=layout,
         fingerprint=_digest(layout, counts, findings.allow_mismatch, _without_dtypes(hf.config)),
     )
 
 
-def _corrections(given: Config, hf: HfModel) -> list[Mismatch]:
+def _peft_keeps_tying(parameters: Contents, request: Request) -> bool:
+    """Tell whether the head and the embedding share both their weight and their adapter."""
+    embedding = parameters.body.get(parameters.heads.names.get("embedding", ""))
+    shared = parameters.heads.tensors.get("lm_head", embedding) == embedding
+    return shared and bool(request.lora_settings.fields.get("ensure_weight_tying"))
+
+
+def _corrections(given: Config, hf: HfModel, peft_keeps_tying: bool) -> list[Mismatch]:
     """Return what a server that was built from the given config would compute wrongly."""
     if hf.is_adapter:
         return []
@@ -161,8 +174,7 @@ def _corrections(given: Config, hf: HfModel) -> list[Mismatch]:
         every = disagreements(hf.spec, given, hf.origin.settings)
         found = [mismatch for mismatch in every if mismatch.setting in (*ROUTING, "window_size")]
     if hf.head == "lm" and is_tied(given, hf.spec):
-        # Merging an adapter into one of the two unties them too, but the user asked for that.
-        apart = is_tied(hf.config, hf.spec) is False and not hf.origin.adapted
+        apart = is_tied(hf.config, hf.spec) is False and not peft_keeps_tying
         if apart or hf.origin.settings.get(TIED) is False:
             text = (
                 "the config's tie_word_embeddings is true, but the model's head is not its "

@@ -5,7 +5,7 @@ The model may be plain, under DDP, or made of DTensors, and PEFT or TRL may wrap
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -24,7 +24,12 @@ from unshard.converters.tensors.lazy import LazyTensor, Piece, row_major
 
 _OUTSIDE = -1
 """The coordinates of a rank on a mesh that it does not belong to."""
-_TRAINED_COPY = re.compile(r"\.modules_to_save\.([^.]+)\.")
+_TRAINED_COPY = re.compile(
+    r"(?P<module>.+)\.(modules_to_save|trainable_tokens_delta|trainable_tokens_original)"
+    r"\.(?P<adapter>[^.]+)"
+)
+_WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
+"""Matches the step from one of PEFT's wrappers to the module that it wraps."""
 Shards = list[tuple[tuple[int, ...], int]]
 """For each distinct shard of a tensor, its index in each cut and its replica group."""
 
@@ -44,21 +49,21 @@ def local_share(chunks: list[Any], lora: LoraMode) -> Local:
     )
     rslora = bool(adapter_fields.get("use_rslora"))
     meshes: dict[int, int] = {}
-    for name, parameter in modules.named_tensors(model):
-        factor, copy = factor_of(name, megatron=False), _TRAINED_COPY.search(name)
-        adapter = factor.adapter if factor else copy and copy[1]
-        if adapter and active and adapter not in active:
-            continue
+    trainable = set()
+    for name, shown, parameter in _in_use(model, active):
         _refuse_flattened(name, parameter)
         values, mesh, cuts = parameter, None, list[MeshCut]()
         if hasattr(parameter, "device_mesh") and hasattr(parameter, "placements"):
             values, cuts = _shard_of(name, parameter)
             mesh = _place_on(getattr(parameter, "device_mesh"), meshes, local)  # noqa: B009
-        needed = lora != "adapter" or parameter.requires_grad or bool(adapter)
+        needed = lora != "adapter" or parameter.requires_grad or bool(_adapter_of(name))
+        number = local.number(name, parameter, values, needed)
+        if parameter.requires_grad:
+            trainable.add(number)
         local.entries.append(
             Entry(
-                name=name,
-                number=local.number(name, parameter, values, needed),
+                name=shown,
+                number=number,
                 shape=tuple(parameter.shape),
                 strides=() if cuts else values.stride(),
                 dtype=dtype_of(parameter).name,
@@ -67,7 +72,39 @@ def local_share(chunks: list[Any], lora: LoraMode) -> Local:
                 cuts=cuts,
             )
         )
+    local.facts["trainable"] = sorted(trainable)
     return local
+
+
+def _in_use(model: Any, active: list[str]) -> Iterator[tuple[str, str, torch.Tensor]]:
+    """Yield the tensors that are not an inactive adapter's, each with two names.
+
+    The second is the name that the tensor would have if those adapters had never been added.
+    """
+    kept, used, idle = [], set(), set()
+    for name, tensor in modules.named_tensors(model):
+        if found := _adapter_of(name):
+            module, adapter = found
+            if active and adapter not in active:
+                idle.add(module)
+                continue
+            used.add(module)
+        kept.append((name, tensor))
+    idle -= used
+    for name, tensor in kept:
+        shown = name
+        for wrapper in reversed(list(_WRAPPED.finditer(name))):
+            if name[: wrapper.start()] in idle:
+                shown = shown[: wrapper.start()] + shown[wrapper.end() :]
+        yield name, shown, tensor
+
+
+def _adapter_of(name: str) -> tuple[str, str] | None:
+    """Return the adapted module and the name of the PEFT adapter that a tensor belongs to."""
+    if factor := factor_of(name, megatron=False):
+        return (factor.module, factor.adapter) if factor.adapter else None
+    copy = _TRAINED_COPY.match(name)
+    return (copy["module"], copy["adapter"]) if copy else None
 
 
 def _reshard(model: Any) -> None:
@@ -133,7 +170,10 @@ def survey(shares: Sequence[Share]) -> Survey:
         stages[description][rank] = place
     for description, places in stages.items():
         layouts: dict[tuple[int | None, tuple[int, ...]], Shards] = {}
-        for entry in read_description(description)[0]:
+        entries, facts = read_description(description)
+        # A trainer keeps the copies of a tied weight on two stages equal by summing gradients.
+        trainable = set(facts["trainable"] if len(stages) == 1 else ())
+        for entry in entries:
             cuts = tuple(MeshCut(*cut) for cut in entry.cuts)
             layout = entry.mesh, tuple(cut.mesh_axis for cut in cuts)
             if layout not in layouts:
@@ -141,6 +181,8 @@ def survey(shares: Sequence[Share]) -> Survey:
             names[entry.name] = None
             if layouts[layout]:
                 tensor = _whole(found, entry, cuts, layouts[layout])
+                if entry.number in trainable:
+                    found.trainable.update(piece.store for piece in tensor.pieces if piece.store)
                 if (kept := catalogue.tensors.setdefault(entry.name, tensor)) is not tensor:
                     catalogue.replicas.append(Replica(entry.name, kept, tensor))
     if absent := [name for name in names if name not in catalogue.tensors]:

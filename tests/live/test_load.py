@@ -117,6 +117,26 @@ def test_padding_is_zero_and_the_tied_copy_is_filled(live, out):
         live.assert_logits(reference, live.mcore.logits([model], live.TOKENS))
 
 
+def test_the_next_step_keeps_a_load_that_was_not_given_the_optimizer(live, out):
+    import torch
+
+    config = TINY["qwen3_moe"] | {"num_hidden_layers": 1}
+    live.hf_model(config).bfloat16().save_pretrained(out)
+
+    @live.on_ranks(2, ep=2)
+    def _():
+        for distributed in (False, True):
+            for load in both_loaders(live, config, out):
+                bare = live.random_model(config, dtype=torch.bfloat16)
+                wrapped, optimizer, _ = live.mcore.make_optimizer(bare, 0.0, distributed)
+                load(wrapped if distributed else bare)
+                live.mcore.train_step(wrapped, optimizer, live.TOKENS)
+                live.assert_equal(dict(iter_hf_weights(wrapped, config)), live.read_folder(out))
+        # Only the wrapper knows which part of a parameter this rank steps.
+        with live.warns_on_rank_zero("would undo this load"):
+            load_hf(bare, config, out)
+
+
 def test_a_new_value_head_stays_as_initialised_and_rank_zero_says_so(live, out):
     import torch
 

@@ -1,5 +1,6 @@
 """An export is the model that the job has trained, and leaves the training as it was."""
 
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -159,6 +160,52 @@ def test_a_config_that_contradicts_the_model_is_refused_at_every_call(live, out)
                 with live.refused("rope_theta is 7.0", "allow_mismatch=True"):
                     call(models)
             call(models, allow_mismatch=True)
+
+
+def test_rope_scaling_is_read_from_the_models_own_frequencies(live):
+    import torch
+    from megatron.core.models.common.embeddings import RotaryEmbedding
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    from unshard.registry.api.live.check_config import check_config
+
+    config = TINY["llama"] | {"num_hidden_layers": 1, "rope_theta": 5e5, "head_dim": 32}
+    config["max_position_embeddings"], length = 1 << 15, {"original_max_position_embeddings": 8192}
+    llama3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **length}
+    scalings = {
+        "none": None,
+        "llama3": llama3 | {"factor": 8.0},
+        "llama3-32": llama3 | {"factor": 32.0},
+        "linear": {"rope_type": "linear", "factor": 4.0},
+        "yarn": {"rope_type": "yarn", "factor": 4.0, **length},
+    }
+    configs = {name: config | {"rope_scaling": scaling} for name, scaling in scalings.items()}
+    yarn = ROPE_INIT_FUNCTIONS["yarn"](live.hf_config(configs["yarn"]), "cpu")[0]
+    cases = [
+        ({}, ["none", "linear", "yarn"]),
+        ({"rope_scaling": True}, ["llama3"]),
+        ({"rope_scaling": True, "rope_scaling_factor": 32.0}, ["llama3-32"]),
+        ({"seq_len_interpolation_factor": 4.0}, ["linear"]),
+    ]
+
+    @live.on_ranks(1)
+    def _():
+        (model,) = live.random_model(config)
+        for keywords, agreeing in cases:
+            rotary = model.rotary_pos_emb = RotaryEmbedding(32, 1.0, rotary_base=5e5, **keywords)
+            for name in configs.keys() - agreeing:
+                for call in (iter_hf_weights, check_config):
+                    with live.refused("rope_scaling", "the model's RoPE is", "allow_mismatch"):
+                        call(model, configs[name])
+            table = rotary.inv_freq
+            for dtype, name in product((torch.float32, torch.bfloat16, torch.float16), agreeing):
+                rotary.inv_freq = table.to(dtype)
+                list_hf_weights(model, configs[name])
+        # A trainer may put in a table that transformers made.
+        rotary.inv_freq, rotary.seq_len_interpolation_factor = yarn, None
+        list_hf_weights(model, configs["yarn"])
+        with live.refused("scaled otherwise"):
+            list_hf_weights(model, configs["none"])
 
 
 def test_the_runs_routing_is_written_but_cannot_be_streamed(live, out):

@@ -7,10 +7,11 @@ from functools import partial
 
 import pytest
 
-from support.corpus import read_json, snapshot
+from support.corpus import folder_of, read_json, snapshot
 from support.families import TINY
 from unshard.registry import (
     UnshardError,
+    WeightDeltas,
     convert,
     get_weight_loader,
     get_weight_saver,
@@ -204,6 +205,89 @@ def test_peft_under_fsdp2(live, hf_models, out):
     hf_models.assert_logits(hf_models.load(out / "merge"), wanted)
     hf_models.assert_logits(hf_models.load_adapter(out / "base", out / "adapter"), wanted)
     assert not [path for path in out.rglob("*.json") if str(out.parent) in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head", "embed_tokens"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"trainable_token_indices": [4, 7]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("ensured", [False, True])
+def test_a_tied_model_streams_only_if_peft_keeps_it_tied(live, hf_models, settings, ensured, out):
+    import peft
+
+    warnings.simplefilter("ignore")
+    base, server = (hf_models.tiny("qwen2", tie_word_embeddings=True) for _ in range(2))
+    lora = peft.LoraConfig(r=2, ensure_weight_tying=ensured, **settings)
+    model, config = peft.get_peft_model(base, lora).eval(), server.config
+    stays_tied = ensured or "trainable_token_indices" in settings
+    if not stays_tied:
+        for call in (list_hf_weights, iter_hf_weights, WeightDeltas):
+            with pytest.raises(UnshardError, match=r"would ignore the head.*allow_mismatch"):
+                call(model, config)
+    options = {"allow_mismatch": not stays_tied}
+    first = dict(iter_hf_weights(model, config, **options))
+    deltas = WeightDeltas(model, config, **options)
+    hf_models.scramble(model, lambda _, parameter: parameter.requires_grad)
+    sent, wanted = dict(iter_hf_weights(model, config, **options)), hf_models.logits(model)
+    live.assert_same_bits(live.patched(first, deltas.changes()), sent)
+    if stays_tied:
+        server.load_state_dict(sent | {"lm_head.weight": sent["model.embed_tokens.weight"]})
+        hf_models.assert_logits(server, wanted)
+    save_hf(model, config, out)
+    hf_models.assert_logits(hf_models.load(out), wanted)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj", "k_proj", "lm_head"], "use_dora": True},
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"trainable_token_indices": [4, 7]},
+    ],
+    ids=str,
+)
+def test_an_inactive_adapter_is_left_out(hf_models, settings, out):
+    import peft
+
+    model = hf_models.adapted(hf_models.tiny("qwen2"), **{"target_modules": ["v_proj"]} | settings)
+    model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    hf_models.scramble(model, lambda name, _: ".other" in name)
+    for adapter in ("other", "default"):
+        model.set_adapter(adapter)
+        save_hf(model, model.config, out / adapter)
+        hf_models.assert_logits(hf_models.load(out / adapter), hf_models.logits(model.eval()))
+
+
+@pytest.mark.parametrize(
+    "case", ["names-qwen4exp", "vision-ernie45vl-bridge-tp2-ep2", "text-falconh1-pp2"]
+)
+def test_a_model_loads_its_own_export(live, hf_models, case, out):
+    warnings.simplefilter("ignore")
+    model = hf_models.load(folder_of(case) / "expected")
+    wanted = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_hf(model, model.config, out)
+    # The config of an older release lacks some field, so its class has to read it.
+    config = read_json(out / "config.json")
+    config.pop("use_cache", None)
+    spoil(model)
+    load_hf(model, config, out)
+    live.assert_same_bits(model.state_dict(), wanted)
+
+
+def test_a_classifier_is_written_with_its_own_pad_token(hf_models, out):
+    model = hf_models.tiny("qwen3", "Qwen3ForSequenceClassification", pad_token_id=0)
+    given = model.config.to_dict()
+    model.config.pad_token_id = 16
+    save_hf(model, given, out)
+    hf_models.assert_logits(hf_models.load(out), hf_models.logits(model))
 
 
 def test_after_a_forward_pass_the_fp32_shards_are_exported_and_training_goes_on(live, hf_models):

@@ -81,6 +81,38 @@ def test_one_ranks_mistake_is_raised_on_all(tmp_path):
     on_ranks(2, run)
 
 
+def test_what_a_save_would_fail_on_is_refused_when_the_manager_is_made():
+    from support import megatron
+    from unshard.tools import CheckpointManager
+
+    def run():
+        keywords = {"model": megatron.build_model(CONFIG), "hf_config": CONFIG}
+        with pytest.raises(UnshardError, match="must be a transformers tokenizer"):
+            CheckpointManager(**keywords, tokenizer="some/folder")
+        with pytest.raises(UnshardError, match="has no state_dict"):
+            CheckpointManager(**keywords, optimizer_scheduler=object())
+
+    on_ranks(1, run)
+
+
+@pytest.mark.parametrize("contents", [["model"], ["model", "hf_model"]])
+def test_copies_that_drifted_are_saved_and_then_reported(tmp_path, contents):
+    from unshard.tools import CheckpointManager
+
+    def run():
+        model = manager(1).model
+        keywords = {"model": model, "hf_config": CONFIG, "checkpoint_contents": contents}
+        saver = CheckpointManager(**keywords, role="actor")
+        saver.save_checkpoint(tmp_path / "step_1", global_step=1)
+        model.decoder.final_layernorm.weight.data[3] += int(os.environ["RANK"])
+        with pytest.raises(UnshardError, match=r"is saved, but .*final_layernorm.*allow_mismatch"):
+            saver.save_checkpoint(tmp_path / "step_2", global_step=2, max_ckpt_to_keep=1)
+        assert value_in(tmp_path / "step_1") == value_in(tmp_path / "step_2") == 1
+        CheckpointManager(**keywords, allow_mismatch=True).save_checkpoint(tmp_path / "step_3")
+
+    on_ranks(2, run)
+
+
 def test_a_killed_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
     """The disk is copied before each rename, which is what a kill at that moment leaves."""
 

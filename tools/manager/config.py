@@ -7,6 +7,7 @@ from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
+from unshard.converters.live.hf_objects import check_tokenizer
 from unshard.tools.manager.manifest import FOLDERS
 
 _DEFAULT = "model", "optimizer", "extra"
@@ -34,6 +35,18 @@ class ManagerConfig:
     allow_lossy: bool
     reshardable: bool
     """Whether the optimizer's state is to be saved in the form that loads at any layout."""
+
+    def check_objects(self) -> None:
+        """Refuse a tokenizer or a scheduler that a save or a load would fail on."""
+        if self.tokenizer is not None:
+            check_tokenizer(self.tokenizer)
+        needed = "state_dict", *(["load_state_dict"] if self.restore_scheduler else [])
+        absent = [name for name in needed if not hasattr(self.scheduler, name)]
+        if self.scheduler is not None and absent:
+            raise UnshardError(
+                f"the scheduler, a {type(self.scheduler).__name__}, has no {absent[0]}. Give an "
+                "object that has state_dict and load_state_dict."
+            )
 
     @property
     def live_options(self) -> dict[str, Any]:

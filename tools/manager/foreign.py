@@ -147,7 +147,7 @@ def _load_weights(group: Group, job: ManagerConfig, chunks: Sequence[Any], path:
     elif adapted and names_in(by_rank := path / "adapter_checkpoint"):
         adapters.load_rank_file(group, by_rank, chunks)
     else:
-        load_hf(job.models, job.hf_config, path, **job.live_options)
+        load_hf(job.models, job.hf_config, path, optimizer=job.optimizer, **job.live_options)
 
 
 def _load_generators(group: Group, folder: Path) -> None:

@@ -68,7 +68,8 @@ def load(
     if "model" in parts:
         weights.load(group, path / FOLDERS["model"], chunks)
     elif "hf_model" in parts:
-        load_hf(job.models, job.hf_config, path / FOLDERS["hf_model"], **job.live_options)
+        folder = path / FOLDERS["hf_model"]
+        load_hf(job.models, job.hf_config, folder, optimizer=job.optimizer, **job.live_options)
     state: State = {}
     if "optimizer" in parts:
         folder, kind = path / FOLDERS["optimizer"], saved.optimizer_sharding

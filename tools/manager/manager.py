@@ -3,6 +3,7 @@
 import inspect
 import operator
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ from unshard.converters.live.modules import unwrap
 from unshard.converters.live.param_gather import check_param_gather, finish_param_gather
 from unshard.converters.live.torch_group import TorchGroup
 from unshard.converters.storage.paths import Location, text_of
-from unshard.tools.manager import foreign, hf_side, loading, retention, saving, weights
+from unshard.tools.manager import drift, foreign, hf_side, loading, retention, saving, weights
 from unshard.tools.manager import manifest as manifests
 from unshard.tools.manager.config import (
     ManagerConfig,
@@ -42,7 +43,7 @@ class CheckpointManager:
         optimizer: What `get_megatron_optimizer` returned.
         optimizer_scheduler: Any object with `state_dict` and `load_state_dict`.
         checkpoint_contents: The parts to save and load: `model`, `optimizer`, `extra`, `hf_model`.
-        allow_mismatch: Go on although the config contradicts the model.
+        allow_mismatch: Go on although the config contradicts the model, or ranks' copies differ.
         allow_lossy: Go on although an export or a load would leave out weights.
 
     docs/checkpoint-manager.md describes the other keywords, which are verl's.
@@ -117,6 +118,8 @@ class CheckpointManager:
             reshardable=wants_resharding(config, role),
         )
         group = TorchGroup()
+        with jointly(group, "the manager could not be made"):
+            self._job.check_objects()
         hf_side.check(group, self._job)
         saving.require_resumable(group, self._job)
         self._saved: list[Path] = []
@@ -141,10 +144,19 @@ class CheckpointManager:
             step, keep = operator.index(global_step), operator.index(max_ckpt_to_keep or 0)
         path, remote, chunks = self._begin(group, local_path, hdfs_path, doing)
         manifest = saving.describe(group, self._job, chunks, step)
-        manifest = saving.save(group, self._job, chunks, path, manifest)
+        unequal = drift.drifted(group, self._job, chunks)
+        # Copies that differ are reported only after the save, so that the run can still resume.
+        job = replace(self._job, allow_mismatch=True) if unequal else self._job
+        manifest = saving.save(group, job, chunks, path, manifest)
         self._saved = [*(other for other in self._saved if other != path), path]
         if remote:
             remote.upload(path, manifest, group)
+        if unequal:
+            raise UnshardError(
+                f"{path} is saved, but the ranks' copies of {listing(unequal, 4)} drifted apart "
+                "in training, and it holds only the first copy. Check that their gradients are "
+                "summed over the ranks, or make the manager with allow_mismatch=True."
+            )
         with jointly(
             group, f"{path} is saved, but older checkpoints could not be listed", slow=True
         ):

@@ -49,6 +49,7 @@ def load_hf(
     """
     from unshard.converters.live.live_model import Use
     from unshard.converters.live.load import from_files
+    from unshard.converters.live.main_params import refresh_main_params
 
     options = LiveOptions(
         arch=arch,
@@ -59,8 +60,7 @@ def load_hf(
     )
     model = open_live(models, config, options, Use.LOAD, group, optimizer)
     from_files(model, model.group.run_slow(lambda: _open_source(path, model, options)))
-    if hasattr(optimizer, "reload_model_params"):
-        optimizer.reload_model_params()
+    refresh_main_params(models, optimizer, model.group)
 
 
 def _open_source(path: Location, model: "LiveModel", options: LiveOptions) -> HfModel:

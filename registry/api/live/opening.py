@@ -12,7 +12,12 @@ from unshard.converters.configs.hf_config import Config, normalised, with_tying
 from unshard.converters.findings import Findings
 from unshard.converters.gather.hf_forms import form_of
 from unshard.converters.gather.producers import producer_named
-from unshard.converters.live.hf_objects import config_dict, config_disagreements, config_folder
+from unshard.converters.live.hf_objects import (
+    config_dict,
+    config_disagreements,
+    config_folder,
+    with_own_pad_token,
+)
 from unshard.converters.lora import LoraSettings
 from unshard.converters.options import HeadChoice, Quantize
 from unshard.converters.request import Request
@@ -92,6 +97,7 @@ def _resolve(
     spec = spec_of(fields, options.arch, local.is_megatron, True)
     if not local.is_megatron:
         findings.mismatches += config_disagreements(local.chunks[0], fields, spec)
+        fields = with_own_pad_token(fields, local.fields)
     if options.tie_word_embeddings and local.fields.get(TIED) is not False:
         fields = with_tying(fields, spec, True)
     folder, has_forms = config_folder(config), spec and local.is_megatron and form_of(spec)

@@ -126,6 +126,7 @@ def get_weight_loader(
     ) -> None:
         from unshard.converters.live.live_model import Use
         from unshard.converters.live.load import from_first_rank
+        from unshard.converters.live.main_params import refresh_main_params
 
         options = replace(
             common, is_value_model=is_value_model, tie_word_embeddings=tie_word_embeddings
@@ -135,8 +136,7 @@ def get_weight_loader(
             target_dtype(params_dtype)
         _check_flags(model, options)
         from_first_rank(model, state_dict, BUCKET_SIZE)
-        if hasattr(optimizer, "reload_model_params"):
-            optimizer.reload_model_params()
+        refresh_main_params(wrapped_models, optimizer, model.group)
 
     return loader
 
