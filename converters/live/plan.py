@@ -28,6 +28,7 @@ from unshard.converters.live.checksums import Comparisons
 from unshard.converters.live.fp8_blocks import with_own_blocks
 from unshard.converters.live.local import Survey, read_description
 from unshard.converters.live.replica_groups import ReplicaGroups
+from unshard.converters.passes.tying import COPIES_DIFFER
 from unshard.converters.request import Request
 from unshard.converters.tensors.computed import Computed
 from unshard.converters.tensors.lazy import LazyTensor
@@ -120,7 +121,7 @@ def make_plan(
     if loading:
         # A job may train on a longer context than the config of its weights has. The two copies
         # of a tied weight count as unequal here, and both are about to be replaced.
-        harmless = TIED, *CONTEXT_LENGTH
+        harmless = COPIES_DIFFER, *CONTEXT_LENGTH
         findings.mismatches[:] = (m for m in findings.mismatches if m.setting not in harmless)
         findings.dropped.clear()
     findings.refuse()

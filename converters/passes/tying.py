@@ -7,12 +7,14 @@ from unshard.arch import Spec
 from unshard.arch.megatron.settings import TIED
 from unshard.arch.names import transformers
 from unshard.converters.configs.hf_config import Config, class_of, generates, is_tied, with_tying
-from unshard.converters.findings import Mismatch
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora import LoraSettings
 from unshard.converters.lora.targets import is_trained_apart
 from unshard.converters.tensors.lazy import Equal
+
+COPIES_DIFFER = "tied copies"
+"""What a `Mismatch` names in place of a setting if a tied weight's two copies differ."""
 
 
 def ties_head(config: Config, spec: Spec | None) -> bool:
@@ -60,12 +62,12 @@ def settle_tying(
             return model
         return replace(model, tensors=tensors, config=with_tying(model.config, model.spec, True))
     if run and not changed and head in model.tensors:
-        text = (
+        model.findings.mismatch(
             "the run ties the head to the embedding, but its two copies differ, so either the "
             "pipeline stages are from different saves or the copies drifted apart in training "
-            "(going on writes both, and unties them)"
+            "(going on writes both, and unties them)",
+            COPIES_DIFFER,
         )
-        model.findings.mismatches.append(Mismatch(text, TIED))
     elif stated:
         model.findings.notes.append(
             "The config ties the head to the embedding, but they drifted apart in training. Both "
