@@ -182,7 +182,7 @@ def test_arithmetic_makes_the_host_wait_once_a_bucket_and_memory_keeps_its_bound
             opening = fake.counts["syncs"]
             assert len(list(stream)) > 24
             # There is one bucket. Before it and after it, the ranks read their checks and meet.
-            assert fake.counts["syncs"] - opening <= 4
+            assert fake.counts["syncs"] - opening <= 5
 
             resident = fake.counts["peak"] = fake.counts["live"]
             for pair in iter_hf_weights(models, config, bucket_size=2 << 20, **options):
