@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support.corpus import (
     assert_converted,
@@ -17,7 +18,7 @@ from support.corpus import (
     load_tensors,
 )
 from support.faults import flip
-from support.folders import LLAMA, model_folder
+from support.folders import LLAMA, adapter_folder, model_folder
 from unshard.converters.reading.checksums import Checksums
 from unshard.converters.tensors.lazy import Blob
 from unshard.registry import UnshardError, convert, inspect, open_checkpoint
@@ -93,6 +94,14 @@ def test_a_rank_file_that_is_a_copy_of_another_is_refused(
     case = copy_case(name, tmp_path)
     shutil.copyfile(next(case.rglob(original)), next(case.rglob(replaced)))
     refused(case / "ckpt", *case_args(case), words=["copy of the other", "--allow-mismatch"])
+
+
+def test_a_lora_run_that_diverged_is_converted_with_a_note(tmp_path, out):
+    adapter_folder(tmp_path / "run")
+    factors = {name: t * np.float32("nan") for name, t in load_tensors(tmp_path / "run").items()}
+    save_file(factors, tmp_path / "run/adapter_model.safetensors")
+    report = convert(tmp_path / "run", out, base=model_folder(tmp_path / "base"))
+    assert "diverged" in " ".join(report.notes)
 
 
 def test_a_run_that_diverged_is_converted_with_a_note(tmp_path, out):

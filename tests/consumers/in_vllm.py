@@ -19,7 +19,7 @@ from consumers import plain_kernels
 
 # vLLM inspects a model's class in a new interpreter, to keep CUDA out of this one.
 vllm.model_executor.models.registry._run_in_subprocess = lambda inspect: inspect()
-# Qwen3.5 and Qwen-VL import torchvision even for text, whose usual build needs a GPU build of torch.
+# Qwen3.5 and Qwen-VL import torchvision even for text, and it does not suit this build of torch.
 for _name in "", ".transforms", ".transforms.v2", ".transforms.v2.functional":
     sys.modules[f"torchvision{_name}"] = MagicMock()
 
