@@ -28,10 +28,11 @@ from unshard.converters.passes.completeness import check_counts
 from unshard.converters.passes.embedding_model import as_embedding_model
 from unshard.converters.passes.fix_config import corrected_config
 from unshard.converters.passes.gaps import gaps
-from unshard.converters.passes.inner_model import WholeModel
+from unshard.converters.passes.inner_model import WholeModel, trained_a_body
 from unshard.converters.passes.norm_offsets import report_conventions
 from unshard.converters.passes.tying import settle_tying, ties_head, without_copies
 from unshard.converters.passes.weights_beside import with_weights_beside
+from unshard.converters.passes.wrapper_prefix import without_wrapper_prefix
 from unshard.converters.quant.dequantise import (
     decoded,
     holds_adapters,
@@ -89,11 +90,13 @@ def gather_sources(
             "the base has LoRA adapters of its own, which would not be applied. Convert it "
             "first, and give the result as --base."
         )
+    checkpoint = without_wrapper_prefix(checkpoint, base, request, findings)
     whole = WholeModel(start) if start else None
     checkpoint = with_weights_beside(checkpoint, whole)
     checkpoint, moves = whole.holding(checkpoint) if whole else (checkpoint, {})
     contents = gathered(checkpoint)
     contents.base, contents.moves = start, moves
+    contents.lacks_head = start is not None and trained_a_body(moves, request)
     if request.lora != "adapter":
         lora.merge_tokens(contents, request.lora_settings, ties_head(request.config, request.spec))
     if request.spec:
@@ -196,7 +199,7 @@ def _assembled(checkpoint: Contents, request: Request, equal: Equal, findings: F
         kept = "keep their names"
         if checkpoint.hf_names.known:
             tensors = None if "auto_map" in config else class_tensors(class_of(config), config)
-            is_checked = tensors and tensors.has_usual_parts
+            is_checked = tensors and tensors.is_exact
             kept = "have the Hub's names" if is_checked else "are taken to have transformers' names"
         findings.assume(
             f"{class_of(config) or config.get('model_type')} is not a registered architecture: "

@@ -1,4 +1,4 @@
-"""The tensors that each of transformers' generating classes loads, under the Hub's names.
+"""The tensors that transformers' generating classes and classifiers load, under the Hub's names.
 
 `tensor_names.json` is derived by `tools/dev/derive_tensor_names.py`. It groups a class's names by
 how they start, leaves out a final `weight`, and puts `?` after a tensor that some configs lack.
@@ -6,7 +6,7 @@ how they start, leaves out a final `weight`, and puts `?` after a tensor that so
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -30,8 +30,24 @@ class ClassTensors(NamedTuple):
     """The class has these tensors under every config that was tried."""
     known: frozenset[str]
     """The class has these tensors under some config."""
-    has_usual_parts: bool
-    """Whether the config's towers and language model are of the types that the patterns are for."""
+    is_exact: bool
+    """Whether every sound folder fits the patterns. It may not if its towers are of other types."""
+    body: str
+    """The start of the body's names in memory, such as `bert.`. It is empty if there is none."""
+    plain: frozenset[str]
+    """The matrices that stay as they are when transformers quantises with bitsandbytes."""
+    conv1d: frozenset[str]
+    """The matrices of Conv1D modules, which are stored as `[in, out]`."""
+
+    def loaded_as(self, names: Collection[str]) -> dict[str, str]:
+        """Map stored names to the class's. A model published without its head lacks `body`."""
+        is_bare = not any(name.startswith(self.body) for name in names)
+        return {
+            name: self.body + name
+            if is_bare and pattern_of(self.body + name) in self.known
+            else name
+            for name in names
+        }
 
 
 def pattern_of(name: str) -> str:
@@ -58,18 +74,31 @@ def model_types(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def class_tensors(name: str, config: Mapping[str, Any]) -> ClassTensors | None:
-    """Return the tensors of a class, or of the generating class that has a classifier's body."""
-    entry = _data().get(transformers.generating_class(name, config.get("model_type")))
+    """Return the tensors of a class. Of a classifier that transformers lacks, return the body's."""
+    data = _data()
+    entry = data.get(name) or data.get(
+        transformers.generating_class(name, config.get("model_type"))
+    )
     if entry is None:
         return None
     groups = entry["tensors"].items()
     short = (start + rest for start, rests in groups for rest in rests.split())
-    names = [re.sub(r"\.(\??)$", r".weight\1", name) for name in short]
+    names = [re.sub(r"\.(\??)$", r".weight\1", each) for each in short]
+    if name and name not in data and not entry["parts"]:
+        names = [each for each in names if each.startswith(entry["body"])]
     return ClassTensors(
-        required=frozenset(name for name in names if not name.endswith("?")),
-        known=frozenset(name.removesuffix("?") for name in names),
-        has_usual_parts=model_types(config).items() <= entry["parts"].items(),
+        required=frozenset(each for each in names if not each.endswith("?")),
+        known=frozenset(each.removesuffix("?") for each in names),
+        is_exact=entry["hubs_names"] and model_types(config).items() <= entry["parts"].items(),
+        body=entry["body"],
+        plain=frozenset(f"{module}.weight" for module in entry["plain"].split()),
+        conv1d=frozenset(f"{module}.weight" for module in entry["conv1d"].split()),
     )
+
+
+def classes_of(model_type: object) -> list[str]:
+    """Return the classes whose tensors are known, among those of one `model_type`."""
+    return [str(name) for name, entry in _data().items() if entry["model_type"] == model_type]
 
 
 @cache

@@ -46,6 +46,8 @@ HEADS = "lm_head", "embed_out"
 USUAL_HEAD = f"{HEADS[0]}.weight"
 SCORE, OLDER_SCORE = "score", "classifier"
 """A classifier's head. The second is of older classes, whose body is not one of `_BODIES`."""
+POOLER = "pooler"
+"""The layer that an encoder's body has alone or in a sequence classifier, and not otherwise."""
 _BODIES = "model.", "language_model."
 LAYERS, EXPERTS = "layers", "experts"
 EXPERT_LINEAR = re.compile(rf"\.{EXPERTS}\.\d+\.(\w+)$")

@@ -11,6 +11,7 @@ from unshard.arch.language import linking
 from unshard.arch.megatron.modules import MTP
 from unshard.arch.megatron.settings import INTERLEAVED_IN_TRAINING, glu_block
 from unshard.arch.names import adapters, transformers
+from unshard.arch.names.tensor_names import class_tensors, pattern_of
 from unshard.arch.names.trainer_names import TrainerNames
 from unshard.arch.names.transformers import TOKEN_TABLES
 from unshard.converters.configs.hf_config import Config, class_of, language_config, with_language
@@ -55,6 +56,8 @@ class Contents:
     """What bitsandbytes records about each quantised module whose weight the save left out."""
     moves: dict[str, str] = field(default_factory=dict)
     """If the run trained an inner model: its name for each root of the whole model's names."""
+    lacks_head: bool = False
+    """Whether the run trained an inner model that has no head, as `AutoModel` builds."""
     left_out: Tensors = field(default_factory=dict)
     """The tensors that the Hub's model has no place for."""
     adapter_only: bool = False
@@ -72,11 +75,6 @@ class Contents:
     def with_base(self) -> list["Contents"]:
         """This source, and then its base if it has one."""
         return [self, self.base] if self.base else [self]
-
-    @property
-    def lacks_head(self) -> bool:
-        """Whether the run trained an inner model that has no head, as `AutoModel` builds."""
-        return bool(self.moves) and not any(map(adapters.UNDER_HEAD.match, self.moves.values()))
 
     @property
     def lacks_base(self) -> bool:
@@ -233,6 +231,10 @@ def _embedding_and_head_names(
         return {"embedding": embedding, "lm_head": contents.hf_names.on_hub(facts.head or "")}
     if "auto_map" in config or "auto_map" in language_config(config):
         return {}  # The model's own code may name its tensors otherwise.
+    tensors = class_tensors(class_of(config), config)
+    is_optional = tensors and pattern_of(embedding) in tensors.known - tensors.required
+    if tensors and is_optional and not tensors.required.isdisjoint(contents.body):
+        return {}  # The class saves its embedding in parts, or as another tensor that it shares.
     raise UnshardError(
         f"the checkpoint has no {embedding}, so its names ({listing(contents.body, 2)}) are not "
         f"those of transformers' {class_of(config) or config.get('model_type')}. Check the config, "

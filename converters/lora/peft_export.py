@@ -13,8 +13,8 @@ from unshard.arch.names.adapters import (
     in_bare_model,
     without_wrappers,
 )
-from unshard.arch.names.transformers import EXPERT_LINEAR
-from unshard.converters.configs.hf_config import is_tied
+from unshard.arch.names.transformers import EXPERT_LINEAR, OLDER_SCORE, has_class
+from unshard.converters.configs.hf_config import generates, is_tied
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
 from unshard.converters.lora.adapter import Adapter
@@ -70,6 +70,8 @@ def exported(
         for name, key in whole.items()
     }
     saved = {key.rpartition(".")[0] for key in whole.values() if ".base_layer." not in key}
+    # PEFT saves an encoder's head as one module, whatever layers the head has.
+    saved = {OLDER_SCORE if each.startswith(f"{OLDER_SCORE}.") else each for each in saved}
     for module in tokens:
         outputs[f"{_PREFIX}{module}.token_adapter.trainable_tokens_delta"] = checkpoint.tokens[
             module
@@ -247,14 +249,13 @@ def _config(targets: Sequence[_Target], settings: LoraSettings, model: HfModel) 
     ((rank, _),) = Counter(target.rank for target in targets).most_common(1)
     alphas = {target.name: _tidy(target.adapter.alpha) for target in targets}
     ((alpha, _),) = Counter(alphas.values()).most_common(1)
-    task = fields.get("task_type")
     parameters = sorted(target.name for target in targets if target.parameter)
     # The version says how the factors on experts are laid out. Older releases of PEFT fail on a
     # field that they do not know, so these two are written only where they are needed.
     newer = {"target_parameters": parameters, "peft_version": ".".join(map(str, TODAY))}
     return {
         "peft_type": "LORA",
-        "task_type": task if model.head == "lm" and isinstance(task, str) else _TASKS[model.head],
+        "task_type": _task(fields.get("task_type"), model),
         "base_model_name_or_path": settings.base_name,
         "inference_mode": True,
         "r": rank,
@@ -269,6 +270,14 @@ def _config(targets: Sequence[_Target], settings: LoraSettings, model: HfModel) 
         "use_rslora": bool(fields.get("use_rslora")),
         "use_dora": any(adapter.magnitude for adapter in adapters),
     }
+
+
+def _task(stated: object, model: HfModel) -> str | None:
+    """Return PEFT's `task_type`. PEFT has none for a class such as a masked language model."""
+    if model.head == "lm" and isinstance(stated, str):
+        return stated
+    is_other = model.head == "lm" and not model.spec and not generates(model.config)
+    return None if is_other and has_class(model.hf_class or "") else _TASKS[model.head]
 
 
 def _cannot(reason: str) -> UnshardError:

@@ -76,6 +76,9 @@ class RunModel:
             return True
         if name == model.roles.get("lm_head"):
             return not self._checkpoint.lacks_head
+        inner = tuple(f"{root.partition('.')[0]}." for root in moves)
+        if self._checkpoint.lacks_head and not model.names.in_memory(name).startswith(inner):
+            return False
         module = root_of(model.names.in_memory(name)).rpartition(".")[0]
         embedding = root_of(model.names.in_memory(model.roles.get("embedding", "")))
         if module == embedding.rpartition(".")[0]:
@@ -89,7 +92,7 @@ class RunModel:
 
 def with_root(name: str, roots: Mapping[str, str]) -> str:
     """Replace the root of a name, if `roots` has another for it."""
-    root = root_of(name)
+    root = max((root for root in roots if f"{name}.".startswith(f"{root}.")), key=len, default="")
     return roots.get(root, root) + name.removeprefix(root)
 
 

@@ -10,8 +10,10 @@ from unshard.arch import Link, Spec
 from unshard.arch.errors import listing
 from unshard.arch.language.spec import HeadKind
 from unshard.arch.megatron.modules import MTP
-from unshard.arch.names.transformers import CONTAINERS, SCORE, USUAL_HEAD, token_head
-from unshard.converters.configs.hf_config import Config
+from unshard.arch.names.adapters import root_of
+from unshard.arch.names.tensor_names import class_tensors
+from unshard.arch.names.transformers import CONTAINERS, POOLER, SCORE, USUAL_HEAD, token_head
+from unshard.converters.configs.hf_config import Config, class_of
 from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.gather.hf_forms import mtp_copies_in_form
@@ -138,8 +140,7 @@ def _supplied(
     if own.adapter_only:
         return from_base
     groups = groups | _bodies(groups, from_own)
-    if own.lacks_head and "lm_head" in roles:
-        groups[roles["lm_head"]] = roles["lm_head"]
+    groups |= _around_inner_model(own, groups, roles.get("lm_head", USUAL_HEAD))
     begun = {None, *(groups.get(name) for name in from_own)}
     wanted = (name for name in from_base if name not in from_own)
     frozen = own.catalogue.only_trained
@@ -150,6 +151,17 @@ def _supplied(
         parts = dict.fromkeys(n if groups[n] in begun else groups[n] for n in taken)
         findings.assume(f"Taken from the base, as the run did not save it: {listing(parts, 4)}.")
     return taken
+
+
+def _around_inner_model(own: Contents, groups: dict[str, str | None], head: str) -> dict[str, str]:
+    """Make a part of each module that lies outside the inner model which the run trained."""
+    module = head.removesuffix(".weight")
+    in_head = [name for name in groups if name.startswith(f"{module}.")]
+    parts = dict.fromkeys(in_head if own.lacks_head else (), module)
+    if inner := tuple(f"{root.rpartition('.')[0]}." for root in own.moves):
+        loose = (name for name, part in groups.items() if not part and name not in in_head)
+        parts |= {n: root_of(n) for n in loose if not own.hf_names.in_memory(n).startswith(inner)}
+    return parts
 
 
 def _bodies(groups: dict[str, str | None], from_own: Tensors) -> dict[str, str]:
@@ -188,6 +200,7 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
     if base:
         base.hf_tensors = from_base = named(base)
         strays = [name for name in own.body if renamed.get(name, name) not in base.body]
+        strays = [name for name in strays if not _is_new_head(name, config)]
         if not own.hf_names.known:
             # A model with its own code may add a module to its base, as LLaVA adds a projector.
             added = {t for tensors in own.catalogue.beside.values() for t in tensors.values()}
@@ -213,6 +226,13 @@ def _by_name(own: Contents, config: Config, head: HeadKind, findings: Findings) 
         names=replace(own.hf_names, in_base=renamed),
         findings=findings,
     )
+
+
+def _is_new_head(name: str, config: Config) -> bool:
+    """Tell whether a tensor is in a module that transformers adds when it loads a base."""
+    tensors = class_tensors(class_of(config), config)
+    in_head = tensors is not None and name in tensors.known and not name.startswith(tensors.body)
+    return f".{POOLER}." in name or (in_head and class_of(config).endswith("Classification"))
 
 
 def _roles(own: Contents, stored: Contents, head: HeadKind) -> dict[str, str]:

@@ -15,6 +15,7 @@ from unshard.converters.configs.hf_config import (
 )
 from unshard.converters.findings import Findings
 from unshard.converters.gather.gatherer import Contents
+from unshard.converters.passes.encoder_head import as_classifier
 from unshard.converters.request import Request
 from unshard.converters.runs.token_ids import stated_ids
 from unshard.converters.tensors.lazy import Equal, Tensors, zeros
@@ -36,6 +37,8 @@ class Choice(NamedTuple):
 
 def choose_head(checkpoint: Contents, request: Request, equal: Equal, findings: Findings) -> Choice:
     """Choose the head, and put its tensors in `heads.chosen` of the source that has them."""
+    if classifier := as_classifier(checkpoint, request):
+        return Choice("lm", classifier, {})  # No tensor is set apart as a head.
     source = next((each for each in checkpoint.with_base if each.heads.tensors), checkpoint)
     stored = source.heads.tensors
     stated = None if request.any_head else head_of_class(class_of(request.config))

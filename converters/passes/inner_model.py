@@ -10,18 +10,33 @@ such a run saves differ from the whole model's only in their roots:
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 
 from unshard.arch.language import linking
-from unshard.arch.names.adapters import REWARD_HEAD, VALUE_HEADS, root_of, without_wrappers
-from unshard.arch.names.transformers import OLDER_SCORE, SUB_CONFIGS
-from unshard.converters.configs.hf_config import Config, class_of, generates, head_of_class
+from unshard.arch.names.adapters import (
+    REWARD_HEAD,
+    UNDER_HEAD,
+    VALUE_HEADS,
+    root_of,
+    without_wrappers,
+)
+from unshard.arch.names.tensor_names import class_tensors
+from unshard.arch.names.transformers import OLDER_SCORE, POOLER, SUB_CONFIGS
+from unshard.converters.configs.hf_config import (
+    Config,
+    class_of,
+    generates,
+    head_of_class,
+    read_config,
+)
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.lora.run_model import with_root
+from unshard.converters.request import Request
 from unshard.converters.sources.catalogue import Catalogue
+from unshard.converters.storage.hf_files import CONFIG
 
 log = logging.getLogger(__name__)
 _NEW_HEADS = {root_of(name) for name in (*VALUE_HEADS, REWARD_HEAD, OLDER_SCORE)}
@@ -38,8 +53,9 @@ def in_whole_config(config: Config, whole: Config) -> Config:
     if not kind or is_classifier:
         return config
     if kind == whole.get("model_type"):
-        is_body = class_of(config).endswith("Model") and not generates(config) and generates(whole)
-        return config | {"architectures": whole["architectures"]} if is_body else config
+        has_head = generates(whole) or class_of(whole).endswith("ForMaskedLM")
+        is_inner = has_head and _is_body(config)
+        return config | {"architectures": whole["architectures"]} if is_inner else config
     level = whole = deepcopy(whole)
     for name in SUB_CONFIGS:
         if isinstance(level.get(name), dict):
@@ -54,11 +70,33 @@ def in_whole_config(config: Config, whole: Config) -> Config:
     return config
 
 
+def trained_a_body(moves: Mapping[str, str], request: Request) -> bool:
+    """Tell whether the run's model had no head, by its names or else by its own config."""
+    if moves:
+        return not any(map(UNDER_HEAD.match, moves.values()))
+    folder = request.config_folder
+    if _is_body(request.config) or not (folder and (folder / CONFIG).is_file()):
+        return False
+    return _is_body(read_config(folder)[1])
+
+
+def _is_body(config: Config) -> bool:
+    return class_of(config).endswith("Model") and not generates(config)
+
+
 class WholeModel:
     """The names of the model that a run started from."""
 
     def __init__(self, base: Contents) -> None:
         self._base, self._hf_names = base, base.hf_names
+        config = base.hf_names.config
+        tensors = class_tensors(class_of(config), config)
+        self._body = tensors.body if tensors else ""
+
+    def _root(self, name: str) -> str:
+        """Return a name's root. The class's own prefix for its body is a container too."""
+        prefix = self._body if name.startswith(self._body) else ""
+        return prefix + root_of(name.removeprefix(prefix))
 
     @cached_property
     def _names(self) -> set[str]:
@@ -75,8 +113,8 @@ class WholeModel:
     @cached_property
     def _roots(self) -> dict[str, str]:
         """The name in memory of each root that the Hub's names have."""
-        examples = {root_of(name): name for name in self._names}
-        return {root: root_of(self._hf_names.in_memory(name)) for root, name in examples.items()}
+        examples = {self._root(name): name for name in self._names}
+        return {root: self._root(self._hf_names.in_memory(name)) for root, name in examples.items()}
 
     def has(self, name: str) -> bool:
         """Tell whether the base has a tensor, which may be named as an inner model names it."""
@@ -101,9 +139,11 @@ class WholeModel:
     def _counterparts(self, names: Iterable[str]) -> dict[str, str]:
         """Map each root to the base's root in memory that has the same last step, or to ""."""
         found = {}
-        for root, name in {root_of(name): name for name in names}.items():
-            if known := self._roots.get(root_of(self._hf_names.on_hub(name))):
+        for root, name in {self._root(name): name for name in names}.items():
+            if known := self._roots.get(self._root(self._hf_names.on_hub(name))):
                 found[root] = known
+            elif root == POOLER and f"{self._body}encoder" in self._roots:
+                found[root] = self._body + root
             elif root not in _NEW_HEADS:
                 alike = {own for own in self._roots.values() if _last(own) == _last(root)}
                 found[root] = alike.pop() if len(alike) == 1 else ""

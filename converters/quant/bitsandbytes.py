@@ -18,6 +18,9 @@ from math import isfinite, lcm, prod
 from typing import Any, ClassVar, NamedTuple
 
 from unshard.arch import UnshardError
+from unshard.arch.names.adapters import in_bare_model
+from unshard.arch.names.tensor_names import class_tensors, pattern_of
+from unshard.converters.configs.hf_config import class_of
 from unshard.converters.lora.frozen import values_of
 from unshard.converters.quant.scheme import Scheme, require_shape
 from unshard.converters.storage.inputs import parse_json
@@ -89,7 +92,14 @@ class BitsAndBytes(Scheme):
 
     def decoded(self, stored: Tensors) -> Tensors:
         plain = {name: t for name, t in stored.items() if len(t.shape) > 1 and ".lora_" not in name}
-        return Scheme.decoded(replace(self, row_dtype=main_dtype(plain) or FLOAT16), stored)
+        made = Scheme.decoded(replace(self, row_dtype=main_dtype(plain) or FLOAT16), stored)
+        # transformers transposes a Conv1D's matrix before it quantises the matrix.
+        tensors = class_tensors(class_of(self.config), self.config)
+        endings = tuple(n.removeprefix(tensors.body) for n in tensors.conv1d) if tensors else ()
+        for name, _ in self.groups(stored):
+            if pattern_of(in_bare_model(name)).endswith(endings):
+                made[name] = made[name].transposed()
+        return made
 
 
 def read_state(name: str, parts: Mapping[str, LazyTensor]) -> QuantState:

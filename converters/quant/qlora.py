@@ -14,7 +14,9 @@ import numpy as np
 from unshard.arch import UnshardError
 from unshard.arch.megatron.modules import ROUTER
 from unshard.arch.names.adapters import NOT_LINEAR
+from unshard.arch.names.tensor_names import class_tensors, pattern_of
 from unshard.arch.names.transformers import EXPERT_LINEAR
+from unshard.converters.configs.hf_config import class_of
 from unshard.converters.findings import about
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.hf_model import HfModel
@@ -113,7 +115,19 @@ def _scales_fit(
 def _linear_layers(
     model: HfModel, checkpoint: Contents, adapters: Sequence[Adapter], run: RunModel
 ) -> list[str]:
-    """Return the frozen matrices that transformers quantises: every linear layer but the head."""
+    """Return the frozen matrices that transformers quantises.
+
+    Those are the linear layers, except the head and the layers that the class keeps plain.
+    """
+    hf_class = class_of(model.config)
+    of_class = class_tensors(hf_class, model.config)
+    if of_class is None and model.spec is None:
+        raise UnshardError(
+            f"unshard does not know which layers of {hf_class or 'this model'} bitsandbytes "
+            "rounds. Load the base as the run did, save it with save_pretrained, give that folder "
+            "as --base, and omit --qlora."
+        )
+    known, plain = (of_class.known, of_class.plain) if of_class else ((), ())
     adapted = {adapter.name for adapter in adapters}
     # Experts are linear layers under transformers 4. transformers 5 stacks them, and leaves them.
     experts_are_linear = any(EXPERT_LINEAR.search(adapter.module) for adapter in adapters)
@@ -127,10 +141,12 @@ def _linear_layers(
         link = model.link(name)
         if EXPERT_LINEAR.search(name.removesuffix(".weight")):
             is_linear, has_experts = experts_are_linear, True
+        elif pattern_of(name) in known and pattern_of(name) not in plain:
+            is_linear = True
         elif NOT_LINEAR.search(name) or (link and link.megatron.endswith(ROUTER)):
             is_linear = name in adapted and experts_are_linear
         else:
-            is_linear = True
+            is_linear = pattern_of(name) not in plain
         if is_linear:
             names.append(name)
     if has_experts and not experts_are_linear:

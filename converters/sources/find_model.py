@@ -8,6 +8,8 @@ from typing import NamedTuple
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.names.adapters import MODEL_ROOTS, WRAPPERS
+from unshard.arch.names.tensor_names import class_tensors
+from unshard.converters.configs.hf_config import class_of
 from unshard.converters.sources.catalogue import Hints
 from unshard.converters.sources.trainer_state import looks_like_weights
 
@@ -38,22 +40,22 @@ def choose_dict(dicts: Mapping[str, Collection[str]]) -> str:
     if not models:
         found = f", only {listing(map(repr, dicts))}" if dicts else ""
         raise UnshardError(f"it holds no model's state dict{found}. Save `model.state_dict()`.")
-    return _the_model(models)
+    return the_model(models)
 
 
 def without_prefix(stored: Collection[str], hints: Hints) -> Names:
     """Remove the prefix that a script or a wrapping module put before the model's names.
 
     A training module may hold several models, or a loss with weights of its own. The name that the
-    config's class gives its embedding shows where each model begins.
+    config's class gives its embedding, or another of its modules, shows where each model begins.
     """
     bare = {name: WRAPPERS.sub("", name) for name in stored}
-    starts = _prefixes(bare.values(), hints.embeddings)
+    starts = _prefixes(bare.values(), hints.embeddings) or _by_landmark(bare.values(), hints)
     if "" in starts:
         prefix = ""
         strays = tuple(start for start in starts if start and _is_copy(start, bare.values()))
     else:
-        prefix, strays = _the_model(starts) if starts else _common_prefix(bare.values()), ()
+        prefix, strays = the_model(starts) if starts else _common_prefix(bare.values()), ()
     if prefix:
         log.debug("The model's names start with %r", prefix)
     own, others = {}, dict[str, None]()
@@ -65,7 +67,7 @@ def without_prefix(stored: Collection[str], hints: Hints) -> Names:
     return Names(own, list(others))
 
 
-def _the_model(keys: list[str]) -> str:
+def the_model(keys: list[str]) -> str:
     """Choose among several models: beside an average or a reference, one is called the model."""
     called = [key for key in keys if _CALLED_MODEL.fullmatch(key)]
     if len(keys) > 1 and len(called) != 1:
@@ -84,6 +86,17 @@ def _prefixes(names: Collection[str], roots: Collection[str]) -> list[str]:
             if (at := f".{name}".find(f".{root}")) >= 0:
                 found[_KEPT_WRAPPERS.sub("", name[:at])] = None
     return list(found)
+
+
+def _by_landmark(names: Collection[str], hints: Hints) -> list[str]:
+    """Return whatever comes before the first of the class's own tensors that the names have."""
+    tensors = class_tensors(class_of(hints.config), hints.config)
+    if tensors is None or hints.embeddings:
+        return []
+    in_body = (name for name in tensors.required if name.startswith(tensors.body))
+    # The longest name is the least likely to be the end of another.
+    landmarks = sorted((name for name in in_body if "#" not in name), key=lambda n: (-len(n), n))
+    return next(filter(None, (_prefixes(names, [landmark]) for landmark in landmarks)), [])
 
 
 def _common_prefix(names: Collection[str]) -> str:

@@ -109,7 +109,9 @@ def test_the_shipped_names_are_those_of_the_pinned_transformers():
     assert not [n for n in both if derived["classes"][n] != shipped["classes"][n]], advice
 
 
-@pytest.mark.parametrize("name", ["AfmoeForCausalLM", "Qwen3_5ForConditionalGeneration"])
+@pytest.mark.parametrize(
+    "name", ["AfmoeForCausalLM", "Qwen3_5ForConditionalGeneration", "ViTForImageClassification"]
+)
 def test_so_are_the_shipped_tensors(name):
     import transformers
 

@@ -18,6 +18,9 @@ INNER = {
     "body": ("qwen3", "model"),
     "body with towers": ("llava", "model"),
     "body of a language model": ("llava", "model.language_model"),
+    "body under a head with a bias": ("phi", "model"),
+    "body with a prefix of its own": ("gpt_neox", "gpt_neox"),
+    "body of an encoder": ("bert", "bert"),
 }
 
 
@@ -45,7 +48,7 @@ def test_an_inner_models_adapter_merges_into_the_whole(cli, hf, judging, models,
     stacks = {n for n, _ in inner.named_parameters() if n.endswith("experts.down_proj")}
     model = hf.adapted(
         inner,
-        target_modules=["q_proj", "qkv", "out_proj"],
+        target_modules=["q_proj", "qkv", "out_proj", "dense"],
         target_parameters=sorted(stacks) or None,
         alpha_pattern={r"^(model\.)?(language_model\.)?layers\.1\..*": 11},
         task_type=None,
@@ -61,7 +64,7 @@ def test_an_inner_models_adapter_merges_into_the_whole(cli, hf, judging, models,
         judging.assert_close(hf.load(tmp_path / "out"), whole.state_dict())
 
 
-@pytest.mark.parametrize("models", [n for n in INNER if n != "body with towers"], indirect=True)
+@pytest.mark.parametrize("models", INNER, indirect=True)
 def test_an_inner_models_weights_go_back_into_the_whole(cli, hf, judging, models, base, tmp_path):
     whole, inner = models
     hf.scramble(inner, lambda *_: True, seed=3).save_pretrained(tmp_path / "folder")
@@ -69,6 +72,18 @@ def test_an_inner_models_weights_go_back_into_the_whole(cli, hf, judging, models
     for source in tmp_path / "folder", shards:
         cli("convert", source, tmp_path / "out", "--base", base, "--overwrite")
         judging.assert_close(hf.load(tmp_path / "out"), whole.state_dict())
+
+
+def test_the_base_supplies_a_projector_that_is_no_part_of_the_spec(cli, hf, judging, base, out):
+    import transformers
+
+    shutil.copytree(folder_of("vision-gemma3vl-bridge-tp2") / "expected", base)
+    whole, run = hf.load(base), base.with_name("run")
+    inner = transformers.Gemma3ForCausalLM(whole.config.text_config)
+    inner.model, inner.lm_head = whole.model.language_model, whole.lm_head
+    hf.scramble(inner, lambda *_: True, seed=3).save_pretrained(run)
+    cli("convert", run, out, "--base", base)
+    judging.assert_close(hf.load(out), whole.state_dict())
 
 
 @pytest.mark.parametrize("tied", [True, False])

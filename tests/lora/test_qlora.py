@@ -83,6 +83,21 @@ def test_a_quantised_model_is_decoded_exactly(cli, judging, quantised, tmp_path,
     assert "quantization_config" not in read_json(out / "config.json")
 
 
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_conv1d_is_transposed_back(cli, judging, quantised, tmp_path, out, kind):
+    model = quantised(CONFIGS[kind], family="gpt2", sizes={})
+    model.save_pretrained(tmp_path / "saved")
+    cli("convert", tmp_path / "saved", out, "--quantize", "none")
+    assert_weights(judging, out, dequantised(model))
+
+
+def test_the_option_is_refused_for_a_class_whose_layers_are_not_known(hf, refused, adapter, base):
+    model = hf.tiny("clip")
+    model.save_pretrained(base)
+    hf.adapted(model, target_modules=["q_proj"], task_type=None).save_pretrained(adapter)
+    refused(adapter, "--base", base, "--qlora", "nf4", words="which layers of CLIPModel")
+
+
 @pytest.mark.parametrize("kind", ["nf4-double", "int8"])
 def test_every_save_of_a_qlora_run_gives_the_trained_weights(
     cli, hf, judging, refused, quantised, adapter, base, tmp_path, out, kind
@@ -122,6 +137,8 @@ def test_every_save_of_a_qlora_run_gives_the_trained_weights(
         ("nf4", "float32", "gpt2"),
         ("nf4", "float32", "qwen2_moe"),
         ("nf4", "float32", "llava"),
+        ("nf4", "float32", "t5"),
+        ("nf4", "float32", "falcon"),
     ],
 )
 def test_the_option_rounds_a_plain_base_as_bitsandbytes_does(
@@ -130,7 +147,7 @@ def test_the_option_rounds_a_plain_base_as_bitsandbytes_does(
     import torch
 
     model = quantised(CONFIGS[kind], dtype, family, SIZES if family == "llama" else {})
-    model = hf.adapted(model, target_modules=["o_proj", "c_fc"])
+    model = hf.adapted(model, target_modules=["o_proj", "c_fc", "o", "dense"], task_type=None)
     for name, parameter in model.named_parameters():
         parameter.data *= ".lora_B." not in name  # Merging would hide a difference in the last bit.
     model.save_pretrained(adapter)

@@ -47,12 +47,22 @@ _MOST_PARAMETERS = 30_000_000
 
 
 def generating_classes():
-    mappings = (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    return _classes_for("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")
+
+
+def trained_classes():
+    """The generating classes, and those of the other tasks that people commonly train for."""
+    others = _classes_for(
+        *("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "IMAGE_CLASSIFICATION"),
+        *("SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION"),
     )
-    names = {name for mapping in mappings for name in mapping.values()}
+    return sorted({*generating_classes(), *others}, key=lambda kind: kind.__name__)
+
+
+def _classes_for(*tasks):
+    mappings = (getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks)
+    values = (value for mapping in mappings for value in mapping.values())
+    names = {name for value in values for name in ([value] if isinstance(value, str) else value)}
     for name in sorted(names):
         with contextlib.suppress(Exception):  # Some need a library that is not installed.
             kind = getattr(transformers, name)

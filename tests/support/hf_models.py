@@ -15,6 +15,9 @@ _TOKENS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id
 _TEXT = _WIDTHS | _TOKENS | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 _VISION = _WIDTHS | {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
 _EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+_ENCODER = _WIDTHS | _TOKENS | {"num_attention_heads": 2}
+_T5 = _TOKENS | {"d_model": 16, "d_ff": 24, "d_kv": 8, "num_layers": 2, "num_heads": 2}
+_BART = _TOKENS | {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
 OTHERS = {
     "gpt2": ("GPT2LMHeadModel", _TOKENS | {"n_embd": 16, "n_layer": 2, "n_head": 2}),
     "gemma2": ("Gemma2ForCausalLM", _TEXT),
@@ -27,6 +30,18 @@ OTHERS = {
     ),
     "granitemoeshared": ("GraniteMoeSharedForCausalLM", _TEXT | _EXPERTS),
     "phimoe": ("PhimoeForCausalLM", _TEXT | _EXPERTS),
+    "cohere": ("CohereForCausalLM", _TEXT),
+    "olmo2": ("Olmo2ForCausalLM", _TEXT),
+    "gpt_neox": ("GPTNeoXForCausalLM", _TEXT),
+    "falcon": ("FalconForCausalLM", _ENCODER),
+    "jamba": ("JambaForCausalLM", _TEXT | {"num_hidden_layers": 5, "use_mamba_kernels": False}),
+    "t5": ("T5ForConditionalGeneration", _T5),
+    "bert": ("BertForMaskedLM", _ENCODER),
+    "roberta": ("RobertaForMaskedLM", _ENCODER),
+    "modernbert": ("ModernBertForMaskedLM", _ENCODER | {"pad_token_id": 0}),
+    "bart": ("BartForConditionalGeneration", _BART),
+    "vit": ("ViTForImageClassification", _VISION),
+    "clip": ("CLIPModel", {"text_config": _ENCODER, "vision_config": _VISION}),
     "llama4_text": ("Llama4ForCausalLM", _TEXT | {"num_local_experts": 4}),
     "llava": (
         "LlavaForConditionalGeneration",
