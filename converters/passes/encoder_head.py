@@ -8,6 +8,7 @@ from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.language.spec import CLASS_ENDINGS, HeadKind
 from unshard.arch.names.tensor_names import ClassTensors, class_tensors, classes_of, pattern_of
+from unshard.arch.names.transformers import has_class
 from unshard.converters.configs.hf_config import Config, class_of, head_of_class, with_head
 from unshard.converters.gather.gatherer import Contents
 from unshard.converters.request import Request
@@ -24,8 +25,9 @@ def as_classifier(checkpoint: Contents, request: Request) -> Config | None:
     The config is often that of the base, which has another head or none. The base's tensors are
     made to fit the classifier too.
     """
-    config = request.config
-    if request.spec or request.head == "lm" or "auto_map" in config or checkpoint.heads.tensors:
+    config, stated = request.config, class_of(request.config)
+    has_own_code = "auto_map" in config or (stated and not has_class(stated))
+    if request.spec or request.head == "lm" or has_own_code or checkpoint.heads.tensors:
         return None
     names = {head_of_class(name): name for name in classes_of(config.get("model_type"))}
     fitting = {
