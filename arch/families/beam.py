@@ -1,4 +1,4 @@
-"""Beam: gated attention with norms on both sides, and no rotary embedding in its global layers."""
+"""Beam: gated attention with norms on both sides, and a rotary embedding by type of layer."""
 
 from unshard.arch import Direct, Norm
 from unshard.arch.families.blocks import (
@@ -11,10 +11,18 @@ from unshard.arch.families.blocks import (
 )
 from unshard.arch.families.moe import BIASED_MOE, fp32_router
 
+_ROUTING = {
+    "moe_router_topk": "num_experts_per_tok",
+    "moe_router_score_function": "'sigmoid'",
+    "moe_router_topk_scaling_factor": "routed_scaling_factor",
+    "moe_router_num_groups": "n_group or 1",
+    "moe_router_group_topk": "topk_group or 1",
+}
+
 _BEAM = BIASED_MOE.derive(
     "beam",
     classes="Beam",
-    without=("rope_theta", "rope_scaling", "mlp.router"),
+    without=("rope_theta", "rope_scaling", "mlp.router", "num_experts", "num_experts_per_tok"),
     defaults={
         **dict.fromkeys(("layer_types", "mlp_layer_types", "rope_parameters")),
         "num_key_value_heads": 8,
@@ -35,7 +43,10 @@ _BEAM = BIASED_MOE.derive(
         "sliding": layer_is(
             "sliding_attention", "(layer + 1) % 6 and layer + 1 < num_hidden_layers"
         ),
-        "rotates": "sliding",
+        "own_rope": "rope_parameters['sliding_attention' if sliding else 'full_attention']",
+        "rotates": "own_rope if rope_parameters else sliding",
+        "rope_bases": "[own_rope.rope_theta for layer in range(num_hidden_layers) if own_rope]",
+        "has_experts": "[layer for layer in range(num_hidden_layers) if not dense]",
     },
     layer=(
         GATED_QKV,
@@ -52,12 +63,16 @@ _BEAM = BIASED_MOE.derive(
     ),
     expects={
         "attention_output_gate": True,
-        "rotary_base": "rope_parameters.sliding_attention.rope_theta or run",
+        "rotary_base": "rope_bases[0] or run",
         "no_rope_freq": NO_ROPE,
         "full_attention_layers": FULL_LAYERS,
         "final_logit_softcapping": "final_logit_softcapping",
-        "moe_router_num_groups": "n_group or 1",
-        "moe_router_group_topk": "topk_group or 1",
+        # The config of a model whose layers are all dense still has the fields for experts.
+        "num_moe_experts": "num_experts if has_experts else 0",
+        **{name: f"({value}) if has_experts else run" for name, value in _ROUTING.items()},
+    },
+    needs={
+        "not rope_bases or min(rope_bases) == max(rope_bases)": "Megatron has one rotary base",
     },
 )
 

@@ -18,6 +18,15 @@ _H, _Q, _CORE = "hidden_size", "q_lora_rank", "self_attention.core_attention"
 _QUERIES, _GROUPED = "num_attention_heads * head_dim", "o_groups * o_lora_rank"
 _SHARED = "n_shared_experts * moe_intermediate_size"
 _RATIOS = "{'compressed_sparse_attention': 4, 'heavily_compressed_attention': 128}"
+_YARN = (
+    "{'rope_type': compressed_rope.rope_type or compressed_rope.type, "
+    "'factor': compressed_rope.factor, "
+    "'original_max_position_embeddings': "
+    "compressed_rope.original_max_position_embeddings or max_position_embeddings, "
+    "'beta_fast': compressed_rope.beta_fast or 32, 'beta_slow': compressed_rope.beta_slow or 1, "
+    "'mscale': 1.0, 'mscale_all_dim': 1.0}"
+)
+"""The RoPE scaling of the compressed layers, as Bridge gives it to Megatron."""
 
 
 def _compressor(megatron: str, hf: str, head: str, when: str) -> tuple[Rule, ...]:
@@ -100,6 +109,7 @@ DEEPSEEK_V4 = SIGMOID_MOE.derive(
         **hyper_connections.DEFAULTS,
         **dict.fromkeys(("layer_types", "mlp_layer_types", "compress_ratios", "compress_rates")),
         **dict.fromkeys(("rope_parameters", "rope_scaling", "n_group", "topk_group")),
+        **dict.fromkeys(("partial_rotary_factor", "qk_rope_head_dim")),
         "head_dim": 512,
         "q_lora_rank": 1024,
         "o_groups": 8,
@@ -128,6 +138,9 @@ DEEPSEEK_V4 = SIGMOID_MOE.derive(
         "hashed_by_type": layer_is("hash_moe", "layer < num_hash_layers", "mlp_layer_types"),
         "hashed": "not predicts and hashed_by_type",
         "attention_letter": "'C' if indexed else 'H' if ratio else 'W'",
+        "compressed_rope": "rope_parameters.compress or rope_scaling",
+        "yarn": _YARN,
+        "rotated_by_share": "int(head_dim * (partial_rotary_factor or 0))",
     },
     model=(
         Embedding(megatron="embedding.word_embeddings", hf="embed"),
@@ -176,6 +189,10 @@ DEEPSEEK_V4 = SIGMOID_MOE.derive(
         "multi_latent_attention": True,
         "qk_layernorm": True,
         "rotary_base": "rope_parameters.main.rope_theta or rope_theta",
+        # Only Bridge sets `mscale_all_dim`. ms-swift builds its own rotary tables, and what it
+        # records of YaRN is Megatron's default, which the model never uses.
+        "rope_scaling": "run if run and 'rope_type' in run and not run.mscale_all_dim else yarn",
+        "qk_pos_emb_head_dim": "rotated_by_share or qk_rope_head_dim or head_dim // 8",
         "activation_func_clamp_value": "swiglu_limit",
         "moe_router_score_function": "scoring_func",
         "moe_num_hash_layers": "len([layer for layer in range(num_hidden_layers) if hashed])",

@@ -123,6 +123,7 @@ _TEXT = GLM_MOE_DSA.derive(
         "linear_head_dim": 128,
         "linear_num_heads": 64,
         "linear_conv_kernel_dim": 4,
+        "linear_lower_bound": -5.0,
     },
     values={
         "predicts": "layer >= num_hidden_layers",
@@ -142,6 +143,7 @@ _TEXT = GLM_MOE_DSA.derive(
         **hyper_connections.EXPECTS,
         "position_embedding_type": "run or 'none'",  # No channel is rotated, whatever this says.
         "activation_func_clamp_value": "swiglu_limit",
+        "kda_lower_bound": "linear_attn_config.gate_lower_bound or linear_lower_bound or run",
         "linear_num_key_heads": "delta_heads",
         "linear_num_value_heads": "delta_heads",
         "linear_key_head_dim": "delta_head_dim",

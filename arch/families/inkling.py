@@ -87,12 +87,21 @@ _EXPERTS = (
         "output_res_query", f"{_RESIDUALS}.output_query", _H, when="layer + 1 == num_hidden_layers"
     ),
 )
-_SIZES = {
+_SETTINGS = {
     "sliding_window_size": "inkling2_sliding_window",
     "d_rel": "inkling2_rel_dim",
     "rel_extent": "inkling2_rel_extent",
     "n_layers_per_attn_res_block": "inkling2_attn_res_block_size",
     "final_logit_softcapping": "inkling2_final_logit_softcap",
+    "qk_l2_clip_threshold": "inkling2_qk_clip_threshold",
+    "rel_l2_clip_threshold": "inkling2_rel_clip_threshold",
+    **{
+        field: f"inkling2_{field}"
+        for field in (
+            *("log_scaling_n_floor", "log_scaling_alpha"),
+            *("mlp_gate_softcap", "mlp_up_softcap", "unpadded_vocab_size"),
+        )
+    },
 }
 
 _TEXT = BIASED_MOE.derive(
@@ -116,6 +125,13 @@ _TEXT = BIASED_MOE.derive(
         "conv_kernel_size": 4,
         "n_layers_per_attn_res_block": 6,
         "final_logit_softcapping": 30.0,
+        "qk_l2_clip_threshold": 22.627416997969522,
+        "rel_l2_clip_threshold": 8.0,
+        "log_scaling_n_floor": 128_000,
+        "log_scaling_alpha": 0.1,
+        "mlp_gate_softcap": 4.0,
+        "mlp_up_softcap": 25.0,
+        "unpadded_vocab_size": 200_058,
         "moe_intermediate_size": 2304,
         "n_routed_experts": 384,
         "num_experts_per_tok": 8,
@@ -139,7 +155,7 @@ _TEXT = BIASED_MOE.derive(
     ),
     layer_prefix="model.llm.layers",
     layer=(*_ATTENTION, *_EXPERTS),
-    settings={"n_routed_experts": "num_moe_experts", **_SIZES},
+    settings={"n_routed_experts": "num_moe_experts", **_SETTINGS},
     expects={"position_embedding_type": "'none'"},
 )
 

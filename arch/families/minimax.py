@@ -98,6 +98,9 @@ _M3_TEXT = BIASED_MOE.derive(
     needs={
         "swiglu_alpha == 1.702": "Megatron's quick GELU has that constant",
         "use_gemma_norm": "transformers always adds one to the scales of this model's norms",
+        "partial_rotary_factor or rotary_dim == head_dim": (
+            "Bridge rotates `rotary_dim` channels, but transformers reads only the factor"
+        ),
     },
 )
 _INDEXER_SHAPES = {

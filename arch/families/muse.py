@@ -28,6 +28,8 @@ _WINDOW = {
     "sliding": layer_is("sliding_attention", "usually_local"),
     "rotates": "layer_rope_theta[layer] if layer_rope_theta else usually_local",
 }
+_SCALES = {"output_multiplier": "output_multiplier", "post_norm_eps": "post_norm_epsilon"}
+_SOFTMAX_SCALE = "qk_scale_factor / head_dim ** 0.5"
 # HF's last norm is a plain scale, though its other norms are zero-centred.
 _LAST_NORM = Norm(megatron="decoder.final_layernorm", hf="model.norm", like_others=False)
 
@@ -54,6 +56,9 @@ _GLIMMER_TEXT = LLAMA.derive(
         "rms_norm_eps": 1e-5,
         "sliding_window": 2048,
         "layer_types": None,
+        "qk_scale_factor": 3.87,
+        "output_multiplier": 0.19611613513818404,
+        "post_norm_eps": 1e-8,
     },
     values=_WINDOW,
     zero_centered=True,
@@ -73,12 +78,13 @@ _GLIMMER_TEXT = LLAMA.derive(
     ),
     producers=("swift",),
     namings=(_GLIMMER_IN_BRIDGE,),
+    settings=_SCALES,
     expects={
         "full_attention_layers": FULL_LAYERS,
         # ms-swift's own layers do all this, and Bridge has Megatron's do it.
         "attention_output_gate": "run",
         "qk_layernorm": "run",
-        "softmax_scale": "run",
+        "softmax_scale": f"run and {_SOFTMAX_SCALE}",
         "no_rope_freq": f"run and {NO_ROPE}",
         "final_logit_softcapping": "final_logit_softcapping",
     },
@@ -125,6 +131,7 @@ _SPARK = BIASED_MOE.derive(
         "final_logit_softcapping": 20.0,
         "qk_scale_factor": 5.4730064863875,
         "output_multiplier": 0.1767766952966369,
+        "post_norm_eps": 1e-8,
         "residual_gate_temperature": 0.3,
     },
     values=_WINDOW,
@@ -145,12 +152,12 @@ _SPARK = BIASED_MOE.derive(
     settings={
         _LATENT: "moe_latent_size",
         "final_logit_softcapping": "final_logit_softcapping",
-        "output_multiplier": "output_multiplier",
+        **_SCALES,
         "residual_gate_temperature": "residual_gate_temperature",
     },
     expects={
         "attention_output_gate": True,
-        "softmax_scale": "qk_scale_factor / head_dim ** 0.5",
+        "softmax_scale": _SOFTMAX_SCALE,
         "full_attention_layers": FULL_LAYERS,
         "no_rope_freq": NO_ROPE,
     },

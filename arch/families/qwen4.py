@@ -60,6 +60,14 @@ _NGRAMS = (
         for name in ("conv", "key", "query")
     ),
 )
+_INDEXER_SIZES = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+"""Qwen4-MoE's defaults. Qwen4-Exp has an indexer only if its config gives these fields."""
 _INDEXER = (
     linear(
         "self_attention.indexer.index_qk_proj",
@@ -121,9 +129,8 @@ QWEN4_EXP_TEXT = QWEN3_5_MOE_TEXT.derive(
         "ngram_vocab_size_base": 20_000_000,
         "make_ngram_vocab_size_divisible_by": 128,
         "split_ngram_parts": 512,
-        "indexer_n_heads": 4,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 256,
+        "output_gate_type": None,
+        **dict.fromkeys(_INDEXER_SIZES),
     },
     values={
         "mtp_num_hidden_layers": (
@@ -160,6 +167,8 @@ QWEN4_EXP_TEXT = QWEN3_5_MOE_TEXT.derive(
     producers=("bridge",),
     renames=_BRIDGE_NAMES,
     namings=_SWIFT,
+    settings={field: f"qsa_{field}" for field in ("indexer_budget", "indexer_compress_ratio")},
+    expects={"linear_attention_output_gate_activation": "output_gate_type or 'silu'"},
 )
 
 
@@ -171,6 +180,8 @@ def _with_vision(name: str, classes: str, text: Spec) -> Spec:
 
 
 QWEN4_EXP = _with_vision("qwen4_exp", "Qwen4Exp", QWEN4_EXP_TEXT)
-QWEN4_MOE = _with_vision("qwen4_moe", "Qwen4Moe", QWEN4_EXP_TEXT.derive("qwen4_moe_text"))
+QWEN4_MOE = _with_vision(
+    "qwen4_moe", "Qwen4Moe", QWEN4_EXP_TEXT.derive("qwen4_moe_text", defaults=_INDEXER_SIZES)
+)
 
 FAMILIES = QWEN4_EXP_TEXT, QWEN4_EXP, QWEN4_MOE

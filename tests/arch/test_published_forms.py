@@ -17,6 +17,8 @@ from support.corpus import (
     load_tensors,
     read_json,
 )
+from unshard.converters.configs import run_args
+from unshard.converters.configs.compare_with_run import disagreements
 from unshard.registry import convert, to_megatron
 from unshard.registry.lookup import spec_for
 
@@ -37,6 +39,73 @@ def test_deepseek_v4s_published_config_means_what_transformers_writes():
     published = {k: v for k, v in written.items() if not k.endswith(("layer_types", "_rates"))}
     published |= {"compress_ratios": [4, 128, 0], "num_hash_layers": 1}
     assert spec_for(published).links(published) == spec_for(written).links(written)
+
+
+def with_text_fields(case, tmp_path, fields):
+    config = config_of(case)
+    config.get("text_config", config).update(fields)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path / "config.json"
+
+
+V4, QWEN4 = "text-deepseekv4-ep2-mtp", "vision-qwen4exp-bridge-tp2-ep2"
+GLIMMER, INKLING = "vision-museglimmer-bridge-tp2", "vision-inkling2-bridge-tp2-ep2"
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 128}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("case", "fields", "words"),
+    [
+        (V4, {"rope_parameters": {"main": ROPE, "compress": YARN | {"factor": 2}}}, "rope_scaling"),
+        (V4, {"rope_parameters": None, "rope_scaling": YARN | {"beta_fast": 8}}, "rope_scaling"),
+        (V4, {"rope_parameters": None}, "rope_scaling"),
+        (V4, {"partial_rotary_factor": 0.25}, "qk_pos_emb_head_dim"),
+        (QWEN4, {"output_gate_type": None}, "output_gate_activation"),
+        (QWEN4, {"indexer_budget": 8}, "indexer_budget"),
+        (QWEN4, {"indexer_compress_ratio": 4}, "indexer_compress_ratio"),
+        (GLIMMER, {"qk_scale_factor": 2.0}, "softmax_scale"),
+        (GLIMMER, {"output_multiplier": 0.5}, "output_multiplier"),
+        (INKLING, {"mlp_up_softcap": 7.0}, "mlp_up_softcap"),
+        (INKLING, {"unpadded_vocab_size": 37}, "unpadded_vocab_size"),
+        ("vision-musespark-bridge-tp2-ep2", {"post_norm_eps": 1e-5}, "post_norm_eps"),
+        (
+            "vision-glm5next-bridge-tp2-ep2",
+            {"linear_attn_config": None, "linear_lower_bound": -3.0},
+            "kda_lower_bound",
+        ),
+        (
+            "vision-minimaxm3-bridge-tp2-ep2",
+            {"rope_parameters": ROPE | {"rope_theta": 5e6}},
+            "partial_rotary_factor",
+        ),
+        (
+            "text-beam-tp2-ep2",
+            {"rope_parameters": {"sliding_attention": ROPE, "full_attention": ROPE}},
+            "no_rope_freq",
+        ),
+    ],
+)
+def test_a_config_that_fits_the_tensors_but_not_the_run_is_refused(
+    tmp_path, refused, case, fields, words
+):
+    config = with_text_fields(case, tmp_path, fields)
+    refused(folder_of(case) / "ckpt", "--hf-config", config, words=words)
+
+
+def test_deepseek_v4s_yarn_is_the_runs_in_the_published_form_too(tmp_path, out):
+    config = with_text_fields(V4, tmp_path, {"rope_parameters": None, "rope_scaling": YARN})
+    convert(folder_of(V4) / "ckpt", out, hf_config=config)
+    assert_same(load_tensors(out), expected(V4))
+
+
+@pytest.mark.parametrize(
+    "args",
+    [{"rotary_base": 10000}, {"multi_latent_attention": True, "rotary_scaling_factor": 40}],
+)
+def test_deepseek_v4s_yarn_is_the_configs_where_the_run_does_not_show_it(args):
+    config = config_of(V4)
+    assert not list(disagreements(spec_for(config), config, run_args.from_args(args)))
 
 
 @pytest.mark.parametrize(("length", "with_base"), [(7, True), (2, True), (4, False)])

@@ -166,6 +166,15 @@ _MAMBA_MOE = (
 )
 
 
+_DENSE_BEAM = (TEXT | _HEAD | _WINDOW) | {
+    "mlp_layer_types": ["dense", "dense"],
+    "rope_parameters": {
+        "sliding_attention": None,
+        "full_attention": {"rope_type": "default", "rope_theta": 5e4},
+    },
+}
+
+
 class Case(NamedTuple):
     model: Callable
     """Gives its config and its tensors' shapes, as the Hub has them."""
@@ -190,6 +199,7 @@ def _sparse(model, old_fields=(), **settings):
 
 CASES = {
     "bailing-mtp-bridge": _sparse(own_code.bailing(_SIGMOID | _HEAD | _MTP)),
+    "beamdense-bridge": Case(saved("beam", _DENSE_BEAM)),
     "deepseekmoe-swift": _sparse(own_code.deepseek_moe(_SIGMOID | _HEAD)),
     "exaone45-bridge": Case(
         _multimodal(
