@@ -84,6 +84,7 @@ ROUTING = (
     *("moe_router_num_groups", "moe_router_group_topk"),
 )
 """Trainers often set these slightly unlike the config, so the written config follows the run."""
+EPSILON = "layernorm_epsilon"
 CONTEXT_LENGTH = "rope_scaling", "softmax_scale_factor"
 """The settings that a run changes in order to train a model on a longer context."""
 

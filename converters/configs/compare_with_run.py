@@ -65,18 +65,23 @@ def following_the_run(spec: Spec, config: Config, run: Run, findings: Findings) 
     """Return the config with the run's routing and window, where HF's model has fields for them.
 
     Trainers often set these slightly unlike the config that they were given, and the weights were
-    trained with the trainer's values. Whatever no field can express stays a disagreement.
+    trained with the trainer's values. Whatever no field can express stays a disagreement. A config
+    that leaves the norms' epsilon to its class's default gets the run's too.
     """
     corrected = config
     with suppress(UnshardError):  # Comparing the config with the run will report a faulty config.
         for found in list(disagreements(spec, config, run)):
-            if found.setting in known.ROUTING or _is_window_off_by_one(found, spec, config, run):
+            if (
+                found.setting in known.ROUTING
+                or _is_window_off_by_one(found, spec, config, run)
+                or _is_unstated_epsilon(found, spec, config)
+            ):
                 corrected = _with_setting(spec, corrected, run, found.setting)
     before, after = language_config(config, spec), language_config(corrected, spec)
     if changed := [f"{name} is now {v!r}" for name, v in after.items() if before.get(name) != v]:
         findings.notes.append(
-            "The run's routing or attention window was not the config's. The config now has the "
-            f"values that the model was trained with: {', '.join(changed)}."
+            "Some of the run's settings were not the config's. The config now has the values that "
+            f"the model was trained with: {', '.join(changed)}."
         )
     return corrected
 
@@ -134,6 +139,13 @@ def _is_window_off_by_one(found: Mismatch, spec: Spec, config: Config, run: Run)
         return False
     trained, stated = run["window_size"], _wanted_values(spec, config, spec.scope(config), run)
     return type(trained) is int and stated["window_size"] in (trained - 1, trained + 1)
+
+
+def _is_unstated_epsilon(found: Mismatch, spec: Spec, config: Config) -> bool:
+    fields = (field for field, own in spec.language.settings.items() if own == known.EPSILON)
+    return found.setting == known.EPSILON and not any(
+        map(language_config(config, spec).get, fields)
+    )
 
 
 def _with_setting(spec: Spec, config: Config, run: Run, setting: str) -> Config:

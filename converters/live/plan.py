@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from unshard.arch.megatron.settings import CONTEXT_LENGTH, ROUTING, TIED
+from unshard.arch.megatron.settings import CONTEXT_LENGTH, EPSILON, ROUTING, TIED
 from unshard.arch.names.transformers import STATISTICS
 from unshard.converters.build_model import build_model, gather_sources, in_output_form
 from unshard.converters.configs.compare_with_run import (
@@ -173,7 +173,9 @@ def _corrections(given: Config, hf: HfModel, peft_keeps_tying: bool) -> list[Mis
     found = []
     if hf.spec:
         every = disagreements(hf.spec, given, hf.origin.settings)
-        found = [mismatch for mismatch in every if mismatch.setting in (*ROUTING, "window_size")]
+        found = [
+            mismatch for mismatch in every if mismatch.setting in (*ROUTING, "window_size", EPSILON)
+        ]
     if hf.head == "lm" and is_tied(given, hf.spec):
         apart = is_tied(hf.config, hf.spec) is False and not peft_keeps_tying
         if apart or hf.origin.settings.get(TIED) is False:

@@ -15,10 +15,11 @@ from support.corpus import (
     load_tensors,
     read_json,
 )
+from support.folders import model_folder
 from unshard.converters.configs import run_args
 from unshard.converters.configs.derive import derive_config
 from unshard.converters.findings import Findings
-from unshard.registry import get_spec
+from unshard.registry import get_spec, to_megatron
 from unshard.registry.api.open import open_save
 
 VERL = "megatron-dist-qwen2-tied-tp2-pp2"
@@ -284,3 +285,10 @@ def test_interpolation_on_top_of_llama_3s_scaling_is_refused(refused, tmp_path):
     setting = "seq_len_interpolation_factor: "
     path.write_text(path.read_text().replace(f"  {setting}null", f"  {setting}2.0"))
     refused(source, "--arch", "llama", words="seq_len_interpolation_factor")
+
+
+def test_a_config_that_states_no_epsilon_gets_the_runs(cli, tmp_path, out):
+    to_megatron(model_folder(tmp_path / "hf", rms_norm_eps=3e-5), tmp_path / "run")
+    edit_json(tmp_path / "run/huggingface/config.json", drop=["rms_norm_eps"])
+    cli("convert", tmp_path / "run", out)
+    assert read_json(out / "config.json")["rms_norm_eps"] == 3e-5
