@@ -28,6 +28,14 @@ def glu_block(name: str, run: Mapping[str, Any]) -> Any:
     return routed if run.get(INTERLEAVES_DENSE) else None
 
 
+def is_cut_by_expert_rank(name: str, run: Mapping[str, Any]) -> bool:
+    """Return whether the expert ranks, and not the TP ranks, share the rows of the tensor `name`.
+
+    Megatron-Bridge can hold Qwen4's table of n-gram embeddings in this way.
+    """
+    return name.endswith(".ngram_embedding.weight") and run.get("ple_embedding_sharding") == "ep"
+
+
 NEUTRAL: dict[str, Any] = {
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing, spans
 from unshard.arch.megatron.modules import EXPERT, MTP
-from unshard.arch.megatron.settings import glu_block
+from unshard.arch.megatron.settings import glu_block, is_cut_by_expert_rank
 from unshard.arch.names.adapters import factor_of
 from unshard.converters.findings import Findings, about
 from unshard.converters.gather.cuts import Joiner, Shards, is_value_head, without_interleaving
@@ -74,7 +74,8 @@ def join_ranks(stored: Catalogue, producer_spec: ProducerSpec, findings: Finding
     joiner = _TensorJoiner(shards, producer_spec, stored.settings, whole.replicas)
     for (name, _), held in shards.items():
         with findings.problems.collecting(name):
-            in_order = _in_rank_order(name, held, sizes, "etp" in recorded, whole.replicas)
+            axis = _cutting_axis(name, stored.settings)
+            in_order = _in_rank_order(name, held, axis, sizes, "etp" in recorded, whole.replicas)
             tensor = joiner.join(name, in_order)
             if (kept := whole.tensors.setdefault(name, tensor)) is not tensor:
                 whole.replicas.append(Replica(name, kept, tensor))
@@ -233,24 +234,33 @@ def _ranks_by_shape(shards: ShardsByName, producer_spec: ProducerSpec, experts: 
     return by_rows
 
 
+def _cutting_axis(name: str, settings: Mapping[str, Any]) -> str:
+    """Return the kind of parallelism whose ranks each hold a part of the tensor."""
+    if is_cut_by_expert_rank(name, settings):
+        return "ep"
+    return "etp" if EXPERT.fullmatch(name) else "tp"
+
+
 def _in_rank_order(
     name: str,
     held: Sequence[Shard],
+    axis: str,
     sizes: Mapping[str, int],
     etp_is_recorded: bool,
     replicas: list[Replica],
 ) -> Shards:
-    """Return one shard for each TP or ETP rank. A further shard of a rank is a replica."""
-    is_expert = EXPERT.fullmatch(name)
-    size = sizes["etp" if is_expert else "tp"]
+    """Return one shard for each rank of `axis`. A further shard of a rank is a replica."""
+    size = sizes[axis]
     by_rank: dict[int, LazyTensor] = {}
     for chunk, tensor in held:
-        rank = chunk.etp if is_expert and chunk.etp is not None else chunk.tp % size
+        stated = {"ep": chunk.ep, "etp": chunk.etp}.get(axis)
+        rank = chunk.tp % size if stated is None else stated
         if (kept := by_rank.setdefault(rank, tensor)) is not tensor:
-            inferred = size != sizes["tp"] and not etp_is_recorded
+            inferred = axis == "etp" and size != sizes["tp"] and not etp_is_recorded
             replicas.append(Replica(name, kept, tensor, inferred))
     if absent := set(range(size)) - set(by_rank):
-        raise UnshardError(f"TP rank {spans(absent)} lacks it. A rank's file is missing.")
+        kind = "EP" if axis == "ep" else "TP"
+        raise UnshardError(f"{kind} rank {spans(absent)} lacks it. A rank's file is missing.")
     return [by_rank[rank] for rank in range(size)]
 
 

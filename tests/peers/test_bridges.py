@@ -44,6 +44,16 @@ def test_exports_and_loads_agree_with_the_peer(peer, case, layout, out):
     STACKS[peer].run(both_ways, peer, folder_of(case) / "expected", {}, out, **layout)
 
 
+def test_an_ngram_table_that_the_expert_ranks_share_goes_out_and_comes_back(out):
+    folder = folder_of("vision-qwen4exp-bridge-tp2-ep2") / "expected"
+    settings = {
+        "ple_embedding_sharding": "ep",
+        "ple_freeze_ngram_embeddings": True,
+        "sequence_parallel": True,
+    }
+    BRIDGE.run(both_ways, "Bridge", folder, settings, out, world=4, tp=2, ep=2)
+
+
 INTERLEAVED = {"moe_mlp_glu_interleave_size": 2}
 
 
