@@ -94,10 +94,12 @@ def _rivals_by_sample(reader: Reader, largest: list[Blob]) -> dict[str, set[str]
 
 def _blobs(model: HfModel) -> Iterator[Blob]:
     """Yield the model's blobs. The head is left out, since it may equal the embedding."""
+    # Without CRCs the search needs reads, which only files of several ranks are worth.
+    has_ranks = any(size > 1 for size in model.origin.parallel_sizes.values())
     for name, tensor in model.all_tensors.items():
         if name != model.roles.get("lm_head"):
             for piece in stored_pieces(tensor):
-                if isinstance(piece.store, Blob):
+                if isinstance(piece.store, Blob) and (piece.store.crc or has_ranks):
                     yield piece.store
 
 

@@ -32,7 +32,7 @@ from unshard.converters.storage.hf_files import ADAPTER_CONFIG, CONFIG, is_weigh
 from unshard.converters.storage.inputs import names_in, read_bytes, read_json
 from unshard.converters.storage.paths import absolute, path_of
 from unshard.converters.storage.protocol import StoragePath
-from unshard.converters.tensors.computed import blobs_of
+from unshard.converters.tensors.packed_pieces import files_of
 
 _BASE_MODEL = "hf_model_id", "hf_checkpoint", "model", "model_dir"
 _SWIFT_LORA = {"r": "lora_rank", "lora_alpha": "lora_alpha", ASKED_RSLORA: "use_rslora"}
@@ -250,7 +250,7 @@ class Save:
             names = other_files(names_in(folder))
             paths += (folder / n for n in names if is_average(n) or n.startswith(_REGISTERED))
         if paths:
-            read = (path_of(blob.path) for blob in blobs_of(catalogue.tensors.values()))
+            read = map(path_of, files_of(catalogue.tensors.values()))
             used = {path.name for path in (*read, *self.checkpoint.files())}
             yield from (p.name for p in paths if p.name not in used and holds_weights(p))
         for folder in self._own_folders:

@@ -17,3 +17,9 @@ FOR_EACH_CPU int unshard_round(int64_t count, const float *restrict values,
     }
     return largest < 0x7F7F8000;
 }
+
+/* Replace each 16-bit value by its entry in a table. */
+void unshard_look_up(int64_t count, const uint16_t *restrict table, const uint16_t *restrict values,
+                     uint16_t *restrict out) {
+    for (int64_t i = 0; i < count; i++) out[i] = table[values[i]];
+}

@@ -38,3 +38,9 @@ def add(total: NDArray[Any], bits: NDArray[Any], weight: float) -> None:
 def round_to_bfloat16(values: NDArray[Any], out: NDArray[Any]) -> bool:
     """Fill `out` with the rounded values, and return whether all of those are finite."""
     return bool(function("round")(ctypes.c_int64(values.size), pointer(values), pointer(out)))
+
+
+def look_up(table: NDArray[Any], indexes: NDArray[Any], out: NDArray[Any]) -> None:
+    """Fill `out` with `table[indexes]`. All three arrays have 16-bit elements."""
+    count = ctypes.c_int64(indexes.size)
+    function("look_up")(count, pointer(table), pointer(indexes), pointer(out))

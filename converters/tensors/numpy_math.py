@@ -112,6 +112,9 @@ class NumpyMath:
     def look_up(self, table: Array, indexes: Array, out: Array) -> Array:
         """Fill `out` with `table[indexes]`, without making a wide copy of all indexes."""
         source, target = np.ascontiguousarray(indexes).reshape(-1), out.reshape(-1)
+        if source.itemsize == table.itemsize == 2 and len(table) == 1 << 16 and compiled.library():
+            compiled.look_up(table, source, target)
+            return out
         wide = self.scratch("indexes", STEP * np.dtype(np.intp).itemsize).view(np.intp)
         for start in range(0, len(source), STEP // 4):
             part = source[start : start + STEP // 4]

@@ -12,7 +12,7 @@ import pytest
 
 from unshard.converters.quant import blockwise, kernel
 from unshard.converters.quant.elements import FP4, FP8, INT4
-from unshard.converters.tensors.dtypes import BFLOAT16
+from unshard.converters.tensors.dtypes import BFLOAT16, FLOAT16
 from unshard.converters.tensors.numpy_math import NumpyMath
 
 ROOT = Path(__file__).parents[2]
@@ -95,7 +95,7 @@ def test_decoding_is_the_same_in_the_kernel(monkeypatch, compiled, element, bloc
 
 
 @pytest.mark.parametrize("weight", [1, 0.3])
-def test_adding_and_rounding_are_the_same_in_the_kernel(monkeypatch, compiled, weight):
+def test_adding_and_casting_are_the_same_in_the_kernel(monkeypatch, compiled, weight):
     def summed(library):
         monkeypatch.setattr(LIBRARY, lambda: library)
         math, total = NumpyMath(), np.full(matrix().shape, -0.0, np.float32)
@@ -103,6 +103,7 @@ def test_adding_and_rounding_are_the_same_in_the_kernel(monkeypatch, compiled, w
             math.add(total, block, BFLOAT16, weight)
         finite = math.rounded(total, BFLOAT16, "sum").tobytes()
         total[0, :2] = np.nan, np.inf
-        return total.tobytes(), finite, math.rounded(total, BFLOAT16, "sum").tobytes()
+        half = math.cast(matrix(), BFLOAT16, FLOAT16, "matrix").tobytes()
+        return total.tobytes(), finite, half, math.rounded(total, BFLOAT16, "sum").tobytes()
 
     assert summed(compiled) == summed(None)

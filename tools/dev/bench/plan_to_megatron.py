@@ -78,7 +78,7 @@ def write_sparse(config, folder):
     (folder / "config.json").write_text(json.dumps(config))
     tensors, files = stored_tensors(config), {}
     while batch := list(islice(tensors, 1500)):
-        path, header = folder / f"model-{len(files)}.safetensors", make_header(batch)
+        path, header = folder / f"model-{len(files):06}-of-999999.safetensors", make_header(batch)
         path.write_bytes(header)
         os.truncate(path, len(header) + sum(prod(shape) * dtype.size for _, dtype, shape in batch))
         files |= {name: path.name for name, _, _ in batch}
