@@ -27,7 +27,7 @@ _SWIFT = (
     ),
 )
 _STACKS = {
-    "trl": (("trl==1.16.0", "datasets==4.8.4", "httpx==0.28.1", "httpcore==1.0.9"), _DATA),
+    "trl": (("trl==1.21.0", "datasets==4.8.4", "httpx==0.28.1", "httpcore==1.0.9"), _DATA),
     "llamafactory": (_LLAMAFACTORY, _OLDER, _DATA),
     "swift": (_SWIFT, ("datasets==4.8.4",), _OLDER, _DATA),
 }
