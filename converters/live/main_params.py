@@ -58,8 +58,10 @@ def _own_shards(wrappers: list[Any]) -> dict[torch.Tensor, slice]:
     The ranks take equal parts of each of DDP's buckets, so only that wrapper shows the parts.
     """
     ddp = next((each for each in wrappers if hasattr(each, "expert_parallel_buffers")), None)
+    if ddp is None:
+        return {}
     shards = {}
-    for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers) if ddp else ():
+    for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
         ranks = buffer.data_parallel_group
         for parameter, (start, _, number) in buffer.param_index_map.items():
             bucket = buffer.buckets[number]
