@@ -60,7 +60,7 @@ NEUTRAL: dict[str, Any] = {
     "dsa_indexer_kpool": 1,
     "full_attention_layers": None,
     "softmax_scale_factor": 1.0,
-    "rope_interpolation_besides_llama3": 1.0,
+    "further_rope_interpolation": 1.0,
 }
 """Features that change the logits, each with its value in a family whose spec does not name it."""
 
@@ -83,7 +83,7 @@ SWITCHES_OFF: dict[str, Any] = {
 
 WORKED_OUT_FROM = {
     "full_attention_layers": "window_attn_skip_freq",
-    "rope_interpolation_besides_llama3": "seq_len_interpolation_factor and rope_scaling",
+    "further_rope_interpolation": "seq_len_interpolation_factor and rope_scaling",
     "softmax_scale_factor": "rotary_scaling_factor and mscale_all_dim",
 }
 """Settings that unshard works out, each with the recorded settings that messages should name."""

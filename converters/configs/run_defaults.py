@@ -10,6 +10,7 @@ from math import log
 from typing import Any, NamedTuple
 
 from unshard.arch.megatron.settings import (
+    BY_WAVELENGTH,
     GLU_INTERLEAVING,
     INTERLEAVED_IN_TRAINING,
     LINEAR_ATTENTION_LETTERS,
@@ -185,9 +186,10 @@ def _describe_positions(run: Settings) -> None:
     run.pop("rope_scaling", None)
     if scaling:
         run["rope_scaling"] = scaling
-    if scaling and scaling["rope_type"] == "llama3" and run.get("seq_len_interpolation_factor"):
+    interpolation = run.get("seq_len_interpolation_factor")
+    if interpolation and scaling and scaling["rope_type"] == BY_WAVELENGTH:
         # Megatron applies both, and transformers has no RoPE that does.
-        run["rope_interpolation_besides_llama3"] = run["seq_len_interpolation_factor"]
+        run["further_rope_interpolation"] = interpolation
     if kind != "mrope":
         run.pop("mrope_section", None)
     if kind in ("yarn", "mrope"):

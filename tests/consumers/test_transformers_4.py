@@ -6,7 +6,9 @@ from safetensors.torch import load_file
 
 from support.corpus import CASES, case_args, folder_of, packed, read_json
 
-ALL = [*CASES, *packed("run-*", "text-*", "vision-*", "names-*", "trainer-*")]
+_EVERY_CASE = *CASES, *packed("run-*", "text-*", "vision-*", "names-*", "trainer-*")
+# A case has no logits if transformers has no class for it at all.
+ALL = [case for case in _EVERY_CASE if (folder_of(case) / "probe.safetensors").exists()]
 _UNLIKE_MEGATRON = pytest.mark.xfail(
     reason="its router gives the groups that it drops a score of 0, which beats a negative bias",
     strict=True,
