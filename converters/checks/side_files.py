@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
-from unshard.converters.configs.hf_config import Config, class_of, read_config
+from unshard.converters.configs.hf_config import Config, class_of, head_of_class, read_config
 from unshard.converters.hf_model import HfModel
 from unshard.converters.runs.file_set import FileSet
 from unshard.converters.runs.model_files import files_in
@@ -51,7 +51,7 @@ def vocabulary_faults(folder: StoragePath, model: HfModel) -> Iterator[str]:
 def _pad_difference(got: Config, wanted: Config) -> Iterator[str]:
     """Describe a classifier that does not skip the run's padding when it picks a token to score."""
     pad = stated_ids(wanted, "pad_token_id")
-    is_scorer = class_of(wanted).endswith("ForSequenceClassification")
+    is_scorer = head_of_class(class_of(wanted)) == "sequence"
     if is_scorer and pad and stated_ids(got, "pad_token_id") != pad:
         yield f"the config's pad_token_id is not the run's {pad[0]}, so another token may be scored"
 

@@ -3,6 +3,7 @@
 No function here changes the config that it is given.
 """
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -156,3 +157,12 @@ def finished(config: Config, spec: Spec | None, dtype: DType | None) -> Config:
         # In transformers 5 this is another name for rope_parameters, and null would erase them.
         del language["rope_scaling"]
     return config
+
+
+def with_floats(config: Config) -> Any:
+    """Return a copy with floats in place of transformers' JSON for them, such as for infinity."""
+
+    def decoded(fields: dict[str, Any]) -> Any:
+        return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+    return json.loads(json.dumps(config), object_hook=decoded)

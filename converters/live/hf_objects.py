@@ -16,6 +16,7 @@ from unshard.converters.configs.hf_config import (
     head_of_class,
     normalised,
     read_config,
+    with_floats,
     with_language,
 )
 from unshard.converters.findings import Mismatch
@@ -111,19 +112,10 @@ def config_disagreements(model: Any, config: Config, spec: Spec | None) -> Itera
     elif any(_differences(config, own, "")) or own.keys() - config.keys():
         # The config's class fills in its defaults, and reads the forms of older releases.
         given, running = (
-            type(inner.config).from_dict(_with_floats(finished(fields, spec, None))).to_dict()
+            type(inner.config).from_dict(with_floats(finished(fields, spec, None))).to_dict()
             for fields in (config, own)
         )
         yield from _differences(given, running, "")
-
-
-def _with_floats(config: Config) -> Any:
-    """Return a copy with floats in place of transformers' JSON for them, such as for infinity."""
-
-    def decoded(fields: dict[str, Any]) -> Any:
-        return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
-
-    return json.loads(json.dumps(config), object_hook=decoded)
 
 
 def _differences(given: Config, running: Config, prefix: str) -> Iterator[Mismatch]:

@@ -9,7 +9,6 @@ from unshard.converters.configs.hf_config import levels
 from unshard.converters.gather.gatherer import is_quantised
 from unshard.converters.hf_model import HfModel
 from unshard.converters.quant.dequantise import decoded_tensors, quantization_of
-from unshard.converters.quant.known import reader_of
 from unshard.converters.quant.scheme import Scheme
 
 
@@ -24,6 +23,8 @@ def for_transformers(
     stated = quantization_of(model.config, model.origin.config_folder)
     if not (stated and is_quantised(model.tensors)):
         return model
+    from unshard.converters.quant.known import reader_of  # Most models need no scheme.
+
     try:
         scheme = reader_of(stated, plugins)(stated, model.config)
     except UnshardError:  # Only transformers may know this scheme.

@@ -4,12 +4,12 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 from unshard.arch import UnshardError
 from unshard.arch.errors import listing
 from unshard.arch.names.transformers import MTP_NAME, unbuilt_layers
+from unshard.converters.configs.hf_config import with_floats
 from unshard.converters.hf_model import HfModel
 from unshard.converters.loading.description import description_of
 from unshard.converters.storage import hf_files
@@ -95,9 +95,8 @@ def from_pretrained(
     """
     from transformers import GenerationConfig
 
-    fields = deepcopy(model.config)
     # transformers 5 saves infinity in a form of its own, and decodes it only from a file.
-    fields = getattr(kind.config_class, "_decode_special_floats", dict)(fields)
+    fields = with_floats(model.config)
     config, keywords = kind.config_class.from_dict(fields, return_unused_kwargs=True, **keywords)
     keywords["dtype" if loads_lazily() else "torch_dtype"] = dtype
     if _GENERATION in model.side_files and "generation_config" not in keywords:

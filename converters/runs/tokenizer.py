@@ -6,6 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from unshard.arch.names.tokenizer_classes import (
+    GENERIC,
+    LOSES_SPECIAL_TOKENS,
+    ONLY_IN_5,
+    READS_LEGACY,
+    REBUILDS_POST_PROCESSOR,
+    WANTS_SENTENCEPIECE,
+)
 from unshard.converters.runs.file_set import Fields, FileSet
 from unshard.converters.storage.hf_files import (
     ADDED_TOKENS,
@@ -17,16 +25,6 @@ from unshard.converters.storage.hf_files import (
     is_tokenizer,
 )
 
-_GENERIC = "PreTrainedTokenizerFast"
-"""In transformers 4 and 5, this class runs `tokenizer.json` just as the file is."""
-_ONLY_IN_5 = "TokenizersBackend", "Qwen3_5Tokenizer"
-_WANTS_SENTENCEPIECE = {"LlamaTokenizer": "left", "T5Tokenizer": "right"}
-"""In transformers 4, these classes ignore `tokenizer.json` if `add_prefix_space` is set.
-
-The value is the side that each class pads on.
-"""
-_REBUILDS_POST_PROCESSOR = "Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX"
-"""In transformers 4, these tokenizers take `add_bos_token` and `add_eos_token` over the file."""
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _EXTRA = "additional_special_tokens"
 
@@ -167,7 +165,7 @@ class Tokenizer:
             listed = settings.pop("extra_special_tokens")
             settings[_EXTRA] = listed or settings.get(_EXTRA) or []
         kind = str(settings.get("tokenizer_class"))
-        by_5 = settings.get("backend") == "tokenizers" or kind in _ONLY_IN_5
+        by_5 = settings.get("backend") == "tokenizers" or kind in ONLY_IN_5
         # transformers 4 has an attribute such as `image_token` only if this field names it.
         named = settings.pop("model_specific_special_tokens", None) or {
             role: token
@@ -183,23 +181,22 @@ class Tokenizer:
     def _as_the_file_says(self, kind: str, settings: Fields) -> Fields:
         """Return the settings under which transformers leaves `tokenizer.json` as it is."""
         changes: Fields = {}
-        if kind in _WANTS_SENTENCEPIECE and settings.get("add_prefix_space") is not None:
-            changes["padding_side"] = settings.get("padding_side", _WANTS_SENTENCEPIECE[kind])
-        # transformers 5 gives this class a post-processor of its own, without special tokens.
-        loses_tokens = kind == "GPTNeoXTokenizer" and (self.adds("bos") or self.adds("eos"))
-        if changes or loses_tokens or kind in _ONLY_IN_5:
-            changes["tokenizer_class"] = _GENERIC
+        if kind in WANTS_SENTENCEPIECE and settings.get("add_prefix_space") is not None:
+            changes["padding_side"] = settings.get("padding_side", WANTS_SENTENCEPIECE[kind])
+        loses_tokens = kind == LOSES_SPECIAL_TOKENS and (self.adds("bos") or self.adds("eos"))
+        if changes or loses_tokens or kind in ONLY_IN_5:
+            changes["tokenizer_class"] = GENERIC
             # Otherwise transformers 4 also returns token_type_ids, which `generate` refuses.
             inputs = settings.get("model_input_names", ["input_ids", "attention_mask"])
             changes["model_input_names"] = inputs
-        elif kind.removesuffix("Tokenizer") in _REBUILDS_POST_PROCESSOR:
+        elif kind.removesuffix("Tokenizer") in REBUILDS_POST_PROCESSOR:
             changes |= {f"add_{role}_token": self.adds(role) for role in ("bos", "eos")}
         splitter = self.files.fields(TOKENIZER).get("pre_tokenizer")
         if isinstance(splitter, dict) and splitter.get("add_prefix_space"):
             changes["add_prefix_space"] = True
         # transformers 5 does not save this setting, and builds the splitter anew from it.
         is_legacy = isinstance(splitter, dict) and splitter.get("prepend_scheme") == "always"
-        if is_legacy and kind == "LlamaTokenizer":
+        if is_legacy and kind == READS_LEGACY:
             changes["legacy"] = True
         return changes
 

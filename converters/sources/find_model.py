@@ -90,8 +90,7 @@ def _prefixes(names: Collection[str], roots: Collection[str]) -> list[str]:
 
 def _by_landmark(names: Collection[str], hints: Hints) -> list[str]:
     """Return whatever comes before the first of the class's own tensors that the names have."""
-    tensors = class_tensors(class_of(hints.config), hints.config)
-    if tensors is None or hints.embeddings:
+    if hints.embeddings or not (tensors := class_tensors(class_of(hints.config), hints.config)):
         return []
     in_body = (name for name in tensors.required if name.startswith(tensors.body))
     # The longest name is the least likely to be the end of another.
